@@ -1,0 +1,33 @@
+"""Checks of scalar arguments, with errors that give the rule and the value received."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def integer(name: str, value: object, minimum: int = 1) -> int:
+    """`value` as an int of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def number(name: str, value: object, interval: str = "(-inf, inf)") -> float:
+    """`value` as a finite float within `interval`, which is written like "[0, 1)"."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    x = float(value)
+    low, high = map(float, interval[1:-1].split(","))
+    on_edge = (x == low and interval[0] == "[") or (x == high and interval[-1] == "]")
+    if not (math.isfinite(x) and (low < x < high or on_edge)):
+        raise ValueError(f"{name} must be a finite number in {interval}, got {value}")
+    return x
+
+
+def choice(name: str, value: object, options: Collection[str]) -> str:
+    """`value`, which must be one of the strings in `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+    return value
