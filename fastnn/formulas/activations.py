@@ -1,0 +1,238 @@
+"""The activations. A class here is a layer, a name for `mlp` and a pair of ops, on both devices.
+
+Comparisons are written so that NaN takes the branch that passes it on.
+"""
+
+import math
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+from fastnn import arguments
+from fastnn.formulas.elementary import (
+    SINCOS_REACH,
+    Formula,
+    Real,
+    decay,
+    formula,
+    is_single,
+    log1p,
+    logistic,
+    normal_tail,
+    sincos,
+)
+
+__all__ = [
+    "ELU", "GELU", "SELU", "LeakyReLU", "Mish", "ReLU", "SiLU", "Sigmoid", "Sine", "Softplus",
+    "Tanh",
+]  # fmt: skip
+
+ACTIVATIONS: dict[str, type["ActivationLayer"]] = {}
+
+
+@dataclass(frozen=True)
+class ActivationLayer:
+    """A function of each value on its own.
+
+    `evaluate(x, parameter)` gives the value and the slope; a kernel that uses one of them does not
+    pay for the other. If it cannot vectorize, `evaluate_near` does where `|x| <= reach`.
+    """
+
+    name: ClassVar[str]
+    evaluate: ClassVar[Formula]
+    evaluate_near: ClassVar[Formula | None] = None
+
+    def __init_subclass__(cls, name: str) -> None:
+        cls.name = name
+        ACTIVATIONS[name] = cls
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            arguments.number(field.name, getattr(self, field.name))
+
+    @property
+    def parameter(self) -> float:
+        """The layer's one option, if it has any."""
+        return next((float(getattr(self, field.name)) for field in fields(self)), 0.0)
+
+    @property
+    def reach(self) -> float:
+        return math.inf
+
+
+@formula
+def _finite(x: Real) -> Real:
+    """`x`, cut off where exp has long underflowed, so that a product with it is 0 and not NaN."""
+    real = type(x)
+    x = real(1e3) if x > real(1e3) else x
+    return real(-1e3) if x < real(-1e3) else x
+
+
+@formula
+def _hinge(x: Real, left: Real) -> Real:
+    """A slope of `left` up to 0 and of 1 after it."""
+    real = type(x)
+    return left if x <= real(0) else real(1)
+
+
+@dataclass(frozen=True)
+class ReLU(ActivationLayer, name="relu"):
+    """`max(x, 0)`."""
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
+        zero = type(x)(0)
+        return (zero if x < zero else x), _hinge(x, zero)
+
+
+@dataclass(frozen=True)
+class LeakyReLU(ActivationLayer, name="leaky_relu"):
+    """`x` if it is positive, and otherwise `negative_slope * x`."""
+
+    negative_slope: float = 0.01
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, negative_slope: Real) -> tuple[Real, Real]:
+        slope = _hinge(x, negative_slope)
+        return slope * x, slope
+
+
+@dataclass(frozen=True)
+class Sigmoid(ActivationLayer, name="sigmoid"):
+    """`1 / (1 + exp(-x))`."""
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
+        y, complement, _e = logistic(x)
+        return y, y * complement
+
+
+@dataclass(frozen=True)
+class Tanh(ActivationLayer, name="tanh"):
+    """`tanh(x)`."""
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
+        real = type(x)
+        e, e_minus_1 = decay(real(2) * abs(x), real(0))
+        r = real(1) / (real(1) + e)
+        return math.copysign(e_minus_1 * r, x), real(4) * e * r * r
+
+
+@dataclass(frozen=True)
+class GELU(ActivationLayer, name="gelu"):
+    """`x * Phi(x)`, with the exact normal distribution function."""
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
+        real = type(x)
+        limit = real(14 if is_single(x) else 39)
+        a = limit if abs(x) > limit else abs(x)
+        tail, density = normal_tail(a)
+        slope = tail - a * density  # at -|x|
+        if x < real(0):
+            return -a * tail, slope
+        return x - a * tail, real(1) - slope
+
+
+@dataclass(frozen=True)
+class SiLU(ActivationLayer, name="silu"):
+    """`x * sigmoid(x)`."""
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
+        real = type(x)
+        s, complement, _e = logistic(x)
+        near = _finite(x)
+        return (near if x < real(0) else x) * s, s + near * s * complement
+
+
+@formula
+def _elu(x: Real, alpha: Real) -> tuple[Real, Real]:
+    real = type(x)
+    e, e_minus_1 = decay(abs(x), real(0))
+    if x > real(0):
+        return x, real(1)
+    return alpha * e_minus_1, alpha * e
+
+
+@dataclass(frozen=True)
+class ELU(ActivationLayer, name="elu"):
+    """`x` if it is positive, and otherwise `alpha * (exp(x) - 1)`."""
+
+    alpha: float = 1.0
+    evaluate = staticmethod(_elu)
+
+
+@dataclass(frozen=True)
+class SELU(ActivationLayer, name="selu"):
+    """`1.0507 * elu(x, alpha=1.6733)`, which keeps a mean of 0 and a variance of 1."""
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
+        real = type(x)
+        y, slope = _elu(x, real(1.6732632423543772))
+        return real(1.0507009873554805) * y, real(1.0507009873554805) * slope
+
+
+@dataclass(frozen=True)
+class Mish(ActivationLayer, name="mish"):
+    """`x * tanh(softplus(x))`."""
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
+        real = type(x)
+        e, _m = decay(abs(x), real(0))
+        near = _finite(x)
+        # With exp(x) = u / v, tanh(softplus(x)) = u (u + 2v) / (u (u + 2v) + 2 v**2).
+        u, v = (e if x < real(0) else real(1)), (real(1) if x < real(0) else e)
+        top = u * (u + real(2) * v)
+        r = real(1) / (top + real(2) * v * v)
+        t = top * r
+        return (near if x < real(0) else x) * t, t + near * (real(4) * u * (u + v) * v * v * r * r)
+
+
+@dataclass(frozen=True)
+class Softplus(ActivationLayer, name="softplus"):
+    """`log(1 + exp(beta * x)) / beta`."""
+
+    beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        arguments.number("beta", self.beta, "(0, inf)")
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, beta: Real) -> tuple[Real, Real]:
+        real = type(x)
+        slope, _, e = logistic(beta * x)
+        return (real(0) if x < real(0) else x) + log1p(e) * (real(1) / beta), slope
+
+
+@dataclass(frozen=True)
+class Sine(ActivationLayer, name="sine"):
+    """`sin(frequency * x)`."""
+
+    frequency: float = 1.0
+
+    @property
+    def reach(self) -> float:
+        return SINCOS_REACH / max(abs(self.parameter), 1.0)
+
+    @staticmethod
+    @formula
+    def evaluate(x: Real, frequency: Real) -> tuple[Real, Real]:
+        return math.sin(frequency * x), frequency * math.cos(frequency * x)
+
+    @staticmethod
+    @formula
+    def evaluate_near(x: Real, frequency: Real) -> tuple[Real, Real]:
+        sin, cos = sincos(frequency * x)
+        return sin, frequency * cos

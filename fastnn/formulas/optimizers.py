@@ -1,0 +1,144 @@
+"""The optimizers: PyTorch's updates, except that weight decay applies to `Linear` weights only."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from fastnn import arguments
+from fastnn.formulas.elementary import Formula, Real, formula
+
+__all__ = ["SGD", "Adam", "AdamW"]
+
+COEFFICIENTS = 8
+Coefficients = tuple[Real, Real, Real, Real, Real, Real, Real, Real]
+Floats = float | np.ndarray
+LearningRate = float | Callable[[int], float]
+
+
+class Rule(NamedTuple):
+    """`apply(parameter, gradient, first, second, decays, coefficients)` and how many moments it has.
+
+    It returns the new parameter and moments. Moments past that count come in as 0 and are not
+    kept. `decays` is 1 for a `Linear` weight and otherwise 0.
+    """
+
+    apply: Formula
+    moments: int
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """`lr` is a number or a schedule. `clip_norm` caps the norm of all gradients together."""
+
+    lr: LearningRate = 1e-3
+    _: KW_ONLY
+    clip_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.lr):
+            arguments.number("lr", self.lr, "[0, inf)")
+        if self.clip_norm is not None:
+            arguments.number("clip_norm", self.clip_norm, "(0, inf)")
+
+    @property
+    def rule(self) -> Rule:
+        raise NotImplementedError
+
+    def coefficients(self, lr: Floats, step: Floats) -> tuple[Floats, ...]:
+        """What `rule` needs at `step`, which counts from 1. Both may be arrays, for many steps."""
+        raise NotImplementedError
+
+
+@formula
+def clip_factor(sum_of_squares: float, clip_norm: float) -> float:
+    """What brings gradients with this sum of squares within `clip_norm`."""
+    factor = clip_norm / (math.sqrt(sum_of_squares) + 1e-6)
+    return 1.0 if factor > 1.0 else factor
+
+
+@formula
+def _sgd(
+    parameter: Real, gradient: Real, velocity: Real, unused: Real, decays: Real, c: Coefficients
+) -> tuple[Real, Real, Real]:
+    lr, weight_decay, momentum, of_gradient, of_velocity, _, _, _ = c
+    gradient += decays * weight_decay * parameter
+    velocity = momentum * velocity + gradient
+    return parameter - lr * (of_gradient * gradient + of_velocity * velocity), velocity, unused
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Gradient descent, with optional momentum: `v = momentum * v + g`, then `p -= lr * v`."""
+
+    momentum: float = 0.0
+    nesterov: bool = False
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arguments.number("momentum", self.momentum, "[0, 1)")
+        arguments.number("weight_decay", self.weight_decay, "[0, inf)")
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov=True needs a momentum above 0")
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(_sgd, 1 if self.momentum else 0)
+
+    def coefficients(self, lr: Floats, step: Floats) -> tuple[Floats, ...]:
+        direction = (1.0, self.momentum) if self.nesterov else (0.0, 1.0)
+        return lr, self.weight_decay, self.momentum, *direction
+
+
+@formula
+def _adam(
+    parameter: Real, gradient: Real, mean: Real, square: Real, decays: Real, c: Coefficients
+) -> tuple[Real, Real, Real]:
+    step_size, eps, mean_rate, square_rate, penalty, shrinkage, _, _ = c
+    gradient += decays * penalty * parameter
+    parameter -= decays * shrinkage * parameter
+    mean += mean_rate * (gradient - mean)
+    square += square_rate * gradient * gradient - square_rate * square
+    return parameter - step_size * mean / (math.sqrt(square) + eps), mean, square
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015). `weight_decay` adds an L2 penalty to the gradient."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    decoupled: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if np.shape(self.betas) != (2,):
+            raise ValueError(f"betas must be a pair of numbers, got {self.betas!r}")
+        betas = tuple(arguments.number("betas", beta, "[0, 1)") for beta in self.betas)
+        object.__setattr__(self, "betas", betas)
+        arguments.number("eps", self.eps, "[1e-30, inf)")  # 0 would give 0 / 0 for a dead unit
+        arguments.number("weight_decay", self.weight_decay, "[0, inf)")
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(_adam, 2)
+
+    def coefficients(self, lr: Floats, step: Floats) -> tuple[Floats, ...]:
+        first, second = self.betas
+        # Both bias corrections move into the step size and eps, which saves a division.
+        root = np.sqrt(1 - np.power(second, step))
+        step_size = lr * root / (1 - np.power(first, step))
+        decay = (0.0, lr * self.weight_decay) if self.decoupled else (self.weight_decay, 0.0)
+        return step_size, self.eps * root, 1 - first, 1 - second, *decay
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam that shrinks the weights by `lr * weight_decay` each step, apart from the gradient."""
+
+    weight_decay: float = 0.01
+    decoupled = True
