@@ -1,3 +1,36 @@
 """Fast feed-forward neural networks on Numba kernels."""
 
+from fastnn import ops, schedules
+from fastnn.cpu.team import get_num_threads, set_num_threads
+from fastnn.errors import DeviceError, DivergenceError
+from fastnn.formulas import activations as _activations
+from fastnn.formulas import losses as _losses
+from fastnn.formulas import optimizers as _optimizers
+from fastnn.formulas.activations import *  # noqa: F403
+from fastnn.formulas.losses import *  # noqa: F403
+from fastnn.formulas.optimizers import *  # noqa: F403
+from fastnn.nn.fitting import History
+from fastnn.nn.mlp import mlp
+from fastnn.nn.model import Sequential
+from fastnn.plan.layers import BatchNorm, Dropout, Linear, Residual
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "BatchNorm",
+    "DeviceError",
+    "DivergenceError",
+    "Dropout",
+    "History",
+    "Linear",
+    "Residual",
+    "Sequential",
+    "get_num_threads",
+    "mlp",
+    "ops",
+    "schedules",
+    "set_num_threads",
+]
+__all__ += _activations.__all__
+__all__ += _losses.__all__
+__all__ += _optimizers.__all__

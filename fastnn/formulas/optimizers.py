@@ -1,7 +1,6 @@
 """The optimizers: PyTorch's updates, except that weight decay applies to `Linear` weights only."""
 
 import math
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple
 
@@ -9,13 +8,13 @@ import numpy as np
 
 from fastnn import arguments
 from fastnn.formulas.elementary import Formula, Real, formula
+from fastnn.schedules import Schedule
 
 __all__ = ["SGD", "Adam", "AdamW"]
 
 COEFFICIENTS = 8
 Coefficients = tuple[Real, Real, Real, Real, Real, Real, Real, Real]
 Floats = float | np.ndarray
-LearningRate = float | Callable[[int], float]
 
 
 class Rule(NamedTuple):
@@ -33,12 +32,12 @@ class Rule(NamedTuple):
 class Optimizer:
     """`lr` is a number or a schedule. `clip_norm` caps the norm of all gradients together."""
 
-    lr: LearningRate = 1e-3
+    lr: float | Schedule = 1e-3
     _: KW_ONLY
     clip_norm: float | None = None
 
     def __post_init__(self) -> None:
-        if not callable(self.lr):
+        if not isinstance(self.lr, Schedule):
             arguments.number("lr", self.lr, "[0, inf)")
         if self.clip_norm is not None:
             arguments.number("clip_norm", self.clip_norm, "(0, inf)")

@@ -104,6 +104,20 @@ class Update:
 Step = Load | Store | Forward | Backward | Add | Score | Update
 
 
+def inputs(step: Step) -> tuple[Tensor, ...]:
+    """The tensors that a step reads."""
+    match step:
+        case Store(x) | Forward(x=x):
+            return (x,)
+        case Backward(forward, dy):
+            return forward.x, dy
+        case Add(a, b):
+            return a, b
+        case Score(_, prediction, target, _, weight):
+            return (prediction, target, weight) if weight else (prediction, target)
+    return ()
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Passes over one batch that share their tensors. Most plans have a single pass.

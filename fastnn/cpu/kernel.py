@@ -1,0 +1,122 @@
+"""Compiles kernels to plain functions of two pointers, and keeps them on disk.
+
+Numba's own cache watches one file, ignores options and raises in a read-only install, so the
+object code is stored here instead, under a name that covers all that went into it.
+"""
+
+import contextlib
+import functools
+import os
+import pickle
+import struct
+import sys
+import tempfile
+import typing
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from fastnn import cache
+from fastnn.cpu import host
+
+Ref = Any  # a pointer to a NamedTuple; `ref[0]` reads it
+OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "boundscheck": False, "_nrt": False}
+
+
+def numba_type(annotation: Any, dtype: np.dtype) -> Any:
+    """The type of a field: a number, a pointer, or a NamedTuple of such. Each takes 8 bytes."""
+    if annotation in (int, float):
+        return types.int64 if annotation is int else types.float64
+    if typing.get_origin(annotation) is typing.Annotated:
+        (target,) = annotation.__metadata__
+        if hasattr(target, "_fields"):
+            return types.CPointer(numba_type(target, dtype))
+        return types.CPointer(numba.from_dtype(dtype if target == "real" else np.dtype(target)))
+    if typing.get_origin(annotation) is tuple:
+        return types.Tuple([numba_type(item, dtype) for item in typing.get_args(annotation)])
+    fields = [numba_type(field, dtype) for field in annotation.__annotations__.values()]
+    return types.NamedTuple(fields, annotation)
+
+
+@functools.cache
+def encoder(record: type) -> Callable[[Any], bytes]:
+    """A function from an instance of the NamedTuple `record` to its bytes, as kernels read them."""
+    fields = record.__annotations__.values()
+    nested = [hasattr(field, "_fields") for field in fields]
+    leaves = [
+        leaf
+        for field, inner in zip(fields, nested)
+        for leaf in (field.__annotations__.values() if inner else [field])
+    ]
+    pack = struct.Struct("".join("d" if leaf is float else "q" for leaf in leaves)).pack
+
+    def encode(values: Any) -> bytes:
+        flat: list[Any] = []
+        for value, inner in zip(values, nested):
+            if inner:
+                flat += value
+            else:
+                flat.append(value)
+        return pack(*flat)
+
+    return encode
+
+
+class Kernel(dict[np.dtype, int]):
+    """`function(first, second)`, on pointers to two records. `kernel[dtype]` is its address.
+
+    `variant` names what the function's closure holds.
+    """
+
+    def __init__(self, function: Any, records: tuple[type, type], variant: tuple[Any, ...]) -> None:
+        self.function, self.records = function, records
+        parts = [getattr(part, "__qualname__", part) for part in (function, *variant)]
+        self.name = "-".join(map(str, parts)).replace(".<locals>", "")
+        self._libraries: list[Any] = []
+
+    @global_compiler_lock
+    def __missing__(self, dtype: np.dtype) -> int:
+        if dtype not in self:
+            path = folder() / f"{self.name}-{dtype}"
+            symbol, library = _read(path) or _write(path, *self.compile(dtype))
+            self._libraries.append(library)
+            self[dtype] = library.get_pointer_to_function(symbol)
+        return self[dtype]
+
+    def compile(self, dtype: np.dtype) -> tuple[str, Any]:
+        """The kernel's symbol, and the Numba library that holds it."""
+        # Symbols are named after __qualname__, and two kernels that share one get mixed up.
+        self.function.__qualname__ = f"{self.name}-{dtype}".replace("-", "_")
+        pointers = [types.CPointer(numba_type(record, dtype)) for record in self.records]
+        compiled = numba.cfunc(types.void(*pointers), **OPTIONS)(self.function)
+        return compiled.native_name, compiled._library
+
+
+def folder() -> Path:
+    versions = (numba.__version__, llvmlite.__version__, sys.version, int(numba.config.OPT))
+    return cache.folder("cpu", host.TRIPLE, host.MODEL, host.FEATURES, *versions)
+
+
+def _read(path: Path) -> tuple[str, Any] | None:
+    try:
+        symbol, code = pickle.loads(zlib.decompress(path.read_bytes()))  # zlib has a checksum
+    except (OSError, zlib.error):
+        return None
+    return symbol, host.CODEGEN.unserialize_library(code)
+
+
+def _write(path: Path, symbol: str, library: Any) -> tuple[str, Any]:
+    """Other processes see the whole file or none of it. With no room for it, they compile again."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(zlib.compress(pickle.dumps((symbol, library.serialize_using_object_code()))))
+        os.replace(file.name, path)
+    return symbol, library

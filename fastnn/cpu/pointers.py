@@ -1,0 +1,92 @@
+"""Raw memory for kernels: pointers carry no reference counts, shapes or checks.
+
+On the host a pointer is its address, and 0 stands for an array that is not there.
+"""
+
+import ctypes
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from fastnn.cpu import vector_ir as v
+from fastnn.cpu.host import CACHE_LINE
+from fastnn.cpu.simd import Context, Type, Typed
+from fastnn.cpu.vector_ir import I64, Builder, Value
+from fastnn.formulas.elementary import formula
+
+Reals = Annotated[Any, "real"]  # in the dtype that the kernel is compiled for
+Doubles = Annotated[Any, np.float64]
+Words = Annotated[Any, np.int64]
+
+
+class Matrix(NamedTuple):
+    """Contiguous rows, `pitch` elements apart. With a pitch of 0, every row is the same one."""
+
+    data: Reals
+    pitch: int
+
+
+class DoubleMatrix(NamedTuple):
+    data: Doubles
+    pitch: int
+
+
+class Strided(NamedTuple):
+    """A matrix in any layout, with strides in elements."""
+
+    data: Reals
+    down: int
+    across: int
+
+
+ABSENT = Matrix(0, 0)
+_pointer_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+def address(array: np.ndarray | None) -> int:
+    """`array.ctypes.data`, five times as fast: NumPy's ABI puts it right after the object header."""
+    return 0 if array is None else _pointer_at(id(array) + _DATA_FIELD).value
+
+
+def aligned_zeros(size: int, dtype: np.dtype) -> np.ndarray:
+    """Zeros that start a cache line, and share their last one with nothing else."""
+    raw = np.zeros(size * dtype.itemsize + 2 * CACHE_LINE, np.uint8)
+    start = -address(raw) % CACHE_LINE
+    return raw[start : start + size * dtype.itemsize].view(dtype)
+
+
+@intrinsic
+def advance(_: Context, pointer: Type, count: Type) -> Typed:
+    """`pointer + count`, in elements."""
+    return pointer(pointer, types.int64), lambda ctx, b, sig, args: b.gep(args[0], [args[1]])
+
+
+@intrinsic
+def present(_: Context, pointer: Type) -> Typed:
+    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
+        return b.icmp_unsigned("!=", b.ptrtoint(args[0], I64), I64(0))
+
+    return types.boolean(pointer), emit
+
+
+@intrinsic
+def pointer_like(_: Context, like: Type, location: Type) -> Typed:
+    """The address `location` as a pointer of the type of `like`."""
+    return like(like, types.int64), lambda ctx, b, sig, args: b.inttoptr(args[1], args[0].type)
+
+
+@intrinsic
+def prefetch(_: Context, pointer: Type, index: Type) -> Typed:
+    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
+        v.prefetch(b, b.gep(args[0], [args[1]]))
+        return ctx.get_dummy_value()
+
+    return types.void(pointer, types.int64), emit
+
+
+@formula
+def row(matrix: Matrix | DoubleMatrix, index: int) -> Any:
+    return advance(matrix.data, index * matrix.pitch)

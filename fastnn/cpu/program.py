@@ -1,0 +1,82 @@
+"""Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
+
+import numpy as np
+
+from fastnn.cpu import gemm, sharing, transfer
+from fastnn.cpu.pointers import address
+from fastnn.cpu.routine import Routine
+from fastnn.cpu.schedule import Schedule
+from fastnn.plan import steps
+from fastnn.plan.backend import Buffers, Feed
+from fastnn.plan.network import padded
+from fastnn.plan.steps import Plan
+
+_CHUNK_BYTES = 192 << 10  # one layer's activations in one part, so that a few fit the L2 cache
+_MOST_CHUNK_ROWS = 1536
+
+
+class Program:
+    def __init__(self, plan: Plan, buffers: Buffers, rows: int | None) -> None:
+        self._plan, self._buffers, self._rows = plan, buffers, rows or 0
+        self._schedules: dict[int, Schedule] = {}
+        self._prepared: tuple[Schedule, int] | None = None
+        self._parts = 1
+        # The work is linear in the rows.
+        self._fixed_work = _work(plan, 0)
+        self._row_work = _work(plan, 1) - self._fixed_work
+        self._scores = any(isinstance(step, steps.Score) for step in plan.passes[0])
+        widest = max(padded(max(b.inputs, b.outputs)) for b in plan.network.blocks)
+        cached = min(_CHUNK_BYTES // (widest * buffers.parameters.itemsize), _MOST_CHUNK_ROWS)
+        # Wide weights come from far away for each chunk, so they need enough rows to pay for that.
+        self._part_rows = gemm.MC * max(cached // gemm.MC, min(widest // 128 + 1, 8))
+
+    def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
+        if part == 0:  # later passes read this one's workspace
+            self._parts = sharing.parts_for(self._fixed_work + self._rows * self._row_work)
+        return self._routine(feed, self._rows, self._parts, part).run(batches)
+
+    def sweep(self, feed: Feed) -> float:
+        parts = sharing.parts_for(self._fixed_work + feed.rows * self._row_work)
+        capacity = parts * self._part_rows if parts <= feed.rows // gemm.MC or parts == 1 else 0
+        chunks = -(-feed.rows // capacity) if capacity else 1
+        # A few rows get a schedule of their own, which shares out the columns instead.
+        routine = self._routine(feed, capacity or 1 << (feed.rows - 1).bit_length(), parts, 0)
+        results = np.zeros(parts) if self._scores else None
+        if chunks:
+            routine.sweep(feed.rows, -(-feed.rows // chunks), results)
+        return 0.0 if results is None else float(results.sum())
+
+    def _routine(self, feed: Feed, rows: int, parts: int, part: int) -> Routine:
+        schedule = self._schedules.get(key := rows << 16 | parts)
+        if schedule is None:
+            schedule = self._schedules[key] = Schedule(self._plan, self._buffers, rows, parts)
+        if self._prepared != (state := (schedule, self._buffers.version)):
+            schedule.prologue.sweep(1, 1)
+            self._prepared = state
+        routine, select, loads, store = schedule.passes[part]
+        if select is not None:
+            routine.patch(select, transfer.select, address(feed.index), feed.rows, 0)
+        for source, place in loads:
+            array = getattr(feed, source)
+            (down, across), size = array.strides, array.itemsize
+            kernel = transfer.gather(array.dtype)
+            routine.patch(place, kernel, address(array), down // size, across // size)
+        if store:
+            routine.patch(store[0], transfer.scatter, address(feed.out), store[1], 0)
+        return routine
+
+
+def _work(plan: Plan, rows: int) -> int:
+    work = 0
+    for step in (step for part in plan.passes for step in part):
+        if isinstance(step, steps.Update):
+            work += plan.network.size * sharing.VALUE_WORK // 2
+        elif isinstance(step, steps.Forward | steps.Backward):
+            forward = isinstance(step, steps.Forward)
+            block = step.block if isinstance(step, steps.Forward) else step.forward.block
+            work += rows * block.outputs * sharing.VALUE_WORK
+            if block.affine:
+                work += sharing.product_work(rows, block.outputs, block.inputs) * (
+                    1 if forward else 2
+                )
+    return work

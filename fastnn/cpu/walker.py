@@ -1,0 +1,184 @@
+"""The compiled loop that walks a list of steps over many batches, alone or with other threads.
+
+Steps are grouped into phases, and each phase into a fixed number of parts. The parts of a phase may
+run at once; a phase starts when the one before it is done. What a part computes does not depend on
+which thread runs it. So a thread takes its own part first and then any that nobody has taken, and
+a thread that is asleep or descheduled delays the others little and changes no result.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+from fastnn.cpu import processor as cpu
+from fastnn.cpu.kernel import Kernel, Ref
+from fastnn.cpu.pointers import Doubles, Words, advance, present
+from fastnn.formulas.elementary import formula
+from fastnn.formulas.random import IN_ORDER
+
+BATCH_ROWS = -1  # as a count: however many rows the batch has
+
+
+class Batch(NamedTuple):
+    """A row of the table `plan.backend.BATCH`."""
+
+    start: int
+    rows: int
+    order: int
+    noise: int
+    clip_norm: float
+    coefficients: tuple[float, float, float, float, float, float, float, float]
+
+
+class Part(NamedTuple):
+    """What a kernel knows of its share of a step."""
+
+    number: int
+    parts: int
+    first: int  # it does items [first, last) of the step's count
+    last: int
+    start: int  # the batch's
+    rows: int
+    order: int
+    batch: Annotated[Any, Batch]
+    result: Doubles  # one number, which kernels add to
+    scratch: int  # the address of `gemm.SCRATCH_BYTES` bytes that last for this step
+
+
+def kernel(record: type, *variant: object) -> Callable[[Callable[[Ref, Ref], None]], Kernel]:
+    """Makes a kernel of a function of pointers to its `record` of arguments and to a `Part`."""
+    return lambda function: Kernel(function, (record, Part), variant)
+
+
+class Job(NamedTuple):
+    """A run of `batch_count` batches: those of a table, or with none, chunks of `rows` in order.
+
+    `code` starts with the offset of each phase and of the end. Then each step has its kernel's
+    address, its count of items and its own length in words, and its record of arguments.
+    """
+
+    code: Words
+    phases: int
+    parts: int
+    mode: int  # bits to set in the floating-point mode
+    results: Doubles  # (batch_count, parts) for a table; (parts,) for chunks
+    batch_count: int
+    batches: Annotated[Any, Batch]
+    rows: int
+    chunk: int
+
+
+STEP_HEADER = 3
+
+
+class Seat(NamedTuple):
+    """A thread's place in a team. Seat 0 is the caller's."""
+
+    board: Words
+    number: int
+    scratch: int
+    yield_function: int
+
+
+# The board is the team's shared memory. Each entry has 128 bytes, so that none shares a cache line.
+SPACING = 16
+PROGRESS = 0  # the current phase times _WHOLE, plus the credit of its finished parts
+NOTICE = SPACING  # the first phase of the job, the phase after its last, and its parts
+_END, _PARTS = NOTICE + 1, NOTICE + 2
+OFFERS = 2 * SPACING  # for each part: the phase in which it is there to take, or TAKEN
+TAKEN = -1
+_WHOLE = 1 << 12
+MAX_THREADS = 1024
+
+# Waits, in turns of the spin loop. One takes some tens of nanoseconds, or with a yield some hundreds.
+_STEAL_AFTER = 64
+_YIELD_AFTER = 1024
+_SLEEP_AFTER = _YIELD_AFTER + 1024
+
+
+@formula
+def span(count: int, parts: int, number: int) -> tuple[int, int]:
+    """The items of one part, when `count` are shared out evenly."""
+    return count * number // parts, count * (number + 1) // parts
+
+
+@formula
+def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
+    """Runs one part of the job's phase `turn`, which counts on through the batches."""
+    index, phase = divmod(turn, job.phases)
+    batch, result = job.batches, advance(job.results, number)
+    if present(batch):
+        batch, result = advance(batch, index), advance(result, index * job.parts)
+        start, rows, order = batch[0].start, batch[0].rows, batch[0].order
+    else:
+        start = index * job.chunk
+        rows, order = min(job.chunk, job.rows - start), IN_ORDER
+    mode = cpu.float_mode()
+    cpu.set_float_mode(mode | job.mode)
+    own_rows = span(rows, job.parts, number)
+    at = job.code[phase]
+    while at < job.code[phase + 1]:
+        function, count, length = job.code[at], job.code[at + 1], job.code[at + 2]
+        first, last = own_rows if count == BATCH_ROWS else span(count, job.parts, number)
+        part = Part(number, job.parts, first, last, start, rows, order, batch, result, scratch)
+        cpu.invoke(function, advance(job.code, at + STEP_HEADER), part)
+        at += length
+    cpu.set_float_mode(mode)
+
+
+@formula
+def _take(board: Words, number: int, phase: int) -> bool:
+    offer = OFFERS + number * SPACING
+    return cpu.read(board, offer) == phase and cpu.replace(board, offer, phase, TAKEN)
+
+
+def _walk(job: Ref, seat: Ref) -> None:
+    """With no board, runs the job. In seat 0, puts it on the board and works until it is done.
+
+    In another seat, works on whatever `job` holds whenever it is on the board, and returns once
+    there has been nothing to do for a while. Only a thread that has taken a part reads the job.
+    """
+    board, me, scratch, yield_function = seat[0]
+    if not present(board):
+        for turn in range(job[0].batch_count * job[0].phases):
+            for number in range(job[0].parts):
+                _run_part(job[0], turn, number, scratch)
+        return
+    if me == 0:
+        phase = cpu.read(board, PROGRESS) // _WHOLE
+        cpu.write(board, NOTICE, phase)
+        cpu.write(board, _END, phase + job[0].batch_count * job[0].phases)
+        cpu.write(board, _PARTS, job[0].parts)
+        for number in range(job[0].parts):
+            cpu.write(board, OFFERS + number * SPACING, phase)
+    waited, patience = 0, _STEAL_AFTER
+    while True:
+        phase = cpu.read(board, PROGRESS) // _WHOLE
+        parts = cpu.read(board, _PARTS)
+        needed = phase < cpu.read(board, _END) and me < parts
+        number = TAKEN
+        if _take(board, me, phase):
+            number = me
+        elif needed and waited >= patience:
+            for other in range(parts):
+                if _take(board, other, phase):
+                    number = other
+                    break
+            patience = _STEAL_AFTER if number == TAKEN else 0  # an absent thread tends to stay so
+        if number != TAKEN:
+            _run_part(job[0], phase - board[NOTICE], number, scratch)
+            if phase + 1 < board[_END]:
+                cpu.write(board, OFFERS + number * SPACING, phase + 1)
+            # The credits add up to a whole phase only once all of them are in.
+            cpu.add(board, PROGRESS, 1 if number else _WHOLE - (job[0].parts - 1))
+            waited = 0
+        elif not needed and (me == 0 or waited > _SLEEP_AFTER):
+            return
+        else:
+            waited += 1
+            if waited > _YIELD_AFTER:
+                cpu.invoke(yield_function)
+            else:
+                cpu.pause()
+
+
+walk = Kernel(_walk, (Job, Seat), ())

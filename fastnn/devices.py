@@ -1,0 +1,67 @@
+"""Finds the back end for a device name or an array, and takes arrays as users have them."""
+
+import importlib
+import re
+from typing import Any
+
+import numpy as np
+
+from fastnn.cpu.backend import CpuBackend
+from fastnn.plan.backend import Array, Backend
+
+CPU: Backend = CpuBackend()
+_NATIVE = frozenset(np.dtype(code) for code in "?bBhHiIlLqQfd")
+
+
+def backend_named(device: object) -> Backend:
+    """The back end of "cpu", "cuda" or "cuda:N". A `torch.device` does as well."""
+    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))
+    if not match:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    if match[0] == "cpu":
+        return CPU
+    return importlib.import_module("fastnn.cuda").backend(int(match[1] or 0))
+
+
+def backend_of(array: Array) -> Backend:
+    """Where an array that `as_array` returned lives."""
+    return CPU if isinstance(array, np.ndarray) else array.backend
+
+
+def as_array(name: str, data: Any) -> Array:
+    """`data` as an array of real numbers that kernels can read, on its device, and uncopied if it can be."""
+    if type(data) is np.ndarray and data.dtype in _NATIVE and data.flags.aligned:
+        return data
+    if getattr(data, "requires_grad", False) is True:
+        data = data.detach()
+    if hasattr(type(data), "__cuda_array_interface__") and hasattr(
+        data, "__cuda_array_interface__"
+    ):
+        return importlib.import_module("fastnn.cuda").adopt(data)
+    if hasattr(type(data), "toarray"):
+        raise TypeError(f"{name} must be dense, got a sparse matrix; convert it with .toarray()")
+    try:
+        if isinstance(data, np.ma.MaskedArray):
+            data = data.astype(np.float64).filled(np.nan)
+        array = np.asarray(data)
+        if array.dtype == object:
+            if hasattr(data, "isna"):  # pandas's nullable columns
+                array = np.where(data.isna(), np.nan, array)
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    dtype = array.dtype.newbyteorder("=")
+    if dtype not in _NATIVE:
+        dtype = np.dtype(np.float32 if dtype.itemsize < 4 else np.float64)
+    return np.require(array, dtype, "A")
+
+
+def to_host(array: Array) -> np.ndarray:
+    return backend_of(array).to_host(array)
+
+
+def move(array: Array, backend: Backend) -> Array:
+    """`array` on `backend`, uncopied if it is there."""
+    return array if backend_of(array) is backend else backend.from_host(to_host(array))

@@ -1,0 +1,1 @@
+"""The model: its state, its data checks and its training loop."""

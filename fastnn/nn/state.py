@@ -1,0 +1,145 @@
+"""All that a model holds on its device, and the programs that work on it."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnn import devices
+from fastnn.plan.backend import DTYPES, Array, Backend, Buffers, Precision, Program
+from fastnn.plan.network import Network
+from fastnn.plan.steps import Plan
+from fastnn.schedules import Schedule
+
+_KEPT_PROGRAMS = 8  # each has a workspace, so those used longest ago are dropped
+
+
+@dataclass
+class Counters:
+    """How far training has come. With the buffers, this is all it takes to resume it."""
+
+    order_key: int  # of the next epoch's shuffle
+    noise_key: int  # of the next batch's dropout
+    batches_tracked: tuple[int, ...]  # by each norm
+    fitted_rows: int = 0  # the most rows that the stored statistics were trained on
+    steps: int = 0
+    optimizer: type | None = None  # the kind that the moments belong to
+    optimizer_steps: int = 0
+    schedules: dict[Schedule, int] = field(default_factory=dict)  # the step each was first used at
+
+    def copy(self) -> "Counters":
+        return replace(self, schedules=dict(self.schedules))
+
+
+class Snapshot(NamedTuple):
+    """A copy of a state: its counters, and its parameters, statistics and moments in that order."""
+
+    counters: Counters
+    arrays: list[Array]
+
+    def on_host(self) -> "Snapshot":
+        return Snapshot(self.counters, [devices.to_host(array) for array in self.arrays])
+
+
+def initial(network: Network, dtype: np.dtype, seed: int | None) -> Snapshot:
+    """PyTorch's initial distributions. The draws are the same for every device and precision."""
+    rng = np.random.default_rng(seed)
+    order_key, noise_key = rng.integers(2**62, size=2).tolist()
+    parameters, statistics = np.zeros(network.size, dtype), np.zeros(network.statistics_size)
+    for block in network.blocks:
+        if block.affine:
+            bound = block.inputs**-0.5
+            for slot in filter(None, (block.affine.weight, block.affine.bias)):
+                slot.view(parameters)[:] = rng.uniform(-bound, bound, (slot.rows, slot.width))
+        if block.norm:
+            block.norm.var.view(statistics)[:] = 1
+            if block.norm.weight:
+                block.norm.weight.view(parameters)[:] = 1
+    counters = Counters(order_key, noise_key, (0,) * len(network.norms))
+    return Snapshot(counters, [parameters, statistics])
+
+
+class State:
+    def __init__(
+        self, network: Network, backend: Backend, precision: Precision, start: Snapshot
+    ) -> None:
+        self.network, self.backend, self.dtype = network, backend, DTYPES[precision]
+        statistics = backend.zeros(network.statistics_size, DTYPES["float64"])
+        self.buffers = Buffers(precision, self._flat(), statistics)
+        self._programs: dict[Hashable, list[Program]] = {}
+        self.predictors: list[Program] = []  # idle ones; `predict` has no time to look them up
+        self.restore(start)
+
+    def _flat(self) -> Array:
+        return self.backend.zeros(self.network.size, self.dtype)
+
+    def _arrays(self) -> list[Array]:
+        return [self.buffers.parameters, self.buffers.statistics, *self.buffers.moments]
+
+    def changed(self) -> None:
+        """Call it whenever the parameters or statistics change."""
+        self.buffers.version += 1
+
+    def write(self, source: Array, target: Array) -> None:
+        """Overwrites one of the buffers, from any device."""
+        self.backend.copy(devices.move(source, self.backend), target)
+        self.changed()
+
+    def reserve(self, moments: int) -> None:
+        """Makes room for gradients, and for this many of an optimizer's moments."""
+        if self.buffers.gradients is None:
+            self.buffers.gradients = self._flat()
+        while len(self.buffers.moments) < moments:
+            self.buffers.moments += (self._flat(),)
+
+    def clear_moments(self, start: int = 0) -> None:
+        for moment in self.buffers.moments[start:]:
+            self.backend.copy(self._flat(), moment)
+
+    def view(self) -> Snapshot:
+        """A snapshot that shares its memory with the state."""
+        return Snapshot(self.counters, self._arrays())
+
+    def snapshot(self, recycled: Snapshot | None = None) -> Snapshot:
+        """A copy of the state, in the memory of `recycled` as far as that goes."""
+        arrays = list(recycled.arrays) if recycled else []
+        sources = self._arrays()
+        arrays += [self.backend.empty(s.shape, s.dtype) for s in sources[len(arrays) :]]
+        for source, target in zip(sources, arrays):
+            self.backend.copy(source, target)
+        return Snapshot(self.counters.copy(), arrays)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        moments = len(snapshot.arrays) - 2
+        if moments:
+            self.reserve(moments)
+        for source, target in zip(snapshot.arrays, self._arrays()):
+            self.write(source, target)
+        self.clear_moments(moments)
+        self.counters = snapshot.counters.copy()
+
+    @contextlib.contextmanager
+    def program(
+        self, rows: int | None, lower: Callable[..., Plan], *args: Hashable
+    ) -> Iterator[Program]:
+        """Lends out a program of `lower(network, *args)` that no other thread is using."""
+        key = rows, lower, *args
+        idle = self._programs[key] = self._programs.pop(key, [])
+        for stale in list(self._programs)[:-_KEPT_PROGRAMS]:
+            self._programs.pop(stale, None)
+        program = self.take(idle, rows, lower, *args)
+        try:
+            yield program
+        finally:
+            idle.append(program)
+
+    def take(
+        self, idle: list[Program], rows: int | None, lower: Callable[..., Plan], *args: Hashable
+    ) -> Program:
+        """One of `idle`, or a new program if other threads have them all."""
+        try:
+            return idle.pop()
+        except IndexError:
+            return self.backend.build(lower(self.network, *args), self.buffers, rows)

@@ -1,0 +1,90 @@
+"""A model's flat buffers as named tensors, with the keys and shapes of `torch.nn.Sequential`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastnn import devices
+from fastnn.nn.fitting import FEW_ROWS
+from fastnn.nn.state import State
+from fastnn.plan.network import Network, Slot
+
+_COUNT = "num_batches_tracked"
+
+
+def views(network: Network, slots: Mapping[str, Slot], flat: np.ndarray) -> dict[str, np.ndarray]:
+    """Each slot of a host buffer, under its key."""
+    return {
+        key: slot.view(flat).T
+        if slot.offset < network.decayed and slots is network.parameters
+        else slot.view(flat)[0]
+        for key, slot in slots.items()
+    }
+
+
+def _named(
+    network: Network, parameters: np.ndarray, statistics: np.ndarray, counts: np.ndarray
+) -> dict[str, np.ndarray]:
+    tensors = views(network, network.parameters, parameters)
+    tensors |= views(network, network.statistics, statistics)
+    tensors |= {f"{norm.key}.{_COUNT}": counts[i, ...] for i, norm in enumerate(network.norms)}
+    by_layer = sorted(tensors, key=lambda key: [int(part) for part in key.split(".")[:-1]])
+    return {key: tensors[key] for key in by_layer}
+
+
+def export(state: State) -> dict[str, np.ndarray]:
+    buffers, counts = state.buffers, np.array(state.counters.batches_tracked, np.int64)
+    host = (state.backend.to_host(flat) for flat in (buffers.parameters, buffers.statistics))
+    return {
+        key: view.copy()
+        for key, view in _named(state.network, next(host), next(host), counts).items()
+    }
+
+
+def load(state: State, tensors: Mapping[str, Any]) -> None:
+    """Checks every tensor, and only then changes the state."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"a state dict must map names to arrays, got {type(tensors).__name__}")
+    network, counters = state.network, state.counters
+    parameters, statistics = np.zeros(network.size, state.dtype), np.zeros(network.statistics_size)
+    counts = np.array(counters.batches_tracked, np.int64)
+    targets = _named(network, parameters, statistics, counts)
+    missing = [key for key in targets if key not in tensors and not key.endswith(_COUNT)]
+    unexpected = [key for key in tensors if key not in targets]
+    if missing or unexpected:
+        raise ValueError(f"the state dict does not fit: missing {missing}, unexpected {unexpected}")
+    for key, data in tensors.items():
+        value, target = devices.to_host(devices.as_array(key, data)), targets[key]
+        if value.shape != target.shape:
+            raise ValueError(f"{key} must have shape {target.shape}, got {value.shape}")
+        largest = np.iinfo(np.int64).max if key.endswith(_COUNT) else np.finfo(target.dtype).max
+        least = 0 if key.endswith((_COUNT, "running_var")) else -largest
+        valid = (value >= least) & (value <= largest)
+        if not valid.all():
+            where = tuple(np.argwhere(~valid)[0].tolist())
+            rule = f"finite in {target.dtype}" + (" and not negative" if least == 0 else "")
+            raise ValueError(f"{key} must be {rule}, got {value[where]} at index {where}")
+        target[...] = value
+    state.write(parameters, state.buffers.parameters)
+    state.write(statistics, state.buffers.statistics)
+    counters.batches_tracked = tuple(counts.tolist())
+    # Statistics that were trained elsewhere are taken to rest on many rows.
+    trained = any(norm.mean.view(statistics).any() for norm in network.norms)
+    counters.fitted_rows = (counters.fitted_rows or FEW_ROWS) if trained else 0
+
+
+def summary(network: Network, title: str) -> str:
+    """A table of the layers, with their output shapes and parameter counts."""
+    counts = dict.fromkeys((info.key for info in network.layers), 0)
+    for key, slot in network.parameters.items():
+        counts[key.rpartition(".")[0]] += slot.rows * slot.width
+    rows = [("", "layer", "output", "parameters")]
+    for key, layer, width in network.layers:
+        name = "Residual" if f"{key}.0" in counts else repr(layer)
+        rows.append((key, "  " * key.count(".") + name, f"(rows, {width})", f"{counts[key]:,}"))
+    rows.append(("", "total", "", f"{sum(counts.values()):,}"))
+    a, b, c, d = (max(map(len, column)) for column in zip(*rows))
+    return "\n".join(
+        [title, *(f"{r[0]:<{a}}  {r[1]:<{b}}  {r[2]:<{c}}  {r[3]:>{d}}" for r in rows)]
+    )

@@ -1,0 +1,140 @@
+"""Takes optimizer steps, keeps the counters in step with them, and rolls back when they diverge."""
+
+import math
+
+import numpy as np
+
+from fastnn.errors import DivergenceError
+from fastnn.formulas.optimizers import Optimizer
+from fastnn.formulas.random import IN_ORDER
+from fastnn.nn.state import Snapshot, State
+from fastnn.plan.backend import BATCH, Feed, Program
+from fastnn.plan.steps import Update
+from fastnn.schedules import Schedule
+
+_SNAPSHOT_STEPS = 64  # a snapshot costs less than one update, so this keeps it under 2%
+
+
+def batch_table(
+    start: int | np.ndarray, rows: int | np.ndarray, order: int | np.ndarray = IN_ORDER
+) -> np.ndarray:
+    """Batches with no optimizer's coefficients yet."""
+    table = np.zeros(np.size(start), BATCH)
+    table["start"], table["rows"], table["order"] = start, rows, order
+    return table
+
+
+def update_of(optimizer: object) -> Update:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be one such as fastnn.Adam(), got {optimizer!r}")
+    return Update(optimizer.rule, optimizer.clip_norm is not None)
+
+
+def check_batch_rows(state: State, rows: int) -> None:
+    if rows < 2 and state.network.norms:
+        raise ValueError(
+            f"batch norm needs at least 2 rows in a batch to measure their spread, got {rows}; "
+            "use larger batches, or fit(..., freeze_statistics=True)"
+        )
+
+
+class Trainer:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.step_seconds: dict[object, float] = {}  # how long a step took last time, by its kind
+        self._snapshot: Snapshot | None = None
+        self._age = _SNAPSHOT_STEPS
+
+    def settle(self) -> None:
+        """No rollback goes back past the state as it is when the next step starts."""
+        self._age = _SNAPSHOT_STEPS
+
+    def rates(self, optimizer: Optimizer, ahead: np.ndarray) -> float | np.ndarray:
+        """The learning rates that many steps from now."""
+        if not isinstance(optimizer.lr, Schedule):
+            return optimizer.lr
+        counters = self.state.counters
+        steps = counters.steps - counters.schedules.get(optimizer.lr, counters.steps) + ahead
+        rates = np.broadcast_to(optimizer.lr(steps), steps.shape)
+        if not (rates > 0).all():
+            raise ValueError(
+                f"{optimizer.lr} has decayed to zero by its step {steps[np.argmin(rates > 0)] + 1}, "
+                "which this training reaches; use a longer schedule or another one, or restart it "
+                "with model.reset_optimizer()"
+            )
+        return rates
+
+    def count_passes(self, table: np.ndarray, tracked_rows: int) -> None:
+        """Gives each batch its dropout key. `tracked_rows` is the data's size, or 0 if frozen."""
+        counters, count = self.state.counters, len(table)
+        table["noise"] = np.arange(counters.noise_key, counters.noise_key + count)
+        counters.noise_key += count
+        if tracked_rows:
+            counters.batches_tracked = tuple(n + count for n in counters.batches_tracked)
+            counters.fitted_rows = max(counters.fitted_rows, tracked_rows)
+
+    def run(
+        self,
+        program: Program,
+        feed: Feed,
+        table: np.ndarray,
+        optimizer: Optimizer,
+        tracks: bool = False,
+        epochs: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """One update for each batch; returns their summed losses. `epochs` numbers them, for errors."""
+        state, count = self.state, len(table)
+        ahead = np.arange(count)
+        rates = self.rates(optimizer, ahead)
+        if self._age >= _SNAPSHOT_STEPS:
+            self._snapshot, self._age = state.snapshot(self._snapshot), 0
+        counters = state.counters
+        if counters.optimizer is not type(optimizer):
+            if counters.optimizer:
+                state.clear_moments()
+            counters.optimizer, counters.optimizer_steps = type(optimizer), 0
+        if isinstance(optimizer.lr, Schedule):
+            counters.schedules.setdefault(optimizer.lr, counters.steps)
+        coefficients = table["coefficients"].T
+        for i, value in enumerate(
+            optimizer.coefficients(rates, ahead + (counters.optimizer_steps + 1))
+        ):
+            coefficients[i] = value
+        table["clip_norm"] = optimizer.clip_norm or 0
+        # The counters move first: Ctrl-C is raised only once the compiled steps are done.
+        if feed.x is not None:
+            self.count_passes(table, feed.rows if tracks else 0)
+        counters.steps += count
+        counters.optimizer_steps += count
+        self._age += count
+        try:
+            results = program.run(feed, table)
+        except BaseException:
+            self._age = _SNAPSHOT_STEPS
+            if not self._finite():
+                self._roll_back()
+            raise
+        finally:
+            state.changed()
+        if not math.isfinite(np.add.reduce(results)):
+            failed = int(np.argmin(np.isfinite(results)))
+            step = counters.steps - count + failed + 1
+            where = "" if epochs is None else f" in epoch {epochs[failed] + 1}"
+            raise DivergenceError(
+                f"training diverged{where}: the loss or a weight was no longer finite at step {step}. "
+                f"The model is back where it was after step {self._roll_back()}. Lower the learning "
+                "rate, set clip_norm on the optimizer, or scale the inputs and targets."
+            )
+        return results
+
+    def _finite(self) -> bool:
+        backend = self.state.backend
+        limit = float(np.finfo(np.float64).max)
+        arrays = (array.reshape((1, array.size)) for array in self.state.view().arrays)
+        return all(backend.find_invalid(array, -limit, limit, False) < 0 for array in arrays)
+
+    def _roll_back(self) -> int:
+        assert self._snapshot
+        self.state.restore(self._snapshot)
+        self._age = 0
+        return self.state.counters.steps
