@@ -50,7 +50,7 @@ class Program:
         schedule = self._schedules.get(key := rows << 16 | parts)
         if schedule is None:
             schedule = self._schedules[key] = Schedule(self._plan, self._buffers, rows, parts)
-        if self._prepared != (state := (schedule, self._buffers.version)):
+        if schedule.prologue and self._prepared != (state := (schedule, self._buffers.version)):
             schedule.prologue.sweep(1, 1)
             self._prepared = state
         routine, select, loads, store = schedule.passes[part]

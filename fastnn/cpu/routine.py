@@ -60,6 +60,9 @@ class Routine:
         self._phases = [0]  # in bytes
         self._head: tuple[int, ...] = ()
 
+    def __bool__(self) -> bool:
+        return bool(self._steps)
+
     def add(self, kernel: Kernel, record: Any, count: int = BATCH_ROWS) -> int:
         """Appends a step whose `count` items the parts share out. Returns its place, for `patch`."""
         place, arguments = len(self._steps), encoder(type(record))(record)

@@ -143,7 +143,7 @@ def _walk(job: Ref, seat: Ref) -> None:
             for number in range(job[0].parts):
                 _run_part(job[0], turn, number, scratch)
         return
-    if me == 0:
+    if me == 0 and job[0].batch_count * job[0].phases:
         phase = cpu.read(board, PROGRESS) // _WHOLE
         cpu.write(board, NOTICE, phase)
         cpu.write(board, _END, phase + job[0].batch_count * job[0].phases)
