@@ -1,0 +1,99 @@
+"""The back-end interface on one GPU."""
+
+import math
+
+import numpy as np
+
+from fastnn.cuda import gemm, strided
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.device import Device
+from fastnn.formulas.activations import ActivationLayer
+from fastnn.plan.backend import Array, Buffers, NormArrays, Program
+from fastnn.plan.steps import Plan
+
+_STAGED_SHARE = 0.5  # of the free memory; the rest is for the model and its workspace
+
+
+class CudaBackend:
+    """See `fastnn.plan.backend.Backend` for what each method does."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.name = f"cuda:{device.index}"
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
+        dtype = np.dtype(dtype)
+        memory = self.device.allocate(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(self, memory, memory.address, tuple(shape), dtype)
+
+    def zeros(self, size: int, dtype: np.dtype) -> DeviceArray:
+        array = self.empty((size,), dtype)
+        self.device.zero(array.address, array.nbytes)
+        return array
+
+    def from_host(self, array: np.ndarray) -> DeviceArray:
+        out = self.empty(array.shape, array.dtype)
+        self.device.upload(out.address, array)
+        return out
+
+    def to_host(self, array: Array) -> np.ndarray:
+        if isinstance(array, np.ndarray):
+            return array
+        out, source = np.empty(array.shape, array.dtype), self.packed(array)
+        self.device.download(out, source.address)
+        return out
+
+    def packed(self, array: DeviceArray, copy: bool = False) -> DeviceArray:
+        """`array` if it is contiguous, or else a copy that is."""
+        if array.contiguous and not copy:
+            return array
+        out = self.empty(array.shape, array.dtype)
+        self.copy(array, out)
+        return out
+
+    def stage(self, array: np.ndarray) -> Array:
+        if array.nbytes > _STAGED_SHARE * self.device.free_memory():
+            return array
+        # Transposing on the host would take far longer than the transfer.
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            return self.from_host(array.T).T
+        return self.from_host(array)
+
+    def copy(self, source: DeviceArray, out: DeviceArray) -> None:
+        strided.copy(self.device, source, out)
+
+    def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
+        return np.may_share_memory(a.layout(), b.layout())
+
+    def find_invalid(self, x: DeviceArray, low: float, high: float, whole: bool) -> int:
+        return strided.find_invalid(self.device, x, low, high, whole)
+
+    def build(self, plan: Plan, buffers: Buffers, rows: int | None) -> Program:
+        from fastnn.cuda import program
+
+        return program.build(self, plan, buffers, rows)
+
+    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array, precision: str) -> None:
+        gemm.matmul(self.device, a, b, bias, out, precision)
+
+    def column_sums(self, x: Array, out: Array) -> None:
+        from fastnn.cuda import norms
+
+        norms.column_sums(self, x, out)
+
+    def activate(self, activation: ActivationLayer, x: Array, dy: Array | None, out: Array) -> None:
+        from fastnn.cuda import activations
+
+        activations.activate(self, activation, x, dy, out)
+
+    def batch_norm(self, x: Array, norm: NormArrays, measure: bool, out: Array) -> None:
+        from fastnn.cuda import norms
+
+        norms.batch_norm(self, x, norm, measure, out)
+
+    def batch_norm_backward(
+        self, dy: Array, x: Array, norm: NormArrays, out: Array, dweight: Array, dbias: Array
+    ) -> None:
+        from fastnn.cuda import norms
+
+        norms.batch_norm_backward(self, dy, x, norm, out, dweight, dbias)

@@ -1,0 +1,247 @@
+"""A GPU's queue of work: launches, copies and graphs, in order with the callers' own streams.
+
+All work goes to the legacy default stream, which is also where PyTorch, CuPy and Numba put theirs
+unless told otherwise. The usual case thus needs no events, and memory can be reused in queue order.
+"""
+
+import collections
+import contextlib
+import ctypes
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fastnn.cuda.driver import Driver, Grid, Handle
+from fastnn.cuda.kernel import Kernel
+from fastnn.cuda.pool import Memory, Pool
+
+
+@dataclass
+class _Recording:
+    """The work for a graph. It is captured only once complete, when no kernel is left to compile."""
+
+    stream: Handle
+    calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
+    memory: list[Memory] = field(default_factory=list)
+    forked: bool = False
+
+    def enqueue(self) -> None:
+        for function, arguments in self.calls:
+            function(*arguments)
+
+
+class Follower:
+    """While this lives, a caller's stream waits for whatever the device is given."""
+
+    def __init__(self, stream: int) -> None:
+        self.stream = stream
+
+
+class Device:
+    """Any thread may call any method. `with device:` keeps other threads out for several calls."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.index, self.capability = driver.index, driver.capability
+        self.processors, self.shared_limit = driver.processors, driver.shared_limit
+        self.pool = Pool(driver)
+        self._lock = threading.RLock()
+        self._depth, self._entered = 0, False
+        self._functions: dict[Kernel, Callable[..., None]] = {}
+        self._recording: _Recording | None = None
+        self._followers: collections.deque[weakref.ref[Follower]] = collections.deque()
+        self._retired: collections.deque[tuple[Callable[[Any], None], Any]] = collections.deque()
+        with self:
+            self._trunk, self._branch = driver.new_stream(), driver.new_stream()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        try:
+            if not self._depth:
+                self._entered = self.driver.enter()
+            self._depth += 1
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._depth -= 1
+            if not self._depth:
+                self._finish()
+        finally:
+            self._lock.release()
+
+    def _finish(self) -> None:
+        try:
+            for _ in range(len(self._followers)):
+                reference = self._followers.popleft()
+                if follower := reference():
+                    self._followers.append(reference)
+                    self.driver.order(self.driver.default_stream, follower.stream)
+            while self._retired:
+                destroy, handle = self._retired.popleft()
+                destroy(handle)
+            self.pool.tidy()
+        finally:
+            if self._entered:
+                self.driver.leave()
+
+    def launch(
+        self, kernel: Kernel, grid: Grid, *arguments: Any, shared: int | None = None
+    ) -> None:
+        """Queues `kernel` on a grid of blocks, which may be empty."""
+        if 0 in grid if isinstance(grid, tuple) else grid == 0:
+            return
+        with self:
+            function = self._functions.get(kernel)
+            if function is None:
+                function = self._functions[kernel] = self.driver.load(kernel)
+            self._submit(function, grid, kernel.shared if shared is None else shared, arguments)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queues a copy of `size` bytes. Each address is on a device or pinned."""
+        if size:
+            with self:
+                self._submit(self.driver.copy, target, source, size)
+
+    def zero(self, address: int, size: int) -> None:
+        if size:
+            with self:
+                self._submit(self.driver.zero, address, size)
+
+    def _submit(self, function: Callable[..., None], *arguments: Any) -> None:
+        if self._recording:
+            self._recording.calls.append((function, (self._recording.stream, *arguments)))
+        else:
+            function(self.driver.default_stream, *arguments)
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """Copies a host array's elements to the device. It is never part of a graph."""
+        if array.size:
+            array = np.ascontiguousarray(array)
+            with self:
+                self.driver.upload(address, array.ctypes.data, array.nbytes)
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        """Waits for the queue, then fills a contiguous host array."""
+        if array.size:
+            with self:
+                self.driver.download(array.ctypes.data, address, array.nbytes)
+
+    def allocate(self, size: int) -> Memory:
+        """At least `size` bytes, aligned to 256. A graph keeps what is allocated as it is made."""
+        with self:
+            memory = self.pool.take(int(size))
+            if self._recording:
+                self._recording.memory.append(memory)
+            return memory
+
+    def free_memory(self) -> int:
+        with self:
+            self.pool.collect()
+            return self.driver.free_memory() + self.pool.idle_bytes
+
+    def pinned(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+        """A host array that `copy` and kernels can reach at its own address."""
+        count = math.prod(shape) if isinstance(shape, tuple) else shape
+        size = max(int(count) * np.dtype(dtype).itemsize, 1)
+        with self:
+            address = self.driver.allocate_pinned(size)
+        buffer = (ctypes.c_char * size).from_address(address)
+        self.retire_with(buffer, self._free_pinned, address)
+        return np.frombuffer(buffer, dtype, count).reshape(shape)
+
+    def _free_pinned(self, address: int) -> None:
+        self.driver.await_all_streams()
+        self.driver.free_pinned(address)
+
+    def retire_with(self, owner: object, destroy: Callable[[Any], None], handle: Any) -> None:
+        """Calls `destroy(handle)` at the first safe moment after `owner` is gone."""
+        weakref.finalize(owner, self._retired.append, (destroy, handle))
+
+    def event(self) -> "Event":
+        """The moment when the work queued so far is done."""
+        with self:
+            return Event(self, self.driver.record(self.driver.default_stream))
+
+    def synchronize(self) -> None:
+        self.event().wait()
+
+    def follow(self, stream: int) -> Follower:
+        """Orders the queue after a caller's stream, and that stream after the queue from now on."""
+        follower = Follower(stream)
+        with self:
+            self.driver.order(stream, self.driver.default_stream)
+            self._followers.append(weakref.ref(follower))
+        return follower
+
+    def lead(self, stream: int) -> None:
+        """Makes a caller's stream wait for the work queued so far."""
+        with self:
+            self.driver.order(self.driver.default_stream, stream)
+
+    def capture(self, enqueue: Callable[[], object]) -> "Graph":
+        """The launches and copies that `enqueue` makes, as a graph. They do not run yet."""
+        with self:
+            recording = self._recording = _Recording(self._trunk)
+            try:
+                enqueue()
+                self.join()
+            finally:
+                self._recording = None
+            graph = self.driver.capture(self._trunk, recording.enqueue)
+            return Graph(self, graph, recording.memory)
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[None]:
+        """In a graph, lets the work inside run beside what follows it, up to the next `join`.
+
+        It comes after all earlier work, on the branch or not. Outside a graph, work is serial.
+        """
+        with self:
+            recording = self._recording
+            if not recording:
+                yield
+                return
+            recording.calls.append((self.driver.order, (self._trunk, self._branch)))
+            recording.stream, recording.forked = self._branch, True
+            yield
+            recording.stream = self._trunk
+
+    def join(self) -> None:
+        with self:
+            if self._recording and self._recording.forked:
+                self._recording.calls.append((self.driver.order, (self._branch, self._trunk)))
+                self._recording.forked = False
+
+
+class Event:
+    def __init__(self, device: Device, handle: Handle) -> None:
+        self._driver, self._handle = device.driver, handle
+        device.retire_with(self, device.driver.destroy_event, handle)
+
+    def wait(self) -> None:
+        """Blocks this thread alone: it does not take the device's lock."""
+        entered = self._driver.enter()
+        try:
+            self._driver.await_event(self._handle)
+        finally:
+            if entered:
+                self._driver.leave()
+
+
+class Graph:
+    def __init__(self, device: Device, handle: Handle, memory: list[Memory]) -> None:
+        self._device, self._handle, self._memory = device, handle, memory
+        device.retire_with(self, device.driver.destroy_graph, handle)
+
+    def launch(self) -> None:
+        driver = self._device.driver
+        with self._device:
+            driver.replay(driver.default_stream, self._handle)

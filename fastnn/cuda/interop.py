@@ -1,0 +1,80 @@
+"""The back end of each GPU, and views of other libraries' arrays on it."""
+
+import functools
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from fastnn.cuda import driver
+from fastnn.cuda.array import DEFAULT_STREAMS, DeviceArray, torch_stream
+from fastnn.cuda.backend import CudaBackend
+from fastnn.cuda.device import Device
+
+_backends: dict[int, CudaBackend] = {}
+_opening = threading.Lock()
+
+
+def backend(index: int) -> CudaBackend:
+    """The back end of the GPU `"cuda:index"`."""
+    if index not in _backends:
+        with _opening:
+            if index not in _backends:
+                _backends[index] = CudaBackend(Device(driver.Driver(index)))
+    return _backends[index]
+
+
+def adopt(array: Any) -> DeviceArray:
+    """A view of anything with a `__cuda_array_interface__`.
+
+    Work on the view comes after what the array's stream holds now, and before what it gets later.
+    """
+    if isinstance(array, DeviceArray):
+        return array
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        # PyTorch's interface is slow, names no stream, and refuses tensors that need gradients.
+        dtype, index = _dtype(array.dtype), array.get_device()
+        strides = tuple([stride * dtype.itemsize for stride in array.stride()])
+        view = DeviceArray(
+            backend(index), array, array.data_ptr(), tuple(array.shape), dtype, strides
+        )
+        stream = torch_stream(index)
+    else:
+        view, stream = _described_by_interface(array)
+    if stream not in DEFAULT_STREAMS:
+        view.owner = (array, view.backend.device.follow(stream))
+    return view
+
+
+def _described_by_interface(array: Any) -> tuple[DeviceArray, int]:
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError("masked device arrays are not supported")
+    dtype, shape = _dtype(interface["typestr"]), tuple(map(int, interface["shape"]))
+    address, readonly = interface["data"]
+    if address:
+        index = driver.device_of(address)
+    else:
+        index = array.__dlpack_device__()[1] if hasattr(array, "__dlpack_device__") else 0
+    strides = tuple(map(int, interface.get("strides") or ())) or None
+    view = DeviceArray(backend(index), array, address or 0, shape, dtype, strides, readonly)
+    if any(offset % dtype.itemsize for offset in (view.address, *view.strides)):
+        raise ValueError(f"a device array of {dtype} must be aligned to {dtype.itemsize} bytes")
+    return view, interface.get("stream") or 0
+
+
+@functools.cache
+def _dtype(foreign: object) -> np.dtype:
+    name = str(foreign).removeprefix("torch.")
+    try:
+        dtype = np.dtype(name)
+    except TypeError:
+        dtype = np.dtype(object)
+    if not dtype.isnative or not (dtype.kind in "biu" or dtype in (np.float32, np.float64)):
+        raise TypeError(
+            f"a device array must hold float32, float64, integers or booleans, got {name}; "
+            "convert it to float32 first"
+        )
+    return dtype

@@ -1,0 +1,132 @@
+"""A kernel: a Python function with its launch settings, compiled once and kept on disk."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import tempfile
+import threading
+import types
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastnn import cache
+from fastnn.cuda import toolchain
+from fastnn.cuda.toolchain import Capability, TensorMap
+
+_DIGEST_BYTES = 32
+_compiling = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """A function that each thread of a grid runs. Its annotations give the parameters' types.
+
+    They may be `int` (64 bits; also addresses), `float`, NumPy's scalar types, `TensorMap`, and
+    tuples or named tuples of these.
+    """
+
+    function: Callable[..., None]
+    threads: int  # in a block
+    blocks: int | None = None  # that must fit on a multiprocessor; this caps the registers
+    shared: int = 0  # bytes of dynamic shared memory
+    cluster: int = 1  # blocks that are scheduled together, along x (sm_90 and later)
+    cooperative: bool = False  # whether all blocks must run at once
+    overlaps: bool = False  # whether it may start early, and so calls `ptx.await_predecessor`
+    quick_division: bool = False  # whether float32 `/` and `sqrt` may be 2 ulp off
+    max_carveout: bool = False  # whether to shrink L1, so that a GEMM's block can start beside it
+
+    @property
+    def name(self) -> str:
+        return toolchain.entry_name(self.function)
+
+    @functools.cached_property
+    def parameters(self) -> list[Any]:
+        hints = typing.get_type_hints(self.function)
+        return [annotation for name, annotation in hints.items() if name != "return"]
+
+    @functools.cached_property
+    def scalars(self) -> list[Any]:
+        """The annotations of what the driver gets: the parameters, with tuples spread out."""
+        return [scalar for parameter in self.parameters for scalar in _scalars(parameter)]
+
+    def ptx(self, capability: Capability) -> str:
+        bounds = (self.threads, self.blocks) if self.blocks else (self.threads,)
+        with _compiling:
+            code = toolchain.to_ptx(self.function, self.parameters, bounds, capability)
+        for position, scalar in enumerate(self.scalars):
+            if scalar is TensorMap:
+                code = toolchain.with_tensor_map(code, position)
+        return toolchain.with_quick_division(code) if self.quick_division else code
+
+    def cubin(self, capability: Capability) -> bytes:
+        """The machine code, from the disk cache if it is there."""
+        settings = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        identity = _describe((settings, self.parameters, capability))
+        name = f"{self.function.__name__}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+        path = cache.folder("cuda", *toolchain.versions()) / name
+        code = _read(path)
+        if code is None:
+            code, _ = toolchain.assemble(self.ptx(capability), capability)
+            _write(path, code)
+        return code
+
+
+def kernel(threads: int, **settings: Any) -> Callable[[Callable[..., None]], Kernel]:
+    """Makes a `Kernel` of a function. Nothing is compiled until it is launched."""
+    return lambda function: Kernel(function, threads, **settings)
+
+
+def _scalars(annotation: Any) -> Iterator[Any]:
+    inner = toolchain.members(annotation)
+    if inner is None:
+        yield annotation
+    for member in inner or ():
+        yield from _scalars(member)
+
+
+def _describe(value: Any) -> str:
+    """A text that is the same in every process, and tells apart what one factory can close over.
+
+    The cache folder's name covers the package's sources, and so all that is reached by global name.
+    """
+    value = getattr(value, "py_func", value)
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return _describe((value.__module__, value.__code__, value.__defaults__, cells))
+    if isinstance(value, types.CodeType):
+        return _describe((value.co_qualname, value.co_code, value.co_names, value.co_consts))
+    if isinstance(value, frozenset):
+        return str(sorted(map(_describe, value)))
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_describe, value))})"
+    if isinstance(value, type) and toolchain.members(value):
+        return _describe((repr(value), toolchain.members(value)))
+    if isinstance(getattr(value, "ptx", None), toolchain.Statement):
+        return repr(value.ptx)
+    return repr((value.dtype, value.tolist()) if isinstance(value, np.ndarray) else value)
+
+
+def _read(path: Path) -> bytes | None:
+    """The file's code, unless it is missing or damaged."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    """Other processes see the whole file or none. With nowhere to write, each compiles its own."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            os.replace(draft, path)

@@ -1,0 +1,83 @@
+"""Device memory, reused: the driver takes longer to allocate than most kernels take to run."""
+
+import collections
+
+from fastnn.cuda.driver import Driver, OutOfMemoryError
+
+_SMALLEST = 512
+_KEPT_SHARE = 8  # at most one part in this many of the card's memory lies idle in the pool
+
+
+class Memory:
+    """A block that returns to its pool when dropped, even if kernels that use it have yet to run.
+
+    That is safe because the next user's work comes later on the same stream. Where another stream
+    may be using the block, set `escaped`.
+    """
+
+    __slots__ = ("_returned", "address", "escaped", "size")
+
+    def __init__(self, address: int, size: int, returned: collections.deque) -> None:
+        self.address, self.size, self.escaped, self._returned = address, size, False, returned
+
+    def __del__(self) -> None:
+        # This can run in any thread and between any two statements, so it only leaves a note.
+        self._returned.append((self.address, self.size, self.escaped))
+
+
+class Pool:
+    """Idle blocks by size. The caller holds the device's lock."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._returned: collections.deque[tuple[int, int, bool]] = collections.deque()
+        self._idle: dict[int, list[int]] = collections.defaultdict(list)
+        self.idle_bytes = 0
+
+    def take(self, size: int) -> Memory:
+        size = self._rounded(size)
+        self.collect()
+        if self._idle[size]:
+            self.idle_bytes -= size
+            return Memory(self._idle[size].pop(), size, self._returned)
+        try:
+            address = self._driver.allocate(size)
+        except OutOfMemoryError:
+            self.shrink(0)
+            address = self._allocate_or_explain(size)
+        return Memory(address, size, self._returned)
+
+    def collect(self) -> None:
+        """Takes back the blocks that were dropped."""
+        while self._returned:
+            address, size, escaped = self._returned.popleft()
+            if escaped:
+                self._driver.await_all_streams()
+            self._idle[size].append(address)
+            self.idle_bytes += size
+
+    def tidy(self) -> None:
+        """Leaves most of the card to other libraries."""
+        self.collect()
+        if self.idle_bytes > self._driver.total_memory // _KEPT_SHARE:
+            self.shrink(self._driver.total_memory // _KEPT_SHARE)
+
+    def shrink(self, limit: int) -> None:
+        """Gives idle blocks back to the driver, largest first, until `limit` bytes are left."""
+        self._driver.await_all_streams()
+        for size, addresses in sorted(self._idle.items(), reverse=True):
+            while addresses and self.idle_bytes > limit:
+                self.idle_bytes -= size
+                self._driver.free(addresses.pop())
+
+    def _allocate_or_explain(self, size: int) -> int:
+        try:
+            return self._driver.allocate(size)
+        except OutOfMemoryError as error:
+            wanted, free = size / 2**20, self._driver.free_memory() / 2**20
+            raise OutOfMemoryError(f"{wanted:,.0f} MiB needed, {free:,.0f} free: {error}") from None
+
+    def _rounded(self, size: int) -> int:
+        """One of eight sizes in each doubling, so that similar requests share blocks."""
+        step = max(_SMALLEST, 1 << max(size.bit_length() - 4, 0))
+        return max(_SMALLEST, -(-size // step) * step)

@@ -1,0 +1,345 @@
+"""Everything that touches the insides of numba-cuda: inline PTX, raw pointers, and compiling."""
+
+import contextlib
+import re
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NewType
+
+import numba
+import numpy as np
+from llvmlite import ir
+
+from fastnn.errors import DeviceError
+
+INSTALL = (
+    'pip install "fastnn-numba[cu13]", or "fastnn-numba[cu12]" if nvidia-smi shows a CUDA version '
+    "below 13"
+)
+
+try:
+    import numba_cuda
+    from cuda.bindings import nvjitlink
+    from numba import cuda
+    from numba.cuda import cgutils, types
+    from numba.cuda.core.imputils import RefType, iternext_impl
+    from numba.cuda.extending import intrinsic, lower_builtin, models, register_model
+except ImportError as error:
+    raise DeviceError(f"running on a GPU needs numba-cuda ({error}): {INSTALL}") from error
+
+__all__ = ["cuda"]
+
+Capability = tuple[int, int]
+DeviceFunction = Callable[..., Any]
+
+# A kernel parameter that is passed as the 128 bytes of a TMA descriptor, and read as their address.
+TensorMap = NewType("TensorMap", int)
+
+_GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
+_KINDS = {
+    "h": types.int16,
+    "r": types.int32,
+    "l": types.int64,
+    "f": types.float32,
+    "d": types.float64,
+}
+
+
+def device_function(function: Callable[..., Any]) -> DeviceFunction:
+    """A function for kernels to inline."""
+    return cuda.jit(device=True, forceinline=True)(function)
+
+
+def instruction(
+    template: str, results: str = "", operands: str = "", accumulators: int = 0, pure: bool = False
+) -> DeviceFunction:
+    """One PTX statement as a device function. Several results come as a tuple.
+
+    `results` and `operands` have a letter for each register: h, r and l are integers of 16, 32 and
+    64 bits, f and d are float32 and float64. `$0`, `$1`, ... name the results and then the
+    operands, over which a tuple argument is spread. The compiler may move, merge or drop a `pure`
+    statement.
+
+    With `accumulators`, a call starts with a float32 local array and an offset, and that many
+    elements are both read and written as `$0`, `$1`, .... The offset must become a constant, or the
+    array leaves the registers.
+    """
+    outputs = "f" * accumulators or results
+    # "&" keeps a result out of the register of an operand that a later instruction still reads.
+    written = "=&" if results and template.count(";") > 1 else "="
+    constraints = [*(written + kind for kind in outputs), *operands, *map(str, range(accumulators))]
+    constraints += [] if pure else ["~{memory}"]
+
+    def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        arguments = list(_spread(builder, packed[0], signature.args[0]))
+        slots = []
+        if accumulators:
+            (array, array_type), (offset, _), *arguments = arguments
+            first = builder.gep(
+                context.make_array(array_type)(context, builder, array).data, [offset]
+            )
+            slots = [builder.gep(first, [offset.type(i)]) for i in range(accumulators)]
+        values = [
+            context.cast(builder, value, given, _KINDS[kind])
+            for (value, given), kind in zip(arguments, operands, strict=True)
+        ]
+        values += [builder.load(slot) for slot in slots]
+        kinds = [context.get_value_type(_KINDS[kind]) for kind in outputs] or [ir.VoidType()]
+        returned = ir.LiteralStructType(kinds) if len(kinds) > 1 else kinds[0]
+        prototype = ir.FunctionType(returned, [value.type for value in values])
+        out = builder.asm(prototype, template, ",".join(constraints), values, not pure)
+        for i, slot in enumerate(slots):
+            builder.store(builder.extract_value(out, i), slot)
+        if len(results) > 1:
+            parts = [builder.extract_value(out, i) for i in range(len(results))]
+            return context.make_tuple(builder, signature.return_type, parts)
+        return out if results else context.get_dummy_value()
+
+    @intrinsic
+    def statement(_: Any, *arguments: Any) -> Any:
+        kinds = [_KINDS[kind] for kind in results] or [types.void]
+        returned = types.Tuple(kinds) if len(kinds) > 1 else kinds[0]
+        return returned(types.StarArgTuple.from_types(arguments)), generate
+
+    statement.ptx = Statement(template, results, operands, accumulators)
+    return statement
+
+
+class Statement(NamedTuple):
+    """What an `instruction` was declared with; it keeps this as its attribute `ptx`."""
+
+    template: str
+    results: str
+    operands: str
+    accumulators: int
+
+
+def _spread(builder: Any, value: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(kind, types.BaseTuple):
+        for member in zip(cgutils.unpack_tuple(builder, value, len(kind)), kind):
+            yield from _spread(builder, *member)
+    else:
+        yield value, kind
+
+
+def _pointer_into(space: int, address: Any, dtype: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        generic = context.get_value_type(signature.return_type)
+        specific = builder.inttoptr(arguments[0], generic.pointee.as_pointer(space))
+        return builder.addrspacecast(specific, generic)
+
+    return types.CPointer(dtype.instance_type)(address, dtype), generate
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """`pointer(address, np.float32)[i]` is an element of global memory."""
+    return _pointer_into(_GLOBAL, address, dtype)
+
+
+@intrinsic
+def shared_pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """`shared_pointer(address, np.float32)[i]` is an element of shared memory."""
+    return _pointer_into(_SHARED, address, dtype)
+
+
+@intrinsic
+def shared_memory(_: Any) -> Any:
+    """The address of the block's dynamic shared memory, a multiple of 1024."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        module, name = builder.module, "dynamic_shared"
+        if name not in module.globals:
+            ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), name, _SHARED).align = 1024
+        return builder.ptrtoint(module.globals[name], ir.IntType(32))
+
+    return types.int32(), generate
+
+
+def _cast_to(target: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.cast(builder, arguments[0], value, target)
+
+    return target(value), generate
+
+
+@intrinsic
+def int32(_: Any, value: Any) -> Any:
+    """The low 32 bits, signed. Numba widens all integer arithmetic, which this undoes."""
+    return _cast_to(types.int32, value)
+
+
+@intrinsic
+def uint32(_: Any, value: Any) -> Any:
+    """The low 32 bits, unsigned."""
+    return _cast_to(types.uint32, value)
+
+
+class _Counter(types.SimpleIteratorType):
+    def __init__(self) -> None:
+        super().__init__("unrolled_counter", types.int64)
+
+
+@register_model(_Counter)
+class _CounterModel(models.StructModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        fields = [("next", types.EphemeralPointer(types.int64)), ("count", types.int64)]
+        super().__init__(manager, kind, fields)
+
+
+@intrinsic
+def unroll(_: Any, count: Any) -> Any:
+    """`range(count)` for a constant `count`, in a loop that is unrolled however long it is."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        counter = context.make_helper(builder, signature.return_type)
+        counter.next = cgutils.alloca_once_value(builder, ir.IntType(64)(0))
+        counter.count = context.cast(builder, arguments[0], count, types.int64)
+        return counter._getvalue()
+
+    return _Counter()(count), generate
+
+
+@lower_builtin("iternext", _Counter)
+@iternext_impl(RefType.UNTRACKED)
+def _advance(context: Any, builder: Any, signature: Any, arguments: Any, result: Any) -> None:
+    counter = context.make_helper(builder, signature.args[0], arguments[0])
+    index = builder.load(counter.next)
+    builder.store(builder.add(index, index.type(1)), counter.next)
+    result.set_valid(builder.icmp_signed("<", index, counter.count))
+    result.yield_(index)
+
+    # The hint belongs on the jumps back to this block, which Numba has yet to emit.
+    module, header, jump = builder.module, builder.block, builder.branch
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.full")])
+    loop = ir.values.MDValue(module, [hint], name=str(len(module.metadata)))
+    loop.operands = (loop, hint)
+
+    def branch(target: Any) -> Any:
+        emitted = jump(target)
+        if target is header:
+            emitted.set_metadata("llvm.loop", loop)
+        return emitted
+
+    builder.branch = branch
+
+
+def tabulated(count: int, body: Callable[..., Any]) -> DeviceFunction:
+    """The device function from `args` to `(body(0, args), ..., body(count - 1, args))`."""
+    inlined = body if hasattr(body, "py_func") else device_function(body)
+    last = count - 1
+    if not last:
+        return device_function(lambda args: (inlined(0, args),))
+    head = tabulated(last, inlined)
+    return device_function(lambda args: head(args) + (inlined(last, args),))  # noqa: RUF005
+
+
+def members(annotation: Any) -> Sequence[Any] | None:
+    """The annotations inside a tuple or a named tuple; None for a scalar."""
+    if typing.get_origin(annotation) is tuple:
+        return typing.get_args(annotation)
+    if hasattr(annotation, "_fields"):
+        return list(typing.get_type_hints(annotation).values())
+    return None
+
+
+def _numba_type(annotation: Any) -> Any:
+    inner = members(annotation)
+    if inner is None:
+        scalar = np.int64 if annotation in (int, TensorMap) else annotation
+        return getattr(types, np.dtype(scalar).name.replace("bool", "boolean"))
+    named = annotation if hasattr(annotation, "_fields") else None
+    return types.BaseTuple.from_types([_numba_type(member) for member in inner], named)
+
+
+def versions() -> tuple[object, ...]:
+    """What, beside the sources, decides the machine code."""
+    with _compiler_libraries():
+        return numba.__version__, numba_cuda.__version__, nvjitlink.version()
+
+
+def to_ptx(
+    function: Callable[..., None],
+    parameters: Sequence[Any],
+    bounds: tuple[int, ...],
+    capability: Capability,
+) -> str:
+    """The PTX of a kernel whose parameters have these annotations, under the function's name."""
+    signature = types.void(*map(_numba_type, parameters))
+    target = (*capability, "a") if capability == (9, 0) else capability
+    with _compiler_libraries(), _row_stack():
+        code, _ = cuda.compile_ptx(function, signature, cc=target, launch_bounds=bounds)
+    (mangled,) = re.findall(r"\.entry (\w+)", code)
+    code = re.sub(r"\.common \.global .*NumbaEnv.*\n", "", code)  # unused, one for each function
+    code = code.replace(mangled, entry_name(function))
+    # Numba compiles a device function once for all targets, so it cannot leave these out itself.
+    return code if capability >= (9, 0) else re.sub(r"griddepcontrol\.\w+;", "", code)
+
+
+def entry_name(function: Callable[..., None]) -> str:
+    return f"fastnn_{function.__name__}"
+
+
+def with_tensor_map(code: str, position: int) -> str:
+    """Turns a 64-bit parameter into what CUDA C++ calls a `__grid_constant__` tensor map."""
+    name = rf"(\w+_param_{position})\b"
+    code = re.sub(rf"\.param \.[ub]64 {name}", r".param .align 64 .b8 \1[128]", code)
+    address = r"mov.b64 \1, \2; cvta.param.u64 \1, \1;"
+    return re.sub(rf"ld\.param\.[ub]64\s+(%\w+), \[{name}\];", address, code)
+
+
+def with_quick_division(code: str) -> str:
+    """Lets float32 quotients and roots be 2 ulp off, which spares a branch to a slow path."""
+    return re.sub(r"\b(sqrt|rcp)\.rn\.f32", r"\1.approx.f32", code).replace(
+        "div.rn.f32", "div.full.f32"
+    )
+
+
+def assemble(code: str, capability: Capability) -> tuple[bytes, str]:
+    """The machine code for some PTX, and the assembler's report on registers and spills."""
+    architecture = "sm_{}{}{}".format(*capability, "a" if capability == (9, 0) else "")
+    options = [f"-arch={architecture}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+
+    def fetch(size: Callable[..., int], read: Callable[..., None]) -> bytes:
+        buffer = bytearray(size(linker))
+        read(linker, buffer)
+        return bytes(buffer)
+
+    try:
+        source = code.encode()
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.complete(linker)
+        cubin = fetch(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
+        return cubin, fetch(nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode()
+    except nvjitlink.nvJitLinkError as error:
+        log = fetch(nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode()
+        raise DeviceError(f"a kernel did not assemble for {architecture}: {log}") from error
+    finally:
+        nvjitlink.destroy(linker)
+
+
+@contextlib.contextmanager
+def _compiler_libraries() -> Iterator[None]:
+    from cuda.pathfinder import DynamicLibNotFoundError
+    from numba.cuda.cudadrv.error import NvvmSupportError
+
+    try:
+        yield
+    except (DynamicLibNotFoundError, NvvmSupportError) as error:
+        raise DeviceError(
+            f"the CUDA compiler is missing or too old ({error}): {INSTALL}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _row_stack() -> Iterator[None]:
+    """numba-cuda 0.30 looks up `np.row_stack` as it first compiles, and NumPy 2.5 removed it."""
+    missing = not hasattr(np, "row_stack")
+    if missing:
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        yield
+    finally:
+        if missing:
+            del vars(np)["row_stack"]
