@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastnn.cuda import gemm, strided
+from fastnn.cuda import gemm, ops, program, strided
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.device import Device
 from fastnn.formulas.activations import ActivationLayer
@@ -69,31 +69,21 @@ class CudaBackend:
         return strided.find_invalid(self.device, x, low, high, whole)
 
     def build(self, plan: Plan, buffers: Buffers, rows: int | None) -> Program:
-        from fastnn.cuda import program
-
-        return program.build(self, plan, buffers, rows)
+        return program.Program(self, plan, buffers, rows)
 
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array, precision: str) -> None:
         gemm.matmul(self.device, a, b, bias, out, precision)
 
     def column_sums(self, x: Array, out: Array) -> None:
-        from fastnn.cuda import norms
-
-        norms.column_sums(self, x, out)
+        ops.column_sums(self, x, out)
 
     def activate(self, activation: ActivationLayer, x: Array, dy: Array | None, out: Array) -> None:
-        from fastnn.cuda import activations
-
-        activations.activate(self, activation, x, dy, out)
+        ops.activate(self, activation, x, dy, out)
 
     def batch_norm(self, x: Array, norm: NormArrays, measure: bool, out: Array) -> None:
-        from fastnn.cuda import norms
-
-        norms.batch_norm(self, x, norm, measure, out)
+        ops.batch_norm(self, x, norm, measure, out)
 
     def batch_norm_backward(
         self, dy: Array, x: Array, norm: NormArrays, out: Array, dweight: Array, dbias: Array
     ) -> None:
-        from fastnn.cuda import norms
-
-        norms.batch_norm_backward(self, dy, x, norm, out, dweight, dbias)
+        ops.batch_norm_backward(self, dy, x, norm, out, dweight, dbias)

@@ -1,0 +1,57 @@
+"""The sum of two matrices, and the sums of one's columns."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from fastnn.cuda import gemm, ptx, walk
+from fastnn.cuda.gemm import Form, Stored
+from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.toolchain import device_function, pointer, tabulated, unroll
+from fastnn.cuda.walk import THREADS, Walk
+
+
+@functools.cache
+def add_kernel(left: Form, right: Form, target: Form) -> Kernel:
+    read_left, read_right, write = (
+        gemm.reader(left, 4),
+        gemm.reader(right, 4),
+        gemm.writer(target, 4),
+    )
+    added = tabulated(4, lambda j, pair: pair[0][j] + pair[1][j])
+
+    @device_function
+    def fetch(job: Any, row: int, column: int) -> Any:
+        return read_left(job[0], row, column), read_right(job[1], row, column)
+
+    emit = device_function(lambda job, pair, row, column: write(job[2], row, column, added(pair)))
+    apply = walk.traversal(4, fetch, emit)
+
+    @kernel(threads=THREADS, overlaps=True)
+    def add_matrices(where: Walk, a: Stored, b: Stored, out: Stored) -> None:
+        ptx.await_predecessor()
+        apply(where, (a, b, out))
+
+    return add_matrices
+
+
+@functools.cache
+def column_sums_kernel(source: Form, count: int) -> Kernel:
+    real = source.real
+
+    @device_function
+    def add(args: Any, values: Any, row: int, column: int) -> None:
+        for j in unroll(count):
+            args[1][0, j] += np.float64(values[j])
+
+    total = walk.summation(count, gemm.reader(source, count), add)
+
+    @kernel(threads=THREADS, overlaps=True)
+    def sum_columns(where: Walk, x: Stored, out: int) -> None:
+        ptx.await_predecessor()
+        channel, (column_sum, _) = walk.owned_channel(where), total(where, x)
+        if channel >= 0 and where.finishes:
+            pointer(out, real)[channel] = real(column_sum)
+
+    return sum_columns
