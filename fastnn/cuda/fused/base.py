@@ -1,0 +1,40 @@
+"""What the fused schedules have in common."""
+
+import abc
+from typing import TYPE_CHECKING
+
+from fastnn.cuda.fused.chain import Chain
+from fastnn.cuda.fused.learning import Flat
+from fastnn.cuda.fused.staging import Stage, Staged
+from fastnn.cuda.table import Window
+from fastnn.cuda.update import Updater
+from fastnn.plan.backend import Buffers
+
+if TYPE_CHECKING:
+    from fastnn.cuda.backend import CudaBackend
+
+
+class FusedSchedule(abc.ABC):
+    """A `table.Schedule` for a chain, on batches of up to `rows` rows."""
+
+    def __init__(self, backend: "CudaBackend", chain: Chain, buffers: Buffers, rows: int) -> None:
+        self.device, self.chain, self.flat = backend.device, chain, Flat.of(buffers)
+        self._stage = Stage(backend, chain, rows)
+        update = chain.update
+        self._updater = Updater(backend, chain.network, buffers, update) if update.clip else None
+
+    def refresh(self) -> None:  # noqa: B027
+        """There is nothing to derive: the kernels read the model's own buffers."""
+
+    def enqueue(self, part: int, rows: int, window: Window) -> None:
+        for staged in self._stage.fill(window, rows):
+            self.launch(staged)
+
+    @abc.abstractmethod
+    def launch(self, staged: Staged) -> None:
+        """Launches each of the staged steps."""
+
+    def clip(self, window: Window, step: int) -> None:
+        """Ends a step whose kernels have only stored the gradients, since they are to be clipped."""
+        if self._updater:
+            self._updater.enqueue(window.batch(step), window.result(step))

@@ -1,0 +1,34 @@
+"""Recognizes the plans that the fused paths can run: one training step of a plain stack."""
+
+from typing import NamedTuple
+
+from fastnn.plan.lowering import Objective
+from fastnn.plan.network import Block, Network
+from fastnn.plan.steps import Forward, Plan, Score, Statistics, Update
+
+
+class Chain(NamedTuple):
+    """Blocks that each start with a `Linear` and feed only the next; then a loss and an update."""
+
+    network: Network
+    blocks: tuple[Block, ...]
+    statistics: Statistics
+    objective: Objective
+    update: Update
+
+
+def recognize(plan: Plan) -> Chain | None:
+    """`plan` as a chain, or None if it is anything else."""
+    steps, *other_passes = plan.passes
+    forwards = [step for step in steps if isinstance(step, Forward)]
+    scores = [step for step in steps if isinstance(step, Score)]
+    update = steps[-1]
+    if other_passes or not scores or not isinstance(update, Update):
+        return None
+    if not all(isinstance(node, Block) and node.affine for node in plan.network.nodes):
+        return None
+    blocks = tuple(step.block for step in forwards)
+    if blocks[-1].norm or blocks[-1].dropout:
+        return None
+    objective = Objective(scores[0].loss, scores[0].labels, scores[0].weight is not None)
+    return Chain(plan.network, blocks, forwards[0].statistics, objective, update)

@@ -1,0 +1,150 @@
+"""Whether a network fits on chip, where each of its tiles lies there, and which warp does what."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnn.cuda.fused import tiles
+from fastnn.cuda.fused.chain import Chain
+from fastnn.cuda.fused.tiles import SIDE
+from fastnn.plan.network import Block
+
+MAX_BANDS = 8
+_MAX_LAYERS = 12  # the kernel has code for each
+_MAX_OUTPUT_TILES = 4  # one warp holds all of a row's outputs
+_RESIDENT_TILES = 32  # of weights: more are quicker to update on many multiprocessors
+# For each count of warps, the tiles of gradients that one warp has the registers for.
+_GRADIENT_TILES = {16: 8, 8: 20}
+
+
+class Layer(NamedTuple):
+    """A block's place. Widths are in tiles, and `x`, `y` and `dz` are columns of the slab's tiles."""
+
+    block: Block
+    inputs: int
+    outputs: int
+    x: int
+    y: int
+    dz: int  # the forward pass leaves the slopes here, and the backward pass multiplies them
+    weights: int  # a byte offset in shared memory, to `inputs` rows of `outputs` tiles
+    bias: int  # likewise, to float32 values
+
+
+class Job(NamedTuple):
+    """A square of `span` x `span` tiles of weights, which one warp loads and differentiates."""
+
+    x: int
+    dz: int
+    rows: int  # of the weight matrix, from the square's corner on; 0 for no job
+    columns: int
+    offset: int  # of the corner, in the flat buffers
+    pitch: int
+    weights: int  # the corner's byte offset in shared memory
+    bias_offset: int  # of the square's columns in the flat buffers; -1 if they are not its to do
+    bias: int
+
+
+class Layout(NamedTuple):
+    """A slab is `bands` bands of `height` tiles. Each band's `groups` warps share its columns."""
+
+    precision: str
+    layers: tuple[Layer, ...]
+    columns: int  # of tiles in the slab, which starts shared memory
+    bands: int
+    height: int
+    groups: int
+    span: int
+    losses: int  # a byte offset, to a float64 for each band
+    resident: bool  # whether one block runs whole steps, update included
+
+    @property
+    def rows(self) -> int:
+        return SIDE * self.height * self.bands
+
+    @property
+    def warps(self) -> int:
+        return self.bands * self.groups
+
+    @property
+    def size(self) -> int:
+        return self.losses + 8 * self.bands
+
+    @property
+    def turns(self) -> int:
+        """How many jobs a warp has."""
+        return -(-len(self._jobs()) // self.warps)
+
+    def job_table(self) -> np.ndarray:
+        """The `Job` of each turn and warp."""
+        jobs, table = self._jobs(), np.zeros((self.turns * self.warps, len(Job._fields)), np.int32)
+        table[: len(jobs)] = jobs
+        return table
+
+    def _jobs(self) -> list[Job]:
+        size, jobs = tiles.FORMATS[self.precision].size, []
+        for layer in self.layers:
+            assert layer.block.affine
+            _, weight, bias = layer.block.affine
+            corners = range(0, layer.inputs, self.span), range(0, layer.outputs, self.span)
+            for i, j in itertools.product(*corners):
+                job = Job(
+                    x=layer.x + i,
+                    dz=layer.dz + j,
+                    rows=weight.rows - SIDE * i,
+                    columns=weight.pitch - SIDE * j,
+                    offset=weight.offset + SIDE * (i * weight.pitch + j),
+                    pitch=weight.pitch,
+                    weights=layer.weights + size * (i * layer.outputs + j),
+                    bias_offset=bias.offset + SIDE * j if bias and i == 0 else -1,
+                    bias=layer.bias + 4 * SIDE * j,
+                )
+                jobs.append(job)
+        return jobs
+
+
+def fit(chain: Chain, precision: str, rows: int, processors: int, limit: int) -> Layout | None:
+    """The layout for batches of `rows` rows within `limit` bytes, or None if there is no good one."""
+    blocks = chain.blocks
+    if any(block.norm for block in blocks) or len(blocks) > _MAX_LAYERS:
+        return None
+    if tiles.count(blocks[-1].outputs) > _MAX_OUTPUT_TILES:
+        return None
+    resident = _weight_tiles(blocks) <= _RESIDENT_TILES and not chain.update.clip
+    # Slabs as low as will still go round the multiprocessors once; failing that, as high as fit.
+    needed = tiles.count(rows if resident and rows <= SIDE * MAX_BANDS else -(-rows // processors))
+    for slab in (8, 4, 2):
+        if slab > 2 and slab >= 2 * needed:
+            continue
+        for warps, capacity in _GRADIENT_TILES.items():
+            layout = arrange(blocks, precision, slab, warps, resident and rows <= SIDE * slab)
+            if layout.size <= limit and layout.turns * layout.span**2 <= capacity:
+                return layout
+    return None
+
+
+def arrange(
+    blocks: tuple[Block, ...], precision: str, slab: int, warps: int, resident: bool
+) -> Layout:
+    """The layout for a slab of `slab` tiles' height, on at most `warps` warps."""
+    size = tiles.FORMATS[precision].size
+    widths = [tiles.count(blocks[0].inputs), *(tiles.count(block.outputs) for block in blocks)]
+    bands = min(slab, warps // 2)
+    groups = min(warps // bands, max(widths))
+    span = 1 if _weight_tiles(blocks) <= 2 * bands * groups else 2
+
+    # A square at the edge of a matrix reads a tile too many, so `dz` is followed by a spare one.
+    starts = list(itertools.accumulate(widths[:-1] + widths[1:], initial=0))
+    columns, layers = starts[-1], []
+    free = size * (slab * columns + 1)
+    for i, (block, inputs, outputs) in enumerate(zip(blocks, widths, widths[1:])):
+        bias, dz = free + size * inputs * outputs, starts[len(blocks) + i]
+        layers.append(Layer(block, inputs, outputs, starts[i], starts[i + 1], dz, free, bias))
+        free = bias + 4 * SIDE * outputs
+        free += -free % 128
+    height = slab // bands
+    return Layout(precision, tuple(layers), columns, bands, height, groups, span, free, resident)
+
+
+def _weight_tiles(blocks: tuple[Block, ...]) -> int:
+    return sum(tiles.count(block.inputs) * tiles.count(block.outputs) for block in blocks)

@@ -1,0 +1,231 @@
+"""The forward and backward passes over one band of rows, from shared memory to shared memory.
+
+Only the band's own warps wait for each other, so one band's products overlap another's activations.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnn.cuda import ptx
+from fastnn.cuda.fused import tiles
+from fastnn.cuda.fused.narrow.layout import Layer, Layout
+from fastnn.cuda.fused.neurons import Neuron, firing
+from fastnn.cuda.fused.scoring import Scorer
+from fastnn.cuda.fused.staging import Step
+from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, get, put
+from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, shared_memory, unroll
+
+
+class Band(NamedTuple):
+    """A warp's place."""
+
+    number: int
+    group: int
+    tiles: int  # the shared address of the band's first tile
+    top: int  # the row of the batch at which the band starts
+    noise: int
+
+
+def band_barrier(layout: Layout) -> DeviceFunction:
+    threads = 32 * layout.groups
+    return device_function(lambda band: ptx.barrier(1 + band.number, threads))
+
+
+def in_turn(stages: Sequence[DeviceFunction]) -> DeviceFunction:
+    """The device function that calls each of `stages` with its one argument."""
+    if not stages:
+        return device_function(lambda band: None)
+    if len(stages) == 1:
+        return stages[0]
+    head, last = in_turn(stages[:-1]), stages[-1]
+
+    @device_function
+    def run(band: Band) -> None:
+        head(band)
+        last(band)
+
+    return run
+
+
+def _product(layout: Layout, layer: Layer, width: int, backward: bool) -> DeviceFunction:
+    """`product(sums, band, first)`: `width` tiles of `x @ weight + bias`, or of `dz @ weight.T`."""
+    form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
+    size, load, multiply = form.size, form.load, form.multiply
+    weights, bias = layer.weights, layer.bias
+    assert layer.block.affine
+    biased = layer.block.affine.bias is not None and not backward
+    if backward:
+        source, depth, load_weights, k_step, j_step = layer.dz, layer.outputs, load, 1, layer.outputs
+    else:
+        source, depth, load_weights = layer.x, layer.inputs, form.load_transposed
+        k_step, j_step = layer.outputs, 1
+
+    @device_function
+    def product(sums: np.ndarray, band: Band, first: int) -> None:
+        for j in unroll(width):
+            start = NO_PATCH
+            if biased:
+                column = SIDE * (first + j) + tiles.corner()[1]
+                quad = tiles.load_shared_quad(shared_memory() + bias + 4 * column)
+                start = quad + quad
+            for i in unroll(height):
+                put(sums, i * width + j, start)
+        corner = shared_memory() + weights + size * first * j_step
+        for k in unroll(depth):
+            a = load(band.tiles + size * (source + k))
+            b = load(band.tiles + size * (columns + source + k)) if height > 1 else a
+            for j in unroll(width):
+                weight = load_weights(corner + size * (k * k_step + j * j_step))
+                for i in unroll(height):
+                    put(sums, i * width + j, multiply(b if i else a, weight, get(sums, i * width + j)))
+
+    return product
+
+
+def _stride(layout: Layout, count: int) -> int:
+    """How many of a row of `count` tiles a warp takes at a time."""
+    return next(n for n in (4, 2, 1) if n == 1 or (count % n == 0 and count >= n * layout.groups))
+
+
+def _activation(layer: Layer) -> DeviceFunction:
+    """`activate(sums, slopes, index, noise, top, left)` for one patch of `sums`, in place."""
+    fire, neuron = firing(layer.block), Neuron.of(layer.block)
+
+    @device_function
+    def activate(sums: Any, slopes: Any, index: int, noise: int, top: int, left: int) -> None:
+        row, column = tiles.corner()
+        for e in unroll(PATCH):
+            at = PATCH * index + e
+            sums[at], slopes[at] = fire(
+                sums[at], neuron, noise, top + row + e // 4, left + column + e % 4
+            )
+
+    return activate
+
+
+def forward(layout: Layout, layer: Layer) -> DeviceFunction:
+    """`run(band)` writes a hidden layer's outputs and slopes."""
+    form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
+    size, pack, store = form.size, form.pack, form.store
+    outputs, y, dz, width = layer.outputs, layer.y, layer.dz, _stride(layout, layer.outputs)
+    product, activate = _product(layout, layer, width, backward=False), _activation(layer)
+    sync, stride, values = band_barrier(layout), width * layout.groups, PATCH * height * width
+    rounds = -(-outputs // stride)
+
+    @device_function
+    def run(band: Band) -> None:
+        sums, slopes = cuda.local.array(values, np.float32), cuda.local.array(values, np.float32)
+        for turn in range(rounds):
+            first = width * band.group + turn * stride
+            if first < outputs:
+                product(sums, band, first)
+                for n in unroll(height * width):
+                    i, j = n // width, first + n % width
+                    activate(sums, slopes, n, band.noise, band.top + SIDE * i, SIDE * j)
+                    tile = band.tiles + size * (i * columns + j)
+                    store(tile + size * y, pack(get(sums, n)))
+                    store(tile + size * dz, pack(get(slopes, n)))
+        sync(band)
+
+    return run
+
+
+def backward(layout: Layout, layer: Layer, below: Layer) -> DeviceFunction:
+    """`run(band)` turns the slopes of the layer `below` into its `dz`."""
+    form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
+    size, pack, unpack, store, load = form.size, form.pack, form.unpack, form.store, form.load
+    inputs, dz, width = layer.inputs, below.dz, _stride(layout, layer.inputs)
+    product = _product(layout, layer, width, backward=True)
+    sync, stride, values = band_barrier(layout), width * layout.groups, PATCH * height * width
+    rounds = -(-inputs // stride)
+
+    @device_function
+    def run(band: Band) -> None:
+        sums = cuda.local.array(values, np.float32)
+        sync(band)
+        for turn in range(rounds):
+            first = width * band.group + turn * stride
+            if first < inputs:
+                product(sums, band, first)
+                for n in unroll(height * width):
+                    tile = band.tiles + size * (n // width * columns + dz + first + n % width)
+                    slopes = unpack(load(tile))
+                    for e in unroll(PATCH):
+                        sums[PATCH * n + e] *= slopes[e]
+                    store(tile, pack(get(sums, n)))
+
+    return run
+
+
+def output(layout: Layout, scorer: Scorer) -> DeviceFunction:
+    """`run(band, step, wanted)`, for one warp of the band: the last layer, the loss and its `dz`.
+
+    `wanted` has a row for each of the lane's rows. It returns the lane's part of the loss.
+    """
+    form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
+    size, pack, store, layer = form.size, form.pack, form.store, layout.layers[-1]
+    width, dz, score, per_row = layer.outputs, layer.dz, scorer.score, scorer.values
+    product, activate = _product(layout, layer, width, backward=False), _activation(layer)
+    values = PATCH * height * width
+
+    @device_function
+    def run(band: Band, step: Step, wanted: np.ndarray) -> float:
+        sums, slopes = cuda.local.array(values, np.float32), cuda.local.array(values, np.float32)
+        row, loss = cuda.local.array(per_row, np.float32), 0.0
+        product(sums, band, 0)
+        for n in unroll(height * width):
+            activate(sums, slopes, n, 0, 0, 0)
+        for r in unroll(2 * height):
+            first = PATCH * (r // 2 * width) + 4 * (r % 2)
+            for e in unroll(per_row):
+                row[e] = sums[first + e // 4 * PATCH + e % 4]
+            loss += score(row, wanted[r], step, row_of(band, r))
+            for e in unroll(per_row):
+                at = first + e // 4 * PATCH + e % 4
+                sums[at] = row[e] * slopes[at]
+        for n in unroll(height * width):
+            store(band.tiles + size * (n // width * columns + dz + n % width), pack(get(sums, n)))
+        return loss
+
+    return run
+
+
+@device_function
+def row_of(band: Band, index: int) -> int:
+    """The row of the batch for each of the rows that a lane holds, two in each tile."""
+    return band.top + index // 2 * SIDE + tiles.corner()[0] + index % 2
+
+
+class Input(NamedTuple):
+    """`fetch(patches, band, x, top)` loads rows into `values` floats; `place(patches, band)` stores them."""
+
+    values: int
+    fetch: DeviceFunction
+    place: DeviceFunction
+
+
+def inputs(layout: Layout) -> Input:
+    form, columns, groups = tiles.FORMATS[layout.precision], layout.columns, layout.groups
+    size, pack, store, width = form.size, form.pack, form.store, layout.layers[0].inputs
+    count, sync = layout.height * width, band_barrier(layout)
+    rounds = -(-count // groups)
+
+    # The last warps go first, since the band's first one has the loss to compute.
+    @device_function
+    def fetch(patches: np.ndarray, group: int, x: Matrix, top: int) -> None:
+        for turn in unroll(rounds):
+            n = (turn + 1) * groups - 1 - group
+            if n < count:
+                put(patches, turn, tiles.fetch(x, top + n // width * SIDE, n % width * SIDE))
+
+    @device_function
+    def place(patches: np.ndarray, band: Band) -> None:
+        for turn in unroll(rounds):
+            n = (turn + 1) * groups - 1 - band.group
+            if n < count:
+                store(band.tiles + size * (n // width * columns + n % width), pack(get(patches, turn)))
+        sync(band)
+
+    return Input(PATCH * rounds, fetch, place)

@@ -1,0 +1,62 @@
+"""Sums over all rows of a batch, which the blocks of a cluster have divided among themselves."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnn.cuda import ptx
+from fastnn.cuda.fused.tiles import SIDE, wide_lane_sum
+from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, instruction, unroll
+
+MAX_PEERS = 8  # the largest cluster that every card with clusters can run
+_PAIR = 16
+_BARRIER = _PAIR * SIDE * MAX_PEERS
+MAILBOX_BYTES = _BARRIER + 16
+
+# Writes to another block's shared memory, and counts the bytes on that block's mbarrier. Unlike a
+# cluster barrier, this needs no memory fence.
+_send = instruction(
+    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f64 [$0], {$1, $2}, [$3];",
+    operands="rddr",
+)
+_receive = ptx.loader(np.float64, 2, "shared")
+
+
+class Exchange(NamedTuple):
+    """`open(mailbox)` readies some shared memory, for one call of `add_up(mailbox, a, b)`.
+
+    That gives the sums of `a` and of `b` over the same half warp of every block.
+    """
+
+    open: DeviceFunction
+    add_up: DeviceFunction
+
+
+@functools.cache
+def exchange(peers: int) -> Exchange:
+    @device_function
+    def open_mailbox(mailbox: int) -> None:
+        if peers > 1:
+            if cuda.threadIdx.x == 0:
+                ptx.mbarrier_init(mailbox + _BARRIER, 1)
+                ptx.mbarrier_expect(mailbox + _BARRIER, _PAIR * SIDE * peers)
+                ptx.mbarrier_init_fence()
+            ptx.cluster_sync()
+
+    @device_function
+    def add_up(mailbox: int, a: float, b: float) -> tuple[float, float]:
+        a, b = wide_lane_sum(a, SIDE), wide_lane_sum(b, SIDE)
+        if peers > 1:
+            slots, peer = mailbox + _PAIR * peers * (cuda.threadIdx.x >> 4), cuda.threadIdx.x & 15
+            if peer < peers:
+                slot = ptx.peer_address(slots + _PAIR * ptx.cluster_rank(), peer)
+                _send(slot, a, b, ptx.peer_address(mailbox + _BARRIER, peer))
+            ptx.mbarrier_wait(mailbox + _BARRIER, 0)
+            a, b = _receive(slots)
+            for i in unroll(peers - 1):
+                more = _receive(slots + _PAIR * (i + 1))
+                a, b = a + more[0], b + more[1]
+        return a, b
+
+    return Exchange(open_mailbox, add_up)

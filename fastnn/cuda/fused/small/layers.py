@@ -1,0 +1,311 @@
+"""The kernels of a hidden layer. A block takes 16 features of some rows; a cluster, of all rows.
+
+Activations and their gradients are stored transposed, with a feature in each row. A half warp
+finishes one feature, so its statistics take a few shuffles.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnn.cuda import ptx, table
+from fastnn.cuda.fused import scoring, tiles
+from fastnn.cuda.fused.neurons import Neuron
+from fastnn.cuda.fused.small import products
+from fastnn.cuda.fused.small.exchange import MAILBOX_BYTES, exchange
+from fastnn.cuda.fused.small.products import THREADS, WARPS, Side
+from fastnn.cuda.fused.staging import Staged, step_of
+from fastnn.cuda.fused.tiles import SIDE, ZERO, Matrix
+from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.toolchain import (
+    DeviceFunction,
+    cuda,
+    device_function,
+    pointer,
+    shared_memory,
+    shared_pointer,
+    unroll,
+)
+from fastnn.formulas import norms
+from fastnn.plan.lowering import Objective
+from fastnn.plan.steps import Statistics
+
+_ONE = np.float32(1)
+# Past the L1 cache, which may hold an earlier step's values if the kernel has started early.
+_load, _load_wide = ptx.loader(np.float32, hint="cg"), ptx.loader(np.float64, hint="cg")
+
+
+class Variant(NamedTuple):
+    """What a hidden layer's kernels are compiled for."""
+
+    precision: str
+    height: int  # the tiles of rows that a block takes
+    peers: int  # the blocks in a cluster
+    statistics: Statistics | None  # None without a norm
+
+
+class Norm(NamedTuple):
+    """The addresses of a norm's vectors, or 0 for those that it lacks; and its options."""
+
+    weight: int
+    bias: int
+    dweight: int
+    dbias: int
+    stored_mean: int
+    stored_var: int
+    mean: int  # and `rstd`, as the forward pass used them
+    rstd: int
+    eps: float
+    momentum: float
+
+
+class Layer(NamedTuple):
+    """A block's parameters and workspace. `z`, `slopes` and `dz` are laid out like `y`."""
+
+    weight: Matrix
+    bias: int
+    norm: Norm
+    neuron: Neuron
+    y: Matrix
+    z: int
+    slopes: int
+    dz: int
+
+
+@device_function
+def _entry(vector: int, feature: int, default: float) -> float:
+    return _load(vector + 4 * feature) if vector else default
+
+
+def _place(height: int) -> DeviceFunction:
+    """The device function that gives this thread's feature, and the first of its `height` rows."""
+
+    @device_function
+    def place() -> tuple[int, int]:
+        feature, row = products.position(cuda.threadIdx.x)
+        return SIDE * cuda.blockIdx.y + feature, SIDE * height * cuda.blockIdx.x + row
+
+    return place
+
+
+@functools.cache
+def forward_kernel(variant: Variant, fire: DeviceFunction, multiply: DeviceFunction, first: bool) -> Kernel:
+    """`y = fire(norm(x @ weight + bias))`. The `first` layer's weights come from its predecessor."""
+    _, height, peers, statistics = variant
+    normalizes, measures = statistics is not None, statistics is Statistics.TRACK
+    (open_mailbox, add_up), place = exchange(peers if measures else 1), _place(height)
+    mailbox = products.scratch_bytes(height)
+
+    @kernel(
+        threads=THREADS,
+        shared=mailbox + MAILBOX_BYTES,
+        cluster=peers if measures else 1,
+        overlaps=True,
+        quick_division=True,
+    )
+    def forward_layer(layer: Layer, x: Matrix, rows: int, batch: int) -> None:
+        (feature, row), norm, z = place(), layer.norm, cuda.local.array(height, np.float32)
+        open_mailbox(shared_memory() + mailbox)
+        if first:
+            ptx.await_predecessor()
+        noise, bias = table.noise_of(batch), _entry(layer.bias, feature, ZERO)
+        if normalizes:
+            gain, offset = _entry(norm.weight, feature, _ONE), _entry(norm.bias, feature, ZERO)
+            stored_mean = _load_wide(norm.stored_mean + 8 * feature)
+            stored_var = _load_wide(norm.stored_var + 8 * feature)
+        top = SIDE * height * cuda.blockIdx.x
+        multiply(layer.weight, SIDE * cuda.blockIdx.y, x, top, layer.weight.rows)
+        for i in unroll(height):
+            z[i] = products.total(i) + bias
+
+        if normalizes:
+            mean, var, count, m2 = stored_mean, stored_var, np.float64(rows), 0.0
+            if measures:
+                # No shift is needed: these sums lose less than `z` did in being rounded to float32.
+                total, squares = 0.0, 0.0
+                for i in unroll(height):
+                    value = np.float64(z[i] if row + SIDE * i < rows else ZERO)
+                    total, squares = total + value, squares + value * value
+                total, squares = add_up(shared_memory() + mailbox, total, squares)
+                _, mean, m2 = norms.from_shifted_sums(count, 0.0, total, squares)
+                var = m2 / count
+            rstd = norms.inverse_deviation(var, norm.eps)
+            center, scale, shift = norms.forward_terms(mean, rstd, gain, offset)
+
+        for i in unroll(height):
+            value, at = z[i], feature * layer.y.pitch + row + SIDE * i
+            if normalizes:
+                pointer(layer.z, np.float32)[at] = value
+                value = norms.normalize(value, center, scale, shift)
+            y, slope = fire(value, layer.neuron, noise, row + SIDE * i, feature)
+            live = row + SIDE * i < rows
+            pointer(layer.y.address, np.float32)[at] = y if live else ZERO
+            pointer(layer.slopes, np.float32)[at] = slope if live else ZERO
+
+        if normalizes and row == 0:
+            pointer(norm.mean, np.float64)[feature] = mean
+            pointer(norm.rstd, np.float64)[feature] = rstd
+            if measures and feature < layer.y.rows:
+                mean, var = norms.track(stored_mean, stored_var, count, mean, m2, norm.momentum)
+                pointer(norm.stored_mean, np.float64)[feature] = mean
+                pointer(norm.stored_var, np.float64)[feature] = var
+
+    return forward_layer
+
+
+class _Retreat(NamedTuple):
+    """The way back from a layer's `dy` to its `dz`.
+
+    `recall(layer, saved)` starts to load what the forward pass left, partly into a local array of
+    `2 * height` floats. `finish(layer, dy, saved, recalled, rows, mailbox)` writes the gradients.
+    """
+
+    cluster: int
+    open: DeviceFunction
+    recall: DeviceFunction
+    finish: DeviceFunction
+
+
+@functools.cache
+def _retreat(variant: Variant) -> _Retreat:
+    _, height, peers, statistics = variant
+    normalizes, measures = statistics is not None, statistics is Statistics.TRACK
+    cluster = peers if normalizes else 1
+    (open_mailbox, add_up), place = exchange(cluster), _place(height)
+
+    @device_function
+    def recall(layer: Layer, saved: np.ndarray) -> tuple[float, float, float]:
+        (feature, row), norm = place(), layer.norm
+        for i in unroll(height):
+            at = 4 * (feature * layer.y.pitch + row + SIDE * i)
+            saved[i] = _load(layer.slopes + at)
+            saved[height + i] = _load(layer.z + at) if normalizes else ZERO
+        if not normalizes:
+            return 0.0, 1.0, _ONE
+        mean, rstd = _load_wide(norm.mean + 8 * feature), _load_wide(norm.rstd + 8 * feature)
+        return mean, rstd, _entry(norm.weight, feature, _ONE)
+
+    @device_function
+    def finish(
+        layer: Layer, dy: np.ndarray, saved: np.ndarray, recalled: tuple, rows: int, mailbox: int
+    ) -> None:
+        (feature, row), norm, (mean, rstd, gain) = place(), layer.norm, recalled
+        for i in unroll(height):
+            dy[i] *= saved[i]
+        if normalizes:
+            center, scale, _ = norms.forward_terms(mean, rstd, gain, ZERO)
+            total, moment, share = 0.0, 0.0, 1.0 / rows if measures else 0.0
+            for i in unroll(height):
+                total += np.float64(dy[i])
+                moment += np.float64(dy[i]) * np.float64(saved[height + i] - center)
+            total, moment = add_up(mailbox, total, moment)
+            dweight, dbias, offset, tilt = norms.backward_terms(total, moment, share, mean, rstd, center)
+            for i in unroll(height):
+                dz = norms.normalize_backward(dy[i], saved[height + i], center, scale, offset, tilt)
+                dy[i] = dz if row + SIDE * i < rows else ZERO
+            if norm.dweight != 0 and row == 0:
+                pointer(norm.dweight, np.float32)[feature] = dweight
+                pointer(norm.dbias, np.float32)[feature] = dbias
+        for i in unroll(height):
+            pointer(layer.dz, np.float32)[feature * layer.y.pitch + row + SIDE * i] = dy[i]
+
+    return _Retreat(cluster, open_mailbox, recall, finish)
+
+
+@functools.cache
+def backward_kernel(variant: Variant, multiply: DeviceFunction) -> Kernel:
+    """A layer's `dz`, from the weights and the `dz` of the layer above it."""
+    (cluster, open_mailbox, recall, finish), height = _retreat(variant), variant.height
+    mailbox, saves = products.scratch_bytes(height), 2 * height
+
+    @kernel(threads=THREADS, shared=mailbox + MAILBOX_BYTES, cluster=cluster, overlaps=True)
+    def backward_layer(layer: Layer, weight: Matrix, dz: Matrix, rows: int) -> None:
+        dy, saved = cuda.local.array(height, np.float32), cuda.local.array(saves, np.float32)
+        open_mailbox(shared_memory() + mailbox)
+        recalled = recall(layer, saved)
+        multiply(weight, SIDE * cuda.blockIdx.y, dz, SIDE * height * cuda.blockIdx.x, dz.rows)
+        for i in unroll(height):
+            dy[i] = products.total(i)
+        finish(layer, dy, saved, recalled, rows, shared_memory() + mailbox)
+
+    return backward_layer
+
+
+def turning_bytes(height: int, outputs: int) -> int:
+    """The shared memory of `turning_kernel`."""
+    width = tiles.count(outputs)
+    pitch = SIDE * width + 1
+    return products.scratch_bytes(height * width) + MAILBOX_BYTES + 4 * pitch * SIDE * (height + 1)
+
+
+@functools.cache
+def turning_kernel(
+    variant: Variant, fire: DeviceFunction, objective: Objective, outputs: int, inputs: int
+) -> Kernel:
+    """The last layer, the loss, and the way back to the `dz` of the last hidden layer.
+
+    Each block computes its rows' outputs for itself, which is quicker than waiting for another's.
+    """
+    (cluster, open_mailbox, recall, finish), height = _retreat(variant), variant.height
+    width, wants, fetch_targets, score = scoring.scorer(objective, outputs, lanes=SIDE)
+    sides = Side(height, transposed=True), Side(width, transposed=True)
+    multiply = products.product(variant.precision, *sides, inputs, awaits=False)
+    # Shared memory holds the outputs' gradients for the block's rows, then its features' weights.
+    mailbox, pitch = products.scratch_bytes(height * width), SIDE * width + 1
+    saves, wanted_shape = 2 * height, (height, wants)
+
+    @kernel(
+        threads=THREADS,
+        shared=turning_bytes(height, outputs),
+        cluster=cluster,
+        overlaps=True,
+        quick_division=True,
+    )
+    def turn_around(layer: Layer, last: Layer, staged: Staged, number: int) -> None:
+        dy, saved = cuda.local.array(height, np.float32), cuda.local.array(saves, np.float32)
+        x, slopes = cuda.local.array(width, np.float32), cuda.local.array(width, np.float32)
+        bias, wanted = cuda.local.array(width, np.float32), cuda.local.array(wanted_shape, np.float32)
+        gradients = shared_pointer(shared_memory() + mailbox + MAILBOX_BYTES, np.float32)
+        step, top = step_of(staged, number), SIDE * height * cuda.blockIdx.x
+        major, minor = products.position(cuda.threadIdx.x)
+        feature, weights = SIDE * cuda.blockIdx.y + major, (SIDE * height + major) * pitch
+
+        open_mailbox(shared_memory() + mailbox)
+        for i in unroll(height):
+            fetch_targets(wanted[i], step, top + SIDE * i + major)
+        for j in unroll(width):
+            bias[j] = _entry(last.bias, SIDE * j + minor, ZERO)
+            at = last.weight.address + 4 * (feature * last.weight.pitch + SIDE * j + minor)
+            gradients[weights + SIDE * j + minor] = _load(at) if feature < last.weight.rows else ZERO
+        ptx.await_predecessor()
+        recalled = recall(layer, saved)
+        multiply(layer.y, top, last.weight, 0, last.weight.rows)
+
+        # Here a half warp has a row, and in `finish` a feature.
+        loss = 0.0
+        for i in unroll(height):
+            row = top + SIDE * i + major
+            for j in unroll(width):
+                x[j], slopes[j] = fire(products.total(i * width + j) + bias[j], last.neuron, 0, 0, 0)
+            loss += score(x, wanted[i], step, row)
+            for j in unroll(width):
+                column, dz = SIDE * j + minor, x[j] * slopes[j]
+                gradients[(SIDE * i + major) * pitch + column] = dz
+                if cuda.blockIdx.y == 0:
+                    pointer(last.dz, np.float32)[column * last.y.pitch + row] = dz
+        cuda.syncthreads()
+
+        for i in unroll(height):
+            dy[i] = ZERO
+        for column in unroll(outputs):
+            for i in unroll(height):
+                dy[i] += gradients[(SIDE * i + minor) * pitch + column] * gradients[weights + column]
+        finish(layer, dy, saved, recalled, step.rows, shared_memory() + mailbox)
+        if cuda.blockIdx.y == 0:
+            loss = tiles.wide_lane_sum(loss, 32)
+            if cuda.threadIdx.x & 31 == 0:
+                slot = WARPS * cuda.blockIdx.x + (cuda.threadIdx.x >> 5)
+                pointer(step.result, np.float64)[slot] = loss
+
+    return turn_around

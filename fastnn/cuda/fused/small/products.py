@@ -1,0 +1,118 @@
+"""A few tiles of a product, by a whole block. Its warps share the depth, to have all loads in flight."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnn.cuda import ptx
+from fastnn.cuda.fused import tiles
+from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, get, put
+from fastnn.cuda.toolchain import (
+    DeviceFunction,
+    cuda,
+    device_function,
+    shared_memory,
+    shared_pointer,
+    unroll,
+)
+
+WARPS = 8
+THREADS = 32 * WARPS  # one for each element of a tile
+TILE_BYTES = 4 * SIDE * SIDE
+_IN_FLIGHT = 14  # patches that a warp has the registers to load at once
+
+
+class Side(NamedTuple):
+    """One factor: how many of its tiles the block takes, and whether memory has the depth as rows."""
+
+    tiles: int
+    transposed: bool
+
+
+def scratch_bytes(count: int) -> int:
+    """The room at the start of shared memory that a product of `count` tiles needs."""
+    return WARPS * count * TILE_BYTES
+
+
+def product(precision: str, a: Side, b: Side, depth: int, awaits: bool) -> DeviceFunction:
+    """`multiply(a, a_first, b, b_first, depth)` leaves the warps' parts of `a @ b.T` for `total`.
+
+    Here `depth` is the largest that it will get. With `awaits`, it starts to load `a`, and only then
+    waits for the kernel that writes `b`.
+    """
+    needed = -(-tiles.count(depth) // WARPS)
+    rounds = -(-needed // max(_IN_FLIGHT // (a.tiles + b.tiles), 1))
+    return _product(precision, a, b, -(-needed // rounds), awaits)
+
+
+@functools.cache
+def _product(precision: str, a: Side, b: Side, turns: int, awaits: bool) -> DeviceFunction:
+    form, down, across = tiles.FORMATS[precision], a.tiles, b.tiles
+    pack, multiply_tiles = form.pack, form.multiply
+    fetch_a, fetch_b = (_fetcher(side, turns) for side in (a, b))
+    a_values, b_values, values = PATCH * down * turns, PATCH * across * turns, PATCH * down * across
+
+    @device_function
+    def multiply(a: Matrix, a_first: int, b: Matrix, b_first: int, depth: int) -> None:
+        left, right = cuda.local.array(a_values, np.float32), cuda.local.array(b_values, np.float32)
+        sums, warp, start = cuda.local.array(values, np.float32), cuda.threadIdx.x >> 5, 0
+        for n in unroll(down * across):
+            put(sums, n, NO_PATCH)
+        while True:
+            fetch_a(left, a, a_first, start + SIDE * warp)
+            if awaits:
+                ptx.await_predecessor()
+            fetch_b(right, b, b_first, start + SIDE * warp)
+            for turn in unroll(turns):
+                for n in unroll(down * across):
+                    x, y = get(left, turn * down + n // across), get(right, turn * across + n % across)
+                    put(sums, n, multiply_tiles(pack(x), pack(y), get(sums, n)))
+            start += SIDE * WARPS * turns
+            if start >= depth:
+                break
+        for n in unroll(down * across):
+            address = shared_memory() + TILE_BYTES * (n * WARPS + warp) + 16 * (cuda.threadIdx.x & 31)
+            tiles.store_shared_quad(address, get(sums, n)[:4])
+            tiles.store_shared_quad(address + TILE_BYTES // 2, get(sums, n)[4:])
+        cuda.syncthreads()
+
+    return multiply
+
+
+@functools.cache
+def _fetcher(side: Side, turns: int) -> DeviceFunction:
+    count, fetch_tile = side.tiles, tiles.fetch_transposed if side.transposed else tiles.fetch
+
+    @device_function
+    def fetch(patches: np.ndarray, matrix: Matrix, first: int, k: int) -> None:
+        for n in unroll(turns * count):
+            put(patches, n, fetch_tile(matrix, first + n % count * SIDE, k + n // count * SIDE * WARPS))
+
+    return fetch
+
+
+@device_function
+def position(element: int) -> tuple[int, int]:
+    """The row and column of one of a tile's elements, in the order in which `multiply` stores them."""
+    return (element >> 3 & 14) + (element >> 7 & 1), element & 15
+
+
+@device_function
+def total(tile: int) -> float:
+    """The element `threadIdx.x` of one of the product's tiles."""
+    parts = shared_pointer(shared_memory() + TILE_BYTES * WARPS * tile, np.float32)
+    value = parts[cuda.threadIdx.x]
+    for warp in unroll(WARPS - 1):
+        value += parts[cuda.threadIdx.x + THREADS * (warp + 1)]
+    return value
+
+
+@device_function
+def total_quad(tile: int, element: int) -> tuple[float, ...]:
+    """Four adjacent elements of one of the product's tiles."""
+    address = shared_memory() + TILE_BYTES * WARPS * tile + 4 * element
+    quad = tiles.load_shared_quad(address)
+    for warp in unroll(WARPS - 1):
+        quad = tiles.add_quads(quad, tiles.load_shared_quad(address + TILE_BYTES * (warp + 1)))
+    return quad

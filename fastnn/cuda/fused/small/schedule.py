@@ -1,0 +1,181 @@
+"""Decides whether a step is small, lays out its workspace, and launches its kernels."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from fastnn.cuda.device import Device
+from fastnn.cuda.fused import tiles
+from fastnn.cuda.fused.base import FusedSchedule
+from fastnn.cuda.fused.chain import Chain
+from fastnn.cuda.fused.neurons import Neuron, firing
+from fastnn.cuda.fused.small import layers, products
+from fastnn.cuda.fused.small.exchange import MAX_PEERS
+from fastnn.cuda.fused.small.layers import Layer, Norm, Variant
+from fastnn.cuda.fused.small.products import Side
+from fastnn.cuda.fused.small.weights import SQUARE, Job, weights_kernel
+from fastnn.cuda.fused.staging import Staged
+from fastnn.cuda.fused.tiles import SIDE, Matrix
+from fastnn.cuda.kernel import Kernel
+from fastnn.plan.backend import Buffers
+from fastnn.plan.network import Block, Slot, padded
+
+if TYPE_CHECKING:
+    from fastnn.cuda.backend import CudaBackend
+
+_MAX_HEIGHT = 8
+_MAX_BANDS = 64
+_MAX_OUTPUTS = 128
+_MAX_OUTPUT_TILES = 14  # for a block's rows: each warp keeps a part of all of them in registers
+# Products of two tiles in the forward pass, for each layer and multiprocessor. Past this, the
+# general schedule's large tiles save more traffic than its extra launches cost.
+_MAX_WORK = 256
+
+
+class Split(NamedTuple):
+    """A batch's rows, as `bands` bands of `height` tiles. A block takes 16 features of one band."""
+
+    bands: int
+    height: int
+
+    @property
+    def rows(self) -> int:
+        return SIDE * self.bands * self.height
+
+
+def divide(chain: Chain, rows: int, device: Device) -> Split | None:
+    """The split for batches of `rows` rows, or None if the step is not small."""
+    (*hidden, last), row_tiles = chain.blocks, tiles.count(rows)
+    work = row_tiles * sum(tiles.count(b.inputs) * tiles.count(b.outputs) for b in chain.blocks)
+    if not hidden or last.outputs > _MAX_OUTPUTS or work > _MAX_WORK * len(hidden) * device.processors:
+        return None
+    most = _MAX_BANDS
+    if any(block.norm for block in hidden):
+        most = MAX_PEERS if device.capability >= (9, 0) else 1
+    tallest = min(_MAX_HEIGHT, _MAX_OUTPUT_TILES // tiles.count(last.outputs))
+    # As many bands as there are multiprocessors for.
+    wanted = max(device.processors // max(tiles.count(block.outputs) for block in hidden), 1)
+    height = max(min(-(-row_tiles // wanted), tallest), -(-row_tiles // most))
+    if height > tallest or layers.turning_bytes(height, last.outputs) > device.shared_limit:
+        return None
+    return Split(-(-row_tiles // height), height)
+
+
+class SmallSchedule(FusedSchedule):
+    def __init__(
+        self, backend: "CudaBackend", chain: Chain, buffers: Buffers, rows: int, split: Split
+    ) -> None:
+        super().__init__(backend, chain, buffers, rows)
+        self.split, self._buffers, self._memory = split, buffers, []
+        *hidden, last = chain.blocks
+        self._layers = [self._lay_out(block) for block in chain.blocks]
+        self._ones = backend.from_host(np.ones(split.rows, np.float32))
+        # Blocks start in this order, and the late ones would only take up room while they wait.
+        jobs = sorted(self._all_jobs(), key=lambda job: job.late)
+        self._jobs = backend.from_host(np.array(jobs, np.int64))
+
+        self._forward = [self._forward_kernel(block) for block in hidden]
+        self._backward = [self._backward_kernel(*pair) for pair in itertools.pairwise(hidden)]
+        self._turn = layers.turning_kernel(
+            self._variant(hidden[-1]), firing(last), chain.objective, last.outputs, last.inputs
+        )
+        self._learn = weights_kernel(buffers.precision, chain.update, split.rows)
+
+    def launch(self, staged: Staged) -> None:
+        (*hidden, last), window, rows = self._layers, staged.window, staged.x.rows
+        grids = [(self.split.bands, tiles.count(layer.y.rows)) for layer in hidden]
+        model = self.split.rows, self.flat, self.chain.network.decayed
+        for step in range(window.count):
+            x = staged.x._replace(address=staged.x.address + 4 * step * rows * staged.x.pitch)
+            batch, inputs = window.batch(step), [x, *(layer.y for layer in hidden)]
+            for kernel, grid, layer, source in zip(self._forward, grids, hidden, inputs):
+                self.device.launch(kernel, grid, layer, source, rows, batch)
+            self.device.launch(self._turn, grids[-1], hidden[-1], last, staged, step)
+            for i in reversed(range(len(self._backward))):
+                above = hidden[i + 1]
+                dz = above.y._replace(address=above.dz)
+                self.device.launch(self._backward[i], grids[i], hidden[i], above.weight, dz, rows)
+            jobs, result = self._jobs, window.result(step)
+            self.device.launch(self._learn, jobs.shape[0], jobs.address, x, *model, batch, result)
+            self.clip(window, step)
+
+    def _variant(self, block: Block) -> Variant:
+        bands, height = self.split
+        if block.norm:
+            return Variant(self._buffers.precision, height, bands, self.chain.statistics)
+        return Variant(self._buffers.precision, height, 1, None)
+
+    def _forward_kernel(self, block: Block) -> Kernel:
+        first = block is self.chain.blocks[0]
+        sides = Side(1, transposed=True), Side(self.split.height, transposed=not first)
+        multiply = products.product(self._buffers.precision, *sides, block.inputs, awaits=not first)
+        return layers.forward_kernel(self._variant(block), firing(block), multiply, first)
+
+    def _backward_kernel(self, block: Block, above: Block) -> Kernel:
+        sides = Side(1, transposed=False), Side(self.split.height, transposed=True)
+        multiply = products.product(self._buffers.precision, *sides, above.outputs, awaits=True)
+        return layers.backward_kernel(self._variant(block), multiply)
+
+    def _allocate(self, size: int) -> int:
+        self._memory.append(self.device.allocate(size))
+        return self._memory[-1].address
+
+    def _lay_out(self, block: Block) -> Layer:
+        assert block.affine
+        (_, weight, bias), features, pitch = block.affine, padded(block.outputs), self.split.rows
+        y, z, slopes, dz = (self._allocate(4 * features * pitch) for _ in range(4))
+        norm = Norm(0, 0, 0, 0, 0, 0, 0, 0, 0.0, 0.0)
+        if block.norm:
+            _, gain, offset, mean, var, eps, momentum = block.norm
+            norm = Norm(
+                *(_address(self.flat.parameters, slot) for slot in (gain, offset)),
+                *(_address(self.flat.gradients, slot) for slot in (gain, offset)),
+                *(self._buffers.statistics.address + 8 * slot.offset for slot in (mean, var)),
+                self._allocate(8 * features),
+                self._allocate(8 * features),
+                eps,
+                momentum,
+            )
+        return Layer(
+            weight=Matrix(_address(self.flat.parameters, weight), features, weight.rows, features),
+            bias=_address(self.flat.parameters, bias),
+            norm=norm,
+            neuron=Neuron.of(block),
+            y=Matrix(y, pitch, block.outputs, pitch),
+            z=z,
+            slopes=slopes,
+            dz=dz,
+        )
+
+    def _all_jobs(self) -> Iterator[Job]:
+        inputs = [0, *(layer.y.address for layer in self._layers)]
+        for block, layer, x in zip(self.chain.blocks, self._layers, inputs):
+            assert block.affine
+            late = block is self.chain.blocks[0] or len(self._layers) == 2
+            yield from self._squares(block.affine.weight, x, layer.dz, late)
+            if block.affine.bias:  # the weights of an input that is always 1
+                yield from self._squares(block.affine.bias, self._ones.address, layer.dz, late)
+            for slot in filter(None, (block.norm.weight, block.norm.bias) if block.norm else ()):
+                for start in range(0, slot.size, SIDE * SQUARE):
+                    rows = min((slot.size - start) // SIDE, SQUARE)
+                    yield Job(slot.offset + start, SIDE, rows, SIDE, x=0, first_input=0, dz=0, late=True)
+
+    def _squares(self, slot: Slot, x: int, dz: int, late: bool) -> Iterator[Job]:
+        feature_bytes = 4 * self.split.rows
+        for i, j in itertools.product(range(0, slot.rows, SQUARE), range(0, slot.pitch, SQUARE)):
+            yield Job(
+                offset=slot.offset + i * slot.pitch + j,
+                pitch=slot.pitch,
+                rows=slot.rows - i,
+                columns=slot.pitch - j,
+                x=x and x + i * feature_bytes,
+                first_input=i,
+                dz=dz + j * feature_bytes,
+                late=late,
+            )
+
+
+def _address(buffer: int, slot: Slot | None) -> int:
+    return buffer + 4 * slot.offset if slot else 0

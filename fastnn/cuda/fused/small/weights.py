@@ -1,0 +1,76 @@
+"""The kernel that ends a step: every parameter's gradient and update, a square for each block."""
+
+import functools
+from typing import NamedTuple
+
+from fastnn.cuda import ptx, table
+from fastnn.cuda.fused import learning
+from fastnn.cuda.fused.learning import NO_STATE, Flat
+from fastnn.cuda.fused.small import products
+from fastnn.cuda.fused.small.products import THREADS, Side
+from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO, Matrix
+from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.toolchain import cuda, pointer, tabulated
+from fastnn.plan.steps import Update
+
+import numpy as np
+
+SQUARE = 2 * SIDE
+
+
+class Job(NamedTuple):
+    """Up to `SQUARE` rows and columns of parameters, whose gradient is `x.T @ dz`."""
+
+    offset: int  # of the square's corner, in the flat buffers
+    pitch: int
+    rows: int
+    columns: int
+    x: int  # the address of the square's first input feature; 0 for the batch's own input
+    first_input: int
+    dz: int  # the address of its first output feature; 0 if the gradient is in its buffer already
+    late: int  # whether the gradient depends on the kernel just before this one
+
+
+_FIELDS = len(Job._fields)
+_fields = tabulated(_FIELDS, lambda i, address: pointer(address, np.int64)[i])
+
+
+@functools.cache
+def weights_kernel(precision: str, update: Update, depth: int) -> Kernel:
+    """For batches of up to `depth` rows."""
+    fetch, apply = learning.learner(update)
+    plain, transposed = Side(2, transposed=False), Side(2, transposed=True)
+    multiply = products.product(precision, plain, plain, depth, awaits=False)
+    multiply_input = products.product(precision, transposed, plain, depth, awaits=True)
+
+    @kernel(
+        threads=THREADS, blocks=2, shared=products.scratch_bytes(4), overlaps=True, quick_division=True
+    )
+    def learn_weights(
+        jobs: int, x: Matrix, pitch: int, flat: Flat, decayed: int, batch: int, result: int
+    ) -> None:
+        job, tile = Job(*_fields(jobs + 8 * _FIELDS * cuda.blockIdx.x)), cuda.threadIdx.x >> 6
+        element = 4 * (cuda.threadIdx.x & 63)
+        row, column = products.position(element)
+        row, column = row + SIDE * (tile >> 1), column + SIDE * (tile & 1)
+        offset, inside = job.offset + row * job.pitch + column, (row < job.rows) & (column < job.columns)
+        state = fetch(flat, offset) if inside else NO_STATE
+        coefficients = table.coefficients_of(batch, ZERO)
+
+        dz = Matrix(job.dz, pitch, job.columns, x.rows)
+        if job.dz == 0:
+            ptx.await_predecessor()
+            gradient = learning.load_quad(flat.gradients + 4 * offset) if inside else NO_QUAD
+        else:
+            if job.x == 0:
+                multiply_input(x, job.first_input, dz, 0, x.rows)
+            else:
+                if job.late:
+                    ptx.await_predecessor()
+                multiply(Matrix(job.x, pitch, job.rows, x.rows), 0, dz, 0, x.rows)
+            gradient = products.total_quad(tile, element)
+        ptx.await_predecessor()  # it may still be reading these weights
+        if inside:
+            apply(flat, offset, state, gradient, offset < decayed, coefficients, result)
+
+    return learn_weights
