@@ -9,7 +9,7 @@ from fastnn.cuda import gemm, ptx, table
 from fastnn.cuda.device import Device
 from fastnn.cuda.gemm import Form, Operand, Stored
 from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.reductions import power_of_two
+from fastnn.cuda.reductions import log2, power_of_two
 from fastnn.cuda.table import Window
 from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, tabulated
 
@@ -100,7 +100,7 @@ def gather(device: Device, window: Window, source: str, rows: int, out: Operand)
     lanes = min(power_of_two(quads), _THREADS)
     plenty = rows * window.count * lanes >= 2 * device.processors * _THREADS * _QUADS
     band = min(_THREADS // lanes * (_QUADS if plenty and quads <= lanes else 1), _THREADS)
-    arguments = table.SOURCES.index(source), out.stored, rows, out.columns, band, _bits(lanes)
+    arguments = table.SOURCES.index(source), out.stored, rows, out.columns, band, log2(lanes)
     device.launch(gather_kernel(out.form), (-(-rows // band), window.count), window, *arguments)
 
 
@@ -108,10 +108,4 @@ def scatter(device: Device, window: Window, rows: int, x: Operand) -> None:
     """Stores each step's `rows` rows of the plain matrix `x` in the feed's `out`."""
     lanes = min(power_of_two(-(-x.columns // 4)), _THREADS)
     grid = -(-rows * lanes // _THREADS), window.count
-    device.launch(
-        scatter_kernel(x.form.real), grid, window, x.stored, rows, x.columns, _bits(lanes)
-    )
-
-
-def _bits(lanes: int) -> int:
-    return lanes.bit_length() - 1
+    device.launch(scatter_kernel(x.form.real), grid, window, x.stored, rows, x.columns, log2(lanes))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.device import Device
 from fastnn.cuda.gemm import Form, Operand, Stored
 from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.reductions import WARP, across, power_of_two
+from fastnn.cuda.reductions import WARP, across, log2, power_of_two
 from fastnn.cuda.table import RESULT_SLOTS
 from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, tabulated, unroll
 from fastnn.formulas.elementary import Formula
@@ -23,7 +24,7 @@ from fastnn.formulas.losses import (
     softmax_terms,
 )
 from fastnn.plan.network import padded
-from fastnn.plan.steps import Score
+from fastnn.plan.steps import Score, Tensor
 
 if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
@@ -141,10 +142,10 @@ def _cross_entropy(labels: bool, form: Form) -> DeviceFunction:
 
 
 @functools.cache
-def score_kernel(loss: type[LossFunction], labels: bool, form: Form) -> Kernel:
-    """`form` is the gradient's."""
-    separable, real = issubclass(loss, ElementwiseLoss), form.real
-    score_row = _elementwise(loss.evaluate, form) if separable else _cross_entropy(labels, form)
+def score_kernel(evaluate: Formula | None, labels: bool, form: Form) -> Kernel:
+    """For an elementwise loss's formula, or None for cross-entropy. `form` is the gradient's."""
+    real = form.real
+    score_row = _elementwise(evaluate, form) if evaluate else _cross_entropy(labels, form)
     block_sum = across(reductions.plus, np.float64, _THREADS)
 
     @kernel(threads=_THREADS, overlaps=True)
@@ -180,12 +181,13 @@ def constants(backend: "CudaBackend", loss: LossFunction, width: int, dtype: Any
 def score(
     device: Device,
     step: Score,
-    matrices: tuple[Operand, Operand, Operand | None, Operand | None],
+    matrices: Mapping[Tensor, Operand],
     constants: DeviceArray,
     result: int,
 ) -> None:
-    """Queues `step` on its prediction, target, weight and gradient."""
-    prediction, target, weight, gradient = matrices
+    """Queues `step`, which leaves its sum in the slots at `result`."""
+    prediction, target = matrices[step.prediction], matrices[step.target]
+    weight, gradient = (matrices[t] if t else None for t in (step.weight, step.gradient))
     rows, width = prediction.rows, prediction.columns
     lanes = min(power_of_two(-(-width // 4)), WARP) if width <= _WIDEST_FOR_WARP else _THREADS
     batch = _Batch(
@@ -197,8 +199,9 @@ def score(
         rows,
         width,
         step.loss.label_smoothing if isinstance(step.loss, CrossEntropy) else 0.0,
-        lanes.bit_length() - 1,
+        log2(lanes),
     )
     blocks = min(-(-rows * lanes // _THREADS), RESULT_SLOTS - 1)
-    variant = score_kernel(type(step.loss), step.labels, (gradient or prediction).form)
+    evaluate = type(step.loss).evaluate if isinstance(step.loss, ElementwiseLoss) else None
+    variant = score_kernel(evaluate, step.labels, (gradient or prediction).form)
     device.launch(variant, blocks, batch, result)

@@ -37,14 +37,14 @@ def activate(
     form, size = _form(x), x.dtype.itemsize
     wide = _aligned(x, dy, out) and (x.size % 4 == 0 or x.size >= _WORTH_A_TAIL)
     bulk = x.size // 4 * 4 if wide else 0
-    for count, start, stop in (4, 0, bulk), (1, bulk, x.size):
+    for vector, start, stop in (4, 0, bulk), (1, bulk, x.size):
         if start == stop:
             continue
         source, gradient, target = (
-            Stored(_address(array) + start * size, count * size, 0) for array in (x, dy, out)
+            Stored(_address(array) + start * size, vector * size, 0) for array in (x, dy, out)
         )
-        variant = Variant(type(activation).evaluate, False, form, count)
-        shape = Shape((stop - start) // count, count, 1, count, size)
+        variant = Variant(type(activation).evaluate, False, form, vector)
+        shape = Shape((stop - start) // vector, vector, 1, vector, size)
         transform = Transform(source, activation.parameter)
         if dy is None:
             kernel = forward_kernel(variant, form)
@@ -58,16 +58,16 @@ def column_sums(backend: "CudaBackend", x: DeviceArray, out: DeviceArray) -> Non
     if not x.size:
         backend.device.zero(out.address, out.nbytes)
         return
-    shape = _shape(*x.shape, 1, x)
-    kernel = sums.column_sums_kernel(_form(x), shape.count)
+    shape = _shape(x.reshape(*x.shape, 1))
+    kernel = sums.column_sums_kernel(_form(x), shape.vector)
     walk.launch_summing(backend.device, kernel, shape, _stored(x), out.address, revisits=False)
 
 
 def batch_norm(
     backend: "CudaBackend", x: DeviceArray, norm: NormArrays, measure: bool, out: DeviceArray
 ) -> None:
-    shape, form = _shape(*x.shape, x, out), _form(x)
-    kernel = forward_kernel(Variant(identity, True, form, shape.count), form)
+    shape, form = _shape(x, out), _form(x)
+    kernel = forward_kernel(Variant(identity, True, form, shape.vector), form)
     launch = walk.launch_summing if measure else walk.launch
     launch(backend.device, kernel, shape, _transform(x, norm), _stored(out), Tracked())
 
@@ -81,22 +81,23 @@ def batch_norm_backward(
     dweight: DeviceArray,
     dbias: DeviceArray,
 ) -> None:
-    shape, form = _shape(*x.shape, x, dy, out), _form(x)
-    kernel = backward_kernel(Variant(identity, True, form, shape.count), form, form)
+    shape, form = _shape(x, dy, out), _form(x)
+    kernel = backward_kernel(Variant(identity, True, form, shape.vector), form, form)
     share = 1 / (shape.rows * shape.run)
     gradients = Gradients(_stored(dy), _stored(out), dweight.address, dbias.address, share)
     walk.launch_summing(backend.device, kernel, shape, _transform(x, norm), gradients)
 
 
-def _shape(rows: int, channels: int, run: int, *arrays: DeviceArray) -> Shape:
-    """Four values at a time, where no access then straddles two rows, or two runs."""
-    wide = (run if run > 1 else channels) % 4 == 0 and _aligned(*arrays)
-    return Shape(rows, channels, run, 4 if wide else 1, arrays[0].dtype.itemsize)
+def _shape(x: DeviceArray, *others: DeviceArray) -> Shape:
+    """Four values of `(N, C, L)` at a time, where no access then straddles two rows or two runs."""
+    rows, channels, run = x.shape
+    wide = (run if run > 1 else channels) % 4 == 0 and _aligned(x, *others)
+    return Shape(rows, channels, run, 4 if wide else 1, x.dtype.itemsize)
 
 
 def _transform(x: DeviceArray, norm: NormArrays) -> Transform:
-    vectors = map(_address, (norm.weight, norm.bias, norm.mean, norm.var))
-    return Transform(_stored(x), norm=Norm(*vectors, norm.eps))
+    weight, bias, mean, var = map(_address, (norm.weight, norm.bias, norm.mean, norm.var))
+    return Transform(_stored(x), norm=Norm(weight, bias, mean, var, norm.eps))
 
 
 def _aligned(*arrays: DeviceArray | None) -> bool:

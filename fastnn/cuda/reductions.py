@@ -67,3 +67,8 @@ def total_of(threads: int) -> DeviceFunction:
 def power_of_two(least: int) -> int:
     """The smallest power of two that is at least `least`."""
     return 1 << max(least - 1, 0).bit_length()
+
+
+def log2(power: int) -> int:
+    """The exponent of a power of two, by which kernels shift where they would divide."""
+    return power.bit_length() - 1

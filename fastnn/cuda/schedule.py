@@ -107,10 +107,8 @@ class GeneralSchedule:
                     )
             case Update():
                 self._update_the_rest(step)
-            case Score(_, prediction, target, _, weight, gradient):
-                optional = (tensor and matrices[tensor] for tensor in (weight, gradient))
-                arrays = matrices[prediction], matrices[target], *optional
-                losses.score(device, operation, arrays, self._constants, step.window.results)
+            case Score():
+                losses.score(device, operation, matrices, self._constants, step.window.results)
             case Add(a, b, out):
                 three = matrices[a], matrices[b], matrices[out]
                 kernel = sums.add_kernel(*(matrix.form for matrix in three))
@@ -155,10 +153,9 @@ class GeneralSchedule:
         if layer := block.norm:
             stored = forward.statistics is Statistics.STORED
             statistics = buffers.statistics if stored else self._measured
-            vectors = (_at(buffers.parameters, slot) for slot in (layer.weight, layer.bias))
-            norm = Norm(
-                *vectors, _at(statistics, layer.mean), _at(statistics, layer.var), layer.eps
-            )
+            weight, bias = (_at(buffers.parameters, slot) for slot in (layer.weight, layer.bias))
+            mean, var = (_at(statistics, slot) for slot in (layer.mean, layer.var))
+            norm = Norm(weight, bias, mean, var, layer.eps)
         if block.dropout and forward.training:
             threshold, gain = drop_threshold(block.dropout), 1 / (1 - block.dropout)
             dropout = Dropout(step.window.batches, block.index, threshold, gain)
@@ -172,9 +169,9 @@ class GeneralSchedule:
         variant, transform = self._transform(forward, z, step)
         launch, tracked = walk.launch, Tracked()
         if layer and forward.statistics is not Statistics.STORED:
-            stored = (_at(self._buffers.statistics, slot) for slot in (layer.mean, layer.var))
+            mean, var = (_at(self._buffers.statistics, slot) for slot in (layer.mean, layer.var))
             momentum = layer.momentum if forward.statistics is Statistics.TRACK else 1.0
-            launch, tracked = walk.launch_summing, Tracked(*stored, momentum)
+            launch, tracked = walk.launch_summing, Tracked(mean, var, momentum)
         kernel = transforms.forward_kernel(variant, y.form)
         launch(self._device, kernel, _shape(z), transform, y.stored, tracked)
 
@@ -185,11 +182,11 @@ class GeneralSchedule:
         variant, transform = self._transform(forward, z, step)
         launch, gradients = walk.launch, Gradients(dy.stored, dz.stored)
         if layer:
-            learned = (_at(self._buffers.gradients, slot) for slot in (layer.weight, layer.bias))
+            dweight, dbias = (_at(self._buffers.gradients, s) for s in (layer.weight, layer.bias))
             share = 0.0 if forward.statistics is Statistics.STORED else 1 / z.rows
             launch, gradients = (
                 walk.launch_summing,
-                Gradients(dy.stored, dz.stored, *learned, share),
+                Gradients(dy.stored, dz.stored, dweight, dbias, share),
             )
         kernel = transforms.backward_kernel(variant, dy.form, dz.form)
         launch(self._device, kernel, _shape(z), transform, gradients)

@@ -51,15 +51,21 @@ class Streamer:
 
     def pieces(self, feed: Feed, batches: np.ndarray) -> Iterator[Piece]:
         """The caller queues each piece's steps before it asks for the next."""
-        if any(isinstance(array, np.ndarray) for array in feed):
-            yield from self._streamed(feed, batches)
-            return
-        for first in range(0, len(batches), table.CAPACITY):
-            yield Piece(first, feed, batches[first : first + table.CAPACITY])
-
-    def _streamed(self, feed: Feed, batches: np.ndarray) -> Iterator[Piece]:
+        out = feed.out
+        if isinstance(out, np.ndarray) and out.nbytes <= PIECE_BYTES:  # small: it returns whole
+            feed = feed._replace(out=self._backend.empty(out.shape, out.dtype))
         if not len(batches):
             return
+        if any(isinstance(array, np.ndarray) for array in feed):
+            yield from self._streamed(feed, batches)
+        else:
+            for first in range(0, len(batches), table.CAPACITY):
+                yield Piece(first, feed, batches[first : first + table.CAPACITY])
+        if out is not None and feed.out is not None and feed.out is not out:
+            for _, start, count, _ in _spans(batches):
+                self._device.download(out[start : start + count], feed.out[start:].address)
+
+    def _streamed(self, feed: Feed, batches: np.ndarray) -> Iterator[Piece]:
         packed = tuple(n for n in table.SOURCES if isinstance(getattr(feed, n), np.ndarray))
         moved = [a for a in (*(getattr(feed, n) for n in packed), feed.out) if a is not None]
         row_bytes = _ROW_NUMBER.itemsize + sum(a.shape[1] * a.dtype.itemsize for a in moved)

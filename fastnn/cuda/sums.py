@@ -37,15 +37,15 @@ def add_kernel(left: Form, right: Form, target: Form) -> Kernel:
 
 
 @functools.cache
-def column_sums_kernel(source: Form, count: int) -> Kernel:
+def column_sums_kernel(source: Form, vector: int) -> Kernel:
     real = source.real
 
     @device_function
     def add(args: Any, values: Any, row: int, column: int) -> None:
-        for j in unroll(count):
+        for j in unroll(vector):
             args[1][0, j] += np.float64(values[j])
 
-    total = walk.summation(count, gemm.reader(source, count), add)
+    total = walk.summation(vector, gemm.reader(source, vector), add)
 
     @kernel(threads=THREADS, overlaps=True)
     def sum_columns(where: Walk, x: Stored, out: int) -> None:

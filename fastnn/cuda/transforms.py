@@ -80,7 +80,7 @@ class Variant(NamedTuple):
     evaluate: Formula
     normalizes: bool
     source: Form  # of `x`
-    count: int = 4  # columns in one access
+    vector: int = 4  # columns in one access
     drops: bool = False
 
 
@@ -92,7 +92,7 @@ def identity(x: Real, _: Real) -> tuple[Real, Real]:
 @functools.cache
 def _parts(variant: Variant) -> tuple[DeviceFunction, ...]:
     """The device functions that the two directions share."""
-    evaluate, normalizes, (real, _), count, drops = variant
+    evaluate, normalizes, (real, _), vector, drops = variant
 
     @device_function
     def activate(transform: Transform, terms: Any, x: Any, j: int) -> tuple[Any, Any]:
@@ -104,7 +104,7 @@ def _parts(variant: Variant) -> tuple[DeviceFunction, ...]:
     def drop(dropout: Dropout, values: Any, row: int, column: int) -> None:
         if drops:
             key = row_key(table.noise_of(dropout.batch), dropout.block, row)
-            for j in unroll(count):
+            for j in unroll(vector):
                 kept = keeps(key, column + j, dropout.threshold)
                 values[j] *= real(dropout.gain) if kept else real(0)
 
@@ -120,8 +120,8 @@ def _parts(variant: Variant) -> tuple[DeviceFunction, ...]:
     def take_terms(where: Walk, board: Any, terms: Any, first: int, last: int) -> None:
         """From the channels' owners to the registers of all."""
         cuda.syncthreads()
-        for j in unroll(count):
-            slot = uint32(slot_of(where, count, j))
+        for j in unroll(vector):
+            slot = uint32(slot_of(where, vector, j))
             for i in unroll(_TERMS):
                 if first <= i <= last:
                     terms[i, j] = board[i, slot]
@@ -148,37 +148,37 @@ def _record(norm: Norm, tracked: Tracked, channel: int, moments: norms.Moments) 
         )
 
 
-def _measurer(source: Form, count: int) -> DeviceFunction:
+def _measurer(source: Form, vector: int) -> DeviceFunction:
     """`measure(walk, x)` gives each owner its channel's moments.
 
     All blocks subtract the channel's first value, so their sums simply add up. In float64 they
     neither overflow nor drift, and a constant channel gives exact zeros.
     """
-    read = gemm.reader(source, count)
+    read = gemm.reader(source, vector)
 
     @device_function
     def add(args: Any, values: Any, row: int, column: int) -> None:
         (_, shifts), sums = args
-        for j in unroll(count):
+        for j in unroll(vector):
             gap = np.float64(values[j]) - shifts[j]
             sums[0, j] += gap
             sums[1, j] += gap * gap
 
-    total = walk.summation(count, device_function(lambda a, row, col: read(a[0], row, col)), add)
+    total = walk.summation(vector, device_function(lambda a, row, col: read(a[0], row, col)), add)
 
     @device_function
     def measure(where: Walk, x: Stored) -> norms.Moments:
-        shifts, shift = cuda.local.array(count, np.float64), 0.0
-        channel = cuda.blockIdx.x * where.slots + slot_of(where, count, 0)
+        shifts, shift = cuda.local.array(vector, np.float64), 0.0
+        channel = cuda.blockIdx.x * where.slots + slot_of(where, vector, 0)
         if where.sums and channel < where.channels:
             first = read(x, 0, channel * where.run)
-            for j in unroll(count):
+            for j in unroll(vector):
                 shifts[j] = first[j] if where.run == 1 else first[0]
         column = owned_channel(where) * where.run
         if column >= 0:
-            around = read(x, 0, column & -count)
-            for j in unroll(count):
-                if column & (count - 1) == j:
+            around = read(x, 0, column & -vector)
+            for j in unroll(vector):
+                if column & (vector - 1) == j:
                     shift = np.float64(around[j])
         gaps, squares = total(where, (x, shifts))
         return norms.from_shifted_sums(np.float64(where.rows * where.run), shift, gaps, squares)
@@ -189,26 +189,26 @@ def _measurer(source: Form, count: int) -> DeviceFunction:
 @functools.cache
 def forward_kernel(variant: Variant, target: Form) -> Kernel:
     """Normalizes by the batch's statistics if its walk has sums, or else by the given ones."""
-    _, normalizes, source, count, _ = variant
+    _, normalizes, source, vector, _ = variant
     activate, drop, publish_terms, take_terms = _parts(variant)
-    real, read, write = source.real, gemm.reader(source, count), gemm.writer(target, count)
-    measure, as_tuple = _measurer(source, count), tabulated(count, lambda j, values: values[j])
+    real, read, write = source.real, gemm.reader(source, vector), gemm.writer(target, vector)
+    measure, as_tuple = _measurer(source, vector), tabulated(vector, lambda j, values: values[j])
 
     @device_function
     def emit(job: Any, x: Any, row: int, column: int) -> None:
         transform, y, terms = job
-        values = cuda.local.array(count, real)
-        for j in unroll(count):
+        values = cuda.local.array(vector, real)
+        for j in unroll(vector):
             values[j] = activate(transform, terms, x[j], j)[0]
         drop(transform.dropout, values, row, column)
         write(y, row, column, as_tuple(values))
 
     fetch = device_function(lambda job, row, column: read(job[0].x, row, column))
-    apply = walk.traversal(count, fetch, emit, backwards=normalizes)
+    apply = walk.traversal(vector, fetch, emit, backwards=normalizes)
 
     @kernel(threads=THREADS, blocks=walk.RESIDENT if normalizes else 2, **_SETTINGS)
     def transform_forward(where: Walk, transform: Transform, y: Stored, tracked: Tracked) -> None:
-        terms, channel = cuda.local.array((_TERMS, count), real), owned_channel(where)
+        terms, channel = cuda.local.array((_TERMS, vector), real), owned_channel(where)
         ptx.await_predecessor()
         if normalizes:
             board, norm = cuda.shared.array((_TERMS, MOST_SLOTS), real), transform.norm
@@ -237,13 +237,13 @@ def forward_kernel(variant: Variant, target: Form) -> Kernel:
 @functools.cache
 def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
     """`incoming` is the form of `dy`. `dx` may take its place."""
-    _, normalizes, source, count, _ = variant
+    _, normalizes, source, vector, _ = variant
     activate, drop, publish_terms, take_terms = _parts(variant)
-    real, write = source.real, gemm.writer(target, count)
+    real, write = source.real, gemm.writer(target, vector)
     # Beside values of eight bits, a thread's own sums need no float64, which is slow to convert to.
     summed = np.float32 if source.planes == 1 else np.float64
-    read_x, read_dy = gemm.reader(source, count), gemm.reader(incoming, count)
-    as_tuple = tabulated(count, lambda j, values: values[j])
+    read_x, read_dy = gemm.reader(source, vector), gemm.reader(incoming, vector)
+    as_tuple = tabulated(vector, lambda j, values: values[j])
 
     @device_function
     def fetch(job: Any, row: int, column: int) -> Any:
@@ -252,36 +252,36 @@ def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
     @device_function
     def before_activation(job: Any, fetched: Any, row: int, column: int, dz: Any) -> None:
         (transform, _, terms), (x, dy) = job, fetched
-        for j in unroll(count):
+        for j in unroll(vector):
             dz[j] = dy[j] * activate(transform, terms, x[j], j)[1]
         drop(transform.dropout, dz, row, column)
 
     @device_function
     def add(args: Any, fetched: Any, row: int, column: int) -> None:
-        (job, sums), dz = args, cuda.local.array(count, real)
+        (job, sums), dz = args, cuda.local.array(vector, real)
         before_activation(job, fetched, row, column, dz)
-        for j in unroll(count):
+        for j in unroll(vector):
             sums[0, j] += summed(dz[j])
             sums[1, j] += summed(dz[j]) * summed(fetched[0][j] - job[2][_CENTER, j])
 
     @device_function
     def emit(job: Any, fetched: Any, row: int, column: int) -> None:
-        (_, gradients, terms), dz = job, cuda.local.array(count, real)
+        (_, gradients, terms), dz = job, cuda.local.array(vector, real)
         before_activation(job, fetched, row, column, dz)
         if normalizes:
-            for j in unroll(count):
+            for j in unroll(vector):
                 center, scale = terms[_CENTER, j], terms[_SCALE, j]
                 dz[j] = norms.normalize_backward(
                     dz[j], fetched[0][j], center, scale, terms[_OFFSET, j], terms[_TILT, j]
                 )
         write(gradients.dx, row, column, as_tuple(dz))
 
-    total = walk.summation(count, fetch, add, summed)
-    apply = walk.traversal(count, fetch, emit, backwards=normalizes)
+    total = walk.summation(vector, fetch, add, summed)
+    apply = walk.traversal(vector, fetch, emit, backwards=normalizes)
 
     @kernel(threads=THREADS, blocks=walk.RESIDENT if normalizes else 2, **_SETTINGS)
     def transform_backward(where: Walk, transform: Transform, gradients: Gradients) -> None:
-        terms, channel = cuda.local.array((_TERMS, count), real), owned_channel(where)
+        terms, channel = cuda.local.array((_TERMS, vector), real), owned_channel(where)
         job = transform, gradients, terms
         ptx.await_predecessor()
         if normalizes:

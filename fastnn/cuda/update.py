@@ -121,12 +121,8 @@ class Updater:
         self._device, self._size, self._clip = backend.device, network.size, update.clip
         self._real = buffers.parameters.dtype.type
         self._kernel = update_kernel(update.rule, weights.form if weights else Form(self._real, 0))
-        arrays = buffers.parameters, buffers.gradients, *buffers.moments[: update.rule.moments]
-        parameters, gradients, first, second, *_ = (
-            *(a.address for a in arrays if a is not None),
-            0,
-            0,
-        )
+        arrays = buffers.parameters, buffers.gradients, *buffers.moments, None, None
+        parameters, gradients, first, second = (0 if a is None else a.address for a in arrays[:4])
         stored = weights.stored if weights else Stored(0, 0, 0)
         self._state = _State(parameters, gradients, first, second, stored, network.decayed)
         self._parts = self._blocks(network.size, 4) if update.clip else 0

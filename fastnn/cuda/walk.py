@@ -16,7 +16,7 @@ import numpy as np
 from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
 from fastnn.cuda.kernel import Kernel
-from fastnn.cuda.reductions import ALL_LANES, WARP, power_of_two
+from fastnn.cuda.reductions import ALL_LANES, WARP, log2, power_of_two
 from fastnn.cuda.toolchain import (
     DeviceFunction,
     cuda,
@@ -28,7 +28,7 @@ from fastnn.cuda.toolchain import (
 )
 
 THREADS = 512
-MOST_SLOTS = 256
+MOST_SLOTS = 128  # channels in a strip
 RESIDENT = 1  # blocks on a multiprocessor
 _DEPTH = 4  # rows that a thread has on their way from memory at once
 _SECTOR_BYTES = 32
@@ -38,12 +38,12 @@ _load_pair, _store_pair = ptx.loader(np.float64, 2), ptx.storer(np.float64, 2)
 
 
 class Shape(NamedTuple):
-    """A matrix of `channels * run` columns, which threads take `count` at a time."""
+    """A matrix of `channels * run` columns, which threads take `vector` at a time."""
 
     rows: int
     channels: int
     run: int
-    count: int
+    vector: int
     itemsize: int
 
 
@@ -56,10 +56,10 @@ class Walk(NamedTuple):
     span: int  # the columns in a strip
     lane_bits: np.int32  # 2**lane_bits threads lie side by side in a row
     slots: np.int32  # the channels in a strip, a power of two. The first threads own one each.
-    sums: np.int32  # whether to sum over the block's rows
-    parts: np.int32  # or else, how many blocks of each strip left sums to add up
-    finishes: np.int32  # whether to go on from there, or to leave the sums
-    partial: int  # the address of those sums: float64 `(strips, parts, slots, 2)`
+    sums: int = 0  # whether to sum over the block's rows
+    parts: int = 0  # or else, how many blocks of each strip left sums to add up
+    finishes: int = 1  # whether to go on from there, or to leave the sums
+    partial: int = 0  # the address of those sums: float64 `(strips, parts, slots, 2)`
 
 
 @device_function
@@ -76,13 +76,13 @@ def leads() -> bool:
 
 
 @device_function
-def slot_of(walk: Walk, count: int, j: int) -> int:
+def slot_of(walk: Walk, vector: int, j: int) -> int:
     """Which of the strip's channels the thread's `j`-th column belongs to."""
-    return int32((cuda.threadIdx.x * count + j) & (walk.slots - 1))
+    return int32((cuda.threadIdx.x * vector + j) & (walk.slots - 1))
 
 
 def traversal(
-    count: int, fetch: DeviceFunction, use: DeviceFunction, backwards: bool = False
+    vector: int, fetch: DeviceFunction, use: DeviceFunction, backwards: bool = False
 ) -> DeviceFunction:
     """`traverse(walk, job)` calls `use(job, fetch(job, row, column), row, column)` on its share.
 
@@ -96,7 +96,7 @@ def traversal(
         first = int32((cuda.blockIdx.y * THREADS + thread) >> walk.lane_bits)
         step = int32((cuda.gridDim.y * THREADS) >> walk.lane_bits)
         start = cuda.blockIdx.x * walk.span
-        column = start + int32((cuda.blockIdx.z * lanes + (thread & (lanes - 1))) * count)
+        column = start + int32((cuda.blockIdx.z * lanes + (thread & (lanes - 1))) * vector)
         while column < min(start + walk.span, walk.channels * walk.run):
             row, move = (walk.rows - 1 - first, -step) if backwards else (first + 0, step + 0)
             left = walk.rows - first
@@ -108,7 +108,7 @@ def traversal(
             while left > 0:
                 use(job, fetch(job, row, column), row, column)
                 row, left = row + move, left - step
-            column += int32(cuda.gridDim.z * lanes * count)
+            column += int32(cuda.gridDim.z * lanes * vector)
 
     return traverse
 
@@ -133,33 +133,33 @@ def _fold(walk: Walk, first: float, second: float) -> tuple[float, float]:
 
 
 def summation(
-    count: int, fetch: DeviceFunction, add: DeviceFunction, real: type = np.float64
+    vector: int, fetch: DeviceFunction, add: DeviceFunction, real: type = np.float64
 ) -> DeviceFunction:
     """`total(walk, job)` gives the owner of each channel two sums over all its values.
 
-    `add((job, sums), fetched, row, column)` adds to the thread's `(2, count)` sums, of type `real`.
+    `add((job, sums), fetched, row, column)` adds to the thread's `(2, vector)` `real` sums.
     Unless the walk `finishes`, the sums are only the block's, and go to memory.
     """
     fetch_for_sums = device_function(lambda args, row, column: fetch(args[0], row, column))
-    traverse = traversal(count, fetch_for_sums, add)
-    pitch = THREADS + WARP // count * 4 // np.dtype(real).itemsize  # spreads reads over the banks
+    traverse = traversal(vector, fetch_for_sums, add)
+    pitch = THREADS + WARP // vector * 4 // np.dtype(real).itemsize  # spreads reads over the banks
 
     @device_function
     def block_sums(walk: Walk, job: Any) -> tuple[float, float]:
-        """Threads swap their sums, so that each has those of one slot and not of `count`."""
-        board, thread = cuda.shared.array((2, count, pitch), real), uint32(cuda.threadIdx.x)
-        sums = cuda.local.array((2, count), real)
-        for j in unroll(count):
+        """Threads swap their sums, so that each has those of one slot and not of `vector`."""
+        board, thread = cuda.shared.array((2, vector, pitch), real), uint32(cuda.threadIdx.x)
+        sums = cuda.local.array((2, vector), real)
+        for j in unroll(vector):
             sums[0, j], sums[1, j] = real(0), real(0)
         traverse(walk, (job, sums))
-        for j in unroll(count):
+        for j in unroll(vector):
             board[0, j, thread], board[1, j, thread] = sums[0, j], sums[1, j]
         cuda.syncthreads()
         first, second = real(0), real(0)
-        for i in unroll(count):
-            source = uint32(thread // count + i * (THREADS // count))
-            first += board[0, uint32(thread % count), source]
-            second += board[1, uint32(thread % count), source]
+        for i in unroll(vector):
+            source = uint32(thread // vector + i * (THREADS // vector))
+            first += board[0, uint32(thread % vector), source]
+            second += board[1, uint32(thread % vector), source]
         return np.float64(first), np.float64(second)
 
     @device_function
@@ -183,7 +183,7 @@ def summation(
 
 def launch(device: Device, kernel: Kernel, shape: Shape, *arguments: Any) -> None:
     """Queues a kernel that needs no sums."""
-    lanes = _lanes(shape, MOST_SLOTS // shape.count)
+    lanes = _lanes(shape, MOST_SLOTS // shape.vector)
     grid = _grid(shape, lanes, 16 * device.processors)
     device.launch(kernel, grid, _walk(shape, lanes), *arguments)
 
@@ -205,8 +205,8 @@ def launch_summing(
 
 def _summing_layout(shape: Shape, blocks: int) -> tuple[int, tuple[int, int, int]]:
     """Wide strips suit the memory, but need more blocks each, whose sums every one must read."""
-    narrowest = _lanes(shape, max(_SECTOR_BYTES // (shape.count * shape.itemsize), 1))
-    lanes = _lanes(shape, MOST_SLOTS // shape.count)
+    narrowest = _lanes(shape, max(_SECTOR_BYTES // (shape.vector * shape.itemsize), 1))
+    lanes = _lanes(shape, MOST_SLOTS // shape.vector)
     if shape.run > 1:
         return lanes, _grid(shape, lanes, 8 * blocks)
     alone = shape.rows <= _ALONE_ROWS
@@ -218,9 +218,9 @@ def _summing_layout(shape: Shape, blocks: int) -> tuple[int, tuple[int, int, int
 
 def _lanes(shape: Shape, most: int) -> int:
     if shape.run == 1:
-        return min(power_of_two(-(-shape.channels // shape.count)), most)
+        return min(power_of_two(-(-shape.channels // shape.vector)), most)
     # The most lanes that leave few idle at the end of a run; with few rows, that fill the block.
-    vectors = shape.run // shape.count
+    vectors = shape.run // shape.vector
     lanes, least = min(power_of_two(vectors), THREADS), max(THREADS // power_of_two(shape.rows), 8)
     while lanes > least and -vectors % lanes > vectors // 16:
         lanes //= 2
@@ -228,7 +228,7 @@ def _lanes(shape: Shape, most: int) -> int:
 
 
 def _strips(shape: Shape, lanes: int) -> int:
-    return shape.channels if shape.run > 1 else -(-shape.channels // (lanes * shape.count))
+    return shape.channels if shape.run > 1 else -(-shape.channels // (lanes * shape.vector))
 
 
 def _grid(shape: Shape, lanes: int, blocks: int) -> tuple[int, int, int]:
@@ -236,11 +236,10 @@ def _grid(shape: Shape, lanes: int, blocks: int) -> tuple[int, int, int]:
     strips = _strips(shape, lanes)
     share = min(max(blocks // strips, 1), _GRID_LIMIT)
     slabs = min(-(-shape.rows * lanes // (THREADS * _DEPTH)), share)
-    return strips, slabs, min(-(-shape.run // (lanes * shape.count)), share // slabs)
+    return strips, slabs, min(-(-shape.run // (lanes * shape.vector)), share // slabs)
 
 
 def _walk(shape: Shape, lanes: int) -> Walk:
-    rows, channels, run, count, _ = shape
-    slots = lanes * count if run == 1 else 1
-    numbers: tuple[Any, ...] = lanes.bit_length() - 1, slots, 0, 0, 1
-    return Walk(rows, channels, run, slots * run, *numbers, 0)
+    rows, channels, run, vector, _ = shape
+    slots = lanes * vector if run == 1 else 1
+    return Walk(rows, channels, run, slots * run, np.int32(log2(lanes)), np.int32(slots))

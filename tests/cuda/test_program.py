@@ -1,0 +1,192 @@
+"""The general program, against the same model on the CPU: the same shuffles, masks and results."""
+
+import numpy as np
+import pytest
+
+import fastnn
+from fastnn import BatchNorm, Dropout, Linear, Residual
+from fastnn.cuda import fused, interop, schedule, streaming, table
+from tests.cuda import harness
+
+TOLERANCE = {"float32": 2e-5, "float64": 1e-11, "bfloat16": 3e-2}
+TANGLED = (
+    BatchNorm(5),
+    Linear(5, 6),
+    BatchNorm(6, affine=False),
+    fastnn.Tanh(),
+    Dropout(0.25),
+    Residual(Linear(6, 6), Residual(fastnn.Sigmoid())),
+    Linear(6, 4, bias=False),
+    Linear(4, 3),
+)
+PLAIN = Linear(5, 6), fastnn.Tanh(), Linear(6, 3)
+
+
+@pytest.fixture(params=["simulated", "gpu"])
+def card(request, monkeypatch):
+    """The back end behind "cuda", with its fused paths off. Products have their own tests, so the
+    simulator stands for a card whose products are quick to simulate."""
+    simulated = request.param == "simulated"
+    backend = (
+        harness.simulated_backend(harness.AMPERE, 2)
+        if simulated
+        else request.getfixturevalue("gpu")
+    )
+    monkeypatch.setitem(interop._backends, 0, backend)
+    monkeypatch.setattr(fused, "schedule", lambda *_: None)
+    return backend
+
+
+def twins(layers, precision="float32"):
+    """A model on the card, and one with the same start on the CPU."""
+    exact = "float32" if precision == "bfloat16" else precision
+    options = {"device": "cuda", "precision": precision}, {"precision": exact}
+    return [fastnn.Sequential(*layers, seed=0, **option) for option in options]
+
+
+def data(rows, inputs=5, outputs=3):
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(rows, inputs)), rng.random((rows, outputs))
+
+
+def assert_close(actual, expected, precision="float32"):
+    if isinstance(expected, dict):
+        for key in expected:
+            assert_close(actual[key], expected[key], precision)
+        return
+    limit = TOLERANCE[precision] * max(np.abs(expected).max(), 0.1)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=limit)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_fit_and_predict(card, precision):
+    x, y = data(25)
+    weight = np.arange(25) % 9  # rows of weight 0 leave an index behind
+    options = {"loss": "cross_entropy", "epochs": 1, "batch_size": 8, "sample_weight": weight}
+    optimizer = fastnn.SGD(0.1, momentum=0.9, weight_decay=0.1, clip_norm=0.5)
+    ours, theirs = twins(TANGLED, precision)
+    losses = [m.fit(x, y.argmax(1), optimizer=optimizer, **options).loss for m in (ours, theirs)]
+    assert_close(*losses, precision)
+    assert_close(ours.state_dict(), theirs.state_dict(), precision)
+    assert_close(ours.predict(x), theirs.predict(x), precision)
+
+
+def test_frozen_statistics(card):
+    layers = Linear(5, 3), BatchNorm(3), fastnn.Tanh()
+    models = twins(layers)
+    for model in models:
+        model.fit(*data(9), loss="mse", epochs=1, optimizer=fastnn.SGD(1), freeze_statistics=True)
+    assert_close(*(model.state_dict() for model in models))
+
+
+def test_forward_backward_and_step(card):
+    x, dy = data(7)
+    ours, theirs = twins(TANGLED)
+    assert_close(ours.forward(x), theirs.forward(x))
+    assert_close(ours.backward(dy), theirs.backward(dy))
+    assert_close(ours.gradients(), theirs.gradients())
+    for model in ours, theirs:
+        model.step(fastnn.AdamW(0.1, eps=1e-2))
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("loss", "width", "labels"),
+    [
+        (fastnn.Quantile(np.linspace(0.1, 0.9, 7)), 7, False),
+        ("binary_cross_entropy", 130, False),
+        (fastnn.CrossEntropy(0.1, np.arange(1, 8)), 7, True),
+        (fastnn.CrossEntropy(0.1), 130, False),
+        ("cross_entropy", 2050, True),
+    ],
+)
+def test_losses_and_their_gradients(card, loss, width, labels):
+    x, y = data(3, width, width)
+    y = y.argmax(1) if labels else y / y.sum(1, keepdims=True)
+    models = twins([BatchNorm(width)])
+    assert_close(*(m.train_step(x, y, loss=loss, optimizer=fastnn.SGD(100)) for m in models))
+    assert_close(*(model.state_dict() for model in models))
+    assert_close(*(model.evaluate(x, y, loss=loss) for model in models))
+
+
+@pytest.mark.parametrize("dtype", "?bBhHiIqQfd")
+def test_inputs_of_any_dtype_and_strides(card, dtype):
+    x = (np.arange(60).reshape(10, 6) * 5 - 128).astype(dtype)
+    ours, theirs = twins([BatchNorm(5)])
+    assert_close(ours.predict(card.from_host(x).T[::-1, ::2]), theirs.predict(x.T[::-1, ::2]))
+
+
+def test_long_tables_of_mixed_batches(card, monkeypatch):
+    monkeypatch.setattr(schedule, "_LONGEST_WINDOW", 2)
+    monkeypatch.setattr(table, "CAPACITY", 7)
+    monkeypatch.setattr(fastnn.nn.fitting, "_CALL_SECONDS", 1e6)
+    models = twins([BatchNorm(3), Dropout(0.5)])
+    options = {"loss": "mse", "epochs": 3, "batch_size": 4, "recalibrate": False}
+    assert_close(*(model.fit(*data(17, 3), **options).loss for model in models))
+    assert_close(*(model.state_dict() for model in models))
+
+
+def test_new_arrays_need_no_new_graph(card, monkeypatch):
+    ours, theirs = twins([BatchNorm(3)])
+    captures, capture = [], card.device.capture
+    monkeypatch.setattr(card.device, "capture", lambda f: captures.append(f) or capture(f))
+    x, y = data(16, 3)
+    for batch in zip(np.split(x, 4), np.split(y, 4)):
+        assert_close(*(model.train_step(*batch, loss="mse") for model in (ours, theirs)))
+    assert len(captures) == 1
+
+
+def test_large_weights_update_early_to_the_same_bits(card, monkeypatch):
+    def trained():
+        model = twins(PLAIN, "bfloat16")[0]
+        model.fit(*data(8), loss="mse", epochs=3)
+        return model.state_dict()
+
+    expected = trained()
+    monkeypatch.setattr(schedule, "_LARGE_WEIGHT", 6 * 16)
+    np.testing.assert_equal(trained(), expected)
+
+
+@pytest.mark.parametrize("streamed", ["all", "x"])
+def test_streaming_gives_the_same_bits(card, monkeypatch, streamed):
+    x, y = data(22, 6)
+    x, weight = x[:, ::2], np.arange(22) % 7
+
+    def results():
+        model = twins([BatchNorm(3)])[0]
+        history = model.fit(x, y, loss="mse", epochs=2, batch_size=4, sample_weight=weight)
+        return history.loss, model.state_dict(), model.predict(x)
+
+    monkeypatch.setattr(fastnn.nn.fitting, "_CALL_SECONDS", 1e6)
+    monkeypatch.setattr(fastnn.cuda.program, "_SWEEP_VALUES", 16 * 8)
+    expected, stage = results(), card.stage
+    monkeypatch.setattr(streaming, "PIECE_BYTES", 250 if streamed == "x" else 500)
+    kept = lambda array: streamed == "all" or np.shares_memory(array, x)  # noqa: E731
+    monkeypatch.setattr(card, "stage", lambda array: array if kept(array) else stage(array))
+    np.testing.assert_equal(results(), expected)
+
+
+def test_a_weight_that_overflows_in_the_last_step_is_noticed(card):
+    x, y = data(4, 3)
+    model = twins([BatchNorm(3)])[0]
+    with pytest.raises(fastnn.DivergenceError):
+        model.train_step(x, 1e10 * y, loss="mse", optimizer=fastnn.SGD(1e35))
+    assert (model.state_dict()["0.weight"] == 1).all()
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("sizes", "rows"), [([54, 256, 200, 7], 20_000), ([300, 2048, 1500, 3000], 1500)]
+)
+def test_large_steps_replay_as_they_first_ran(gpu, monkeypatch, sizes, rows, precision):
+    monkeypatch.setattr(fused, "schedule", lambda *_: None)
+    x, y = data(4 * rows + 100, sizes[0], sizes[-1])
+    options = {"activation": "gelu", "norm": "batch", "dropout": 0.1, "seed": 0}
+    exact = fastnn.mlp(sizes, **options)
+    first, second = (fastnn.mlp(sizes, device="cuda", precision=precision, **options) for _ in "12")
+    options = {"loss": "cross_entropy", "batch_size": rows, "optimizer": fastnn.SGD(0.1, 0.9)}
+    for model, calls in (exact, [3]), (first, [3]), (second, [1, 1, 1]):
+        for epochs in calls:
+            model.fit(x, y.argmax(1), epochs=epochs, **options)
+    np.testing.assert_equal(first.state_dict(), second.state_dict())
+    assert_close(first.state_dict(), exact.state_dict(), precision)

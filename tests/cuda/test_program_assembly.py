@@ -1,0 +1,68 @@
+"""The kernels of programs and ops assemble for every target, and the busy ones do not spill."""
+
+import numpy as np
+import pytest
+
+import fastnn
+from fastnn.cuda import gather, losses, streaming, sums, table, transforms, update
+from fastnn.cuda.gemm import Form
+from fastnn.cuda.transforms import Variant, backward_kernel, forward_kernel
+from fastnn.formulas.activations import ACTIVATIONS
+from fastnn.formulas.losses import LOSSES
+from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble
+
+PLAIN, ROUNDED, SPLIT = (Form(np.float32, planes) for planes in (0, 1, 3))
+DOUBLE = Form(np.float64, 0)
+
+
+def step_kernels(inner, product):
+    """Those of a training step, with these forms for the products' results and operands."""
+    block = Variant(fastnn.ReLU.evaluate, True, inner)
+    return [
+        gather.gather_kernel(product),
+        forward_kernel(block, product),
+        backward_kernel(block, inner, product),
+        sums.add_kernel(product, inner, product),
+        sums.column_sums_kernel(product, 4),
+        losses.score_kernel(None, True, product),
+        update.squares_kernel(product.real),
+        update.update_kernel(fastnn.Adam().rule, product),
+        gather.scatter_kernel(product.real),
+        table._slide,
+        streaming._number_rows,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("target", "inner", "product"),
+    [(TURING, PLAIN, PLAIN), (AMPERE, PLAIN, SPLIT), (HOPPER, ROUNDED, ROUNDED)],
+)
+def test_a_step_keeps_to_registers(target, inner, product):
+    stacks = {
+        kernel.name: assemble(kernel, target).stack for kernel in step_kernels(inner, product)
+    }
+    assert not any(stacks.values()), stacks
+
+
+def test_a_step_in_float64():
+    assert all(assemble(kernel, AMPERE).cubin for kernel in step_kernels(DOUBLE, DOUBLE))
+
+
+def test_narrow_accesses_and_dropout():
+    variant = Variant(transforms.identity, True, PLAIN, vector=1, drops=True)
+    for kernel in forward_kernel(variant, PLAIN), backward_kernel(variant, PLAIN, PLAIN):
+        assert assemble(kernel, HOPPER).stack == 0
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_activation(name):
+    variant = Variant(ACTIVATIONS[name].evaluate, False, PLAIN)
+    assert "ld.global.v4.f32" in assemble(backward_kernel(variant, PLAIN, PLAIN), HOPPER).ptx
+
+
+@pytest.mark.parametrize("loss", [*LOSSES.values(), fastnn.Quantile])
+def test_every_loss(loss):
+    assert (
+        assemble(losses.score_kernel(getattr(loss, "evaluate", None), False, PLAIN), HOPPER).stack
+        == 0
+    )
