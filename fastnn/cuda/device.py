@@ -23,11 +23,12 @@ from fastnn.cuda.pool import Memory, Pool
 
 @dataclass
 class _Recording:
-    """The work for a graph. It is captured only once complete, when no kernel is left to compile."""
+    """The work for a graph. It is captured once complete, when no kernel is left to compile."""
 
     stream: Handle
     calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
+    scratch: dict[bool, Memory] = field(default_factory=dict)  # by whether it is the branch's
     forked: bool = False
 
     def enqueue(self) -> None:
@@ -141,6 +142,16 @@ class Device:
             if self._recording:
                 self._recording.memory.append(memory)
             return memory
+
+    def scratch(self, size: int) -> Memory:
+        """Memory for the work queued from now until the next call. A graph reuses it."""
+        with self:
+            if not self._recording:
+                return self.allocate(size)
+            kept, on_branch = self._recording.scratch, self._recording.stream is self._branch
+            if on_branch not in kept or kept[on_branch].size < size:
+                kept[on_branch] = self.allocate(size)
+            return kept[on_branch]
 
     def free_memory(self) -> int:
         with self:

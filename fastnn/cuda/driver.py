@@ -18,7 +18,7 @@ Grid = int | tuple[int, ...]
 Handle = Any  # a stream, an event or a graph
 
 _REMEDIES = {
-    "NO_DEVICE": 'no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use "cpu"',
+    "NO_DEVICE": 'no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use "cpu"',
     "NOT_INITIALIZED": 'CUDA does not survive a fork; start processes with the "spawn" method',
     "OUT_OF_MEMORY": "the GPU is out of memory; use a smaller batch or model, or free other arrays",
     "SYSTEM_DRIVER_MISMATCH": "the NVIDIA driver was updated while loaded; restart the machine",

@@ -122,7 +122,7 @@ mbarrier_wait = instruction(
     "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }",
     operands="rr",
 )
-# `peer_address(address, rank)`: the same place in the shared memory of another block of the cluster.
+# `peer_address(address, rank)`: the same place in the shared memory of a block of the cluster.
 peer_address = instruction("mapa.shared::cluster.u32 $0, $1, $2;", "r", "rr", pure=True)
 
 # Waits until the kernel before this one has ended, and then lets the next one start its prologue.

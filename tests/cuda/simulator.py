@@ -113,6 +113,12 @@ class Block:
         self.warps = [Group(min(WARP, threads - i)) for i in range(0, threads, WARP)]
         self.state = {}  # static arrays, named barriers, and whatever else stand-ins keep
 
+    def group(self, name, size):
+        """The group of `size` threads that meet under this name."""
+        if name not in self.state:
+            self.state[name] = Group(size)
+        return self.state[name]
+
     def resolve(self, address):
         """The block and the local address that a cluster-wide shared address names."""
         rank = (address >> PEER_SHIFT) - 1
@@ -192,7 +198,7 @@ def _received(annotation, value):
 
 
 class ExactPool(Pool):
-    """Neither rounds sizes up nor reuses blocks, so that overruns and stale addresses are caught."""
+    """Neither rounds sizes up nor reuses blocks, to catch overruns and stale addresses."""
 
     def _rounded(self, size):
         return size
@@ -290,10 +296,13 @@ class SimulatedDriver:
             raise KernelError(f"TMA cannot describe {shape} by {strides} at {address:#x}")
         return SimpleNamespace(address=address, shape=shape, strides=(2, *strides), box=box)
 
-    def _nothing(self, *_):
-        """There are no streams and no events to manage."""
+    def new_stream(self):
+        return object()
 
-    new_stream = record = await_event = destroy_event = await_all_streams = destroy_graph = _nothing
+    def _nothing(self, *_):
+        """There are no events to manage, and nothing to wait for."""
+
+    record = await_event = destroy_event = await_all_streams = destroy_graph = _nothing
 
 
 def _claim(size, sizes):

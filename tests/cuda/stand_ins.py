@@ -13,7 +13,7 @@ import numpy as np
 from fastnn.cuda import toolchain
 from fastnn.cuda.toolchain import cuda
 from tests.cuda import simulator
-from tests.cuda.simulator import PEER_SHIFT, Group, KernelError, current, memory
+from tests.cuda.simulator import PEER_SHIFT, KernelError, current, memory
 
 _FACTORIES = []
 _DTYPES = {
@@ -113,7 +113,7 @@ def lanes(mask=_FULL_WARP):
     thread, mask = current(), mask & _FULL_WARP
     if mask == _FULL_WARP:
         return thread.warp
-    return thread.block.state.setdefault((thread.warp, mask), Group(mask.bit_count()))
+    return thread.block.group((thread.warp, mask), mask.bit_count())
 
 
 def _shuffle(source_lane):
@@ -257,10 +257,7 @@ plain_stand_in(r"^mapa\.")(lambda address, rank: address + (rank + 1 << PEER_SHI
 
 @plain_stand_in(r"^bar\.sync")
 def _named_barrier(name, threads):
-    state, key = current().block.state, ("barrier", name, threads)
-    if key not in state:
-        state[key] = Group(threads)
-    state[key].meet()
+    current().block.group(("barrier", name, threads), threads).meet()
 
 
 @stand_in(r"^ldmatrix\S*\.x(\d)(\.trans)?")

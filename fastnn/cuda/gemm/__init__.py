@@ -1,5 +1,11 @@
 """Matrix products with fused epilogues, on tensor cores where the card has them."""
 
+from fastnn.cuda.gemm.conversion import convert
+from fastnn.cuda.gemm.epilogues import Epilogue, Output, store
 from fastnn.cuda.gemm.operands import Form, Operand, Stored, form, reader, split_pair, writer
+from fastnn.cuda.gemm.products import matmul, multiply
 
-__all__ = ["Form", "Operand", "Stored", "form", "reader", "split_pair", "writer"]
+__all__ = [
+    "Epilogue", "Form", "Operand", "Output", "Stored", "convert", "form", "matmul", "multiply",
+    "reader", "split_pair", "store", "writer",
+]  # fmt: skip

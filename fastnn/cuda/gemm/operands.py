@@ -59,7 +59,7 @@ class Operand(NamedTuple):
 
     @staticmethod
     def allocate(device: Device, form: Form, rows: int, columns: int) -> "Operand":
-        # Whole cache lines for all but narrow rows, so that no tile straddles one more than it must.
+        # Whole cache lines for all but narrow rows, so that no tile straddles an extra one.
         step = 64 if columns > 32 else 16
         pitch = -(-columns // step) * step * form.itemsize
         memory = device.allocate(max(form.planes, 1) * rows * pitch)

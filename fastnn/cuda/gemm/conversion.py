@@ -1,0 +1,70 @@
+"""Turns matrices of any strides into operands."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnn.cuda import ptx
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.device import Device
+from fastnn.cuda.gemm.operands import Form, Operand, Stored, writer
+from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.toolchain import cuda, device_function, pointer, tabulated
+
+_THREADS = 256
+_GROUP = 8  # values for each thread: 16 bytes of a plane
+
+
+class _Job(NamedTuple):
+    address: int
+    row_stride: int
+    column_stride: int
+    rows: int
+    columns: int
+    out: Stored
+
+
+def convert(device: Device, *pairs: tuple[DeviceArray, Operand]) -> None:
+    """Fills one or two operands of one form in a single launch. The arrays have its `real` type."""
+    jobs, blocks = [], []
+    for array, operand in pairs:
+        order = -1 if operand.transposed else 1
+        (rows, columns), (row_stride, column_stride) = array.shape[::order], array.strides[::order]
+        jobs.append(_Job(array.address, row_stride, column_stride, rows, columns, operand.stored))
+        blocks.append(-(-rows * -(-columns // _GROUP) // _THREADS))
+    device.launch(conversion_kernel(pairs[0][1].form), sum(blocks), jobs[0], blocks[0], jobs[-1])
+
+
+@functools.cache
+def conversion_kernel(form: Form) -> Kernel:
+    real, itemsize = form.real, np.dtype(form.real).itemsize
+    load, write = ptx.loader(real, _GROUP), writer(form, _GROUP)
+
+    def element(i: int, at: tuple[int, int, int]) -> Any:
+        address, stride, left = at
+        return pointer(address + i * stride, real)[0] if i < left else real(0)
+
+    gather = tabulated(_GROUP, element)
+
+    @device_function
+    def convert_group(job: _Job, block: int) -> None:
+        index = np.uint64(block * _THREADS + cuda.threadIdx.x)
+        groups = np.uint64((job.columns + _GROUP - 1) // _GROUP)
+        row, column = int(np.int64(index // groups)), int(np.int64(index % groups)) * _GROUP
+        if row < job.rows:
+            address, left = job.address + row * job.row_stride, job.columns - column
+            address += column * job.column_stride
+            if job.column_stride == itemsize and left >= _GROUP and address % 16 == 0:
+                write(job.out, row, column, load(address))
+            else:
+                write(job.out, row, column, gather((address, job.column_stride, left)))
+
+    @kernel(_THREADS, overlaps=True)
+    def convert_operands(first: _Job, first_blocks: int, second: _Job) -> None:
+        ptx.await_predecessor()
+        block = cuda.blockIdx.x
+        job, block = (first, block) if block < first_blocks else (second, block - first_blocks)
+        convert_group(job, block)
+
+    return convert_operands

@@ -1,0 +1,136 @@
+"""What becomes of a product's values while they are still on chip."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnn.cuda import ptx
+from fastnn.cuda.gemm.operands import Form, Stored, writer
+from fastnn.cuda.toolchain import (
+    DeviceFunction,
+    cuda,
+    device_function,
+    pointer,
+    tabulated,
+    unroll,
+)
+
+# A warp hands over its tensor-core accumulators by patches, through shared memory of its own.
+PATCH_ROWS, PATCH_COLUMNS = 16, 32
+PATCH_BYTES = 4 * PATCH_ROWS * PATCH_COLUMNS
+PATCH_VALUES = PATCH_ROWS * PATCH_COLUMNS // 32  # in each lane
+
+_store_pair, _load_four = ptx.storer(np.float32, 2, "shared"), ptx.loader(np.float32, 4, "shared")
+
+
+class Epilogue(NamedTuple):
+    """Two device functions that each kernel calls for every four adjacent values of the product.
+
+    `fetch(arguments, row, column)` loads what they need, ahead of time. With its result,
+    `emit(arguments, fetched, row, column, values)` stores whatever it makes of them. `column` is a
+    multiple of 4, and values past the last column are 0.
+    """
+
+    Arguments: Any  # a named tuple of kernel parameters
+    fetch: DeviceFunction
+    emit: DeviceFunction
+
+
+class Output(NamedTuple):
+    """The arguments of `store`. The rows and the bias have room for whole groups of four."""
+
+    stored: Stored
+    bias: int = 0  # an address, or 0 for none
+
+
+class RaggedOutput(NamedTuple):
+    """The arguments of `store_ragged`: a contiguous matrix at any address."""
+
+    address: int
+    columns: int
+    bias: int = 0
+
+
+@functools.cache
+def store(form: Form) -> Epilogue:
+    """Adds a bias, and stores the result in a form that another product may read."""
+    real, write = form.real, writer(form, 4)
+    bias_of = tabulated(4, lambda i, at: pointer(at[0], real)[at[1] + i])
+    added = tabulated(4, lambda i, terms: terms[0][i] + terms[1][i])
+
+    @device_function
+    def fetch(out: Output, row: int, column: int) -> Any:
+        return bias_of((out.bias, column)) if out.bias else (real(0), real(0), real(0), real(0))
+
+    @device_function
+    def emit(out: Output, bias: Any, row: int, column: int, values: Any) -> None:
+        write(out.stored, row, column, added((values, bias)))
+
+    return Epilogue(Output, fetch, emit)
+
+
+@functools.cache
+def store_ragged(real: Any) -> Epilogue:
+    """Adds a bias, and stores the values one by one, since their rows are not aligned."""
+
+    @device_function
+    def fetch(out: RaggedOutput, row: int, column: int) -> int:
+        return out.columns - column
+
+    @device_function
+    def emit(out: RaggedOutput, left: int, row: int, column: int, values: Any) -> None:
+        for i in unroll(4):
+            if i < left:
+                bias = pointer(out.bias, real)[column + i] if out.bias else real(0)
+                pointer(out.address, real)[row * out.columns + column + i] = values[i] + bias
+
+    return Epilogue(RaggedOutput, fetch, emit)
+
+
+@device_function
+def _within_patch(row: int, column: int) -> int:
+    """Swizzled, so that neither the pairs going in nor the rows coming out share a bank."""
+    return 4 * (row * PATCH_COLUMNS + (column ^ (row & 3) << 3))
+
+
+@functools.cache
+def patch_finisher(epilogue: Epilogue, patches: int) -> DeviceFunction:
+    """`finish(arguments, sums, index, staging, row, column, rows, columns)` emits one patch.
+
+    `sums` holds `patches` patches in the layout of `mma`, where a lane has two adjacent columns of
+    every eight. The trip through `staging` gives it four, and gives each row to adjacent lanes.
+    """
+    _, fetch, emit = epilogue
+    fetch_rows = tabulated(4, lambda i, at: fetch(at[0], min(at[1] + 4 * i, at[3] - 1), at[2]))
+
+    @device_function
+    def finish(
+        arguments: Any,
+        sums: Any,
+        index: int,
+        staging: int,
+        row: int,
+        column: int,
+        rows: int,
+        columns: int,
+    ) -> None:
+        lane = cuda.threadIdx.x & 31
+        my_row, my_column = lane >> 3, (lane & 7) * 4
+        row, column = row + my_row, column + my_column
+        fetched = fetch_rows((arguments, row, min(column, (columns - 1) & -4), rows))
+        cuda.syncwarp()  # the last patch has been read
+        # Registers have no run-time index, so this is a switch. It saves unrolling the epilogue.
+        for patch in unroll(patches):
+            if ptx.opaque(index - patch) == 0:
+                for i in unroll(PATCH_VALUES // 2):
+                    place = _within_patch((lane >> 2) + 8 * (i & 1), 8 * (i >> 1) + 2 * (lane & 3))
+                    first = PATCH_VALUES * patch + 2 * i
+                    _store_pair(staging + place, sums[first], sums[first + 1])
+        cuda.syncwarp()
+        for i in unroll(4):
+            values = _load_four(staging + _within_patch(my_row + 4 * i, my_column))
+            if (row + 4 * i < rows) & (column < columns):
+                emit(arguments, fetched[i], row + 4 * i, column, values)
+
+    return finish

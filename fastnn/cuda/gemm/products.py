@@ -1,0 +1,111 @@
+"""Chooses a product's kernel, and adds up its slices of K in a fixed order."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from fastnn.cuda import ptx, strided
+from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.device import Device
+from fastnn.cuda.gemm import ampere, hopper, operands, plain, tiling
+from fastnn.cuda.gemm.conversion import convert
+from fastnn.cuda.gemm.epilogues import Epilogue, Output, RaggedOutput, store, store_ragged
+from fastnn.cuda.gemm.operands import Form, Operand, Stored
+from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.toolchain import cuda, unroll
+
+_LONGEST_AXIS = 2**31 - 1024  # tensor-core kernels count rows, columns and K in 32 bits
+_THREADS = 256
+_SHARERS = 4  # lanes that share the slices of four values
+
+
+def matmul(
+    device: Device,
+    a: DeviceArray,
+    b: DeviceArray,
+    bias: DeviceArray | None,
+    out: DeviceArray,
+    precision: str,
+) -> None:
+    """`out = a @ b + bias`. `a` and `b` have any strides."""
+    (m, k), n = a.shape, b.shape[1]
+    if not (m and n and k):
+        if bias is None:
+            device.zero(out.address, out.nbytes)
+        else:
+            strides = (0, bias.dtype.itemsize)
+            rows = DeviceArray(out.backend, bias, bias.address, (m, n), bias.dtype, strides)
+            strided.copy(device, rows, out)
+        return
+    form = operands.form(device, precision)
+    if max(m, n, k) > _LONGEST_AXIS:
+        form = Form(form.real, 0)
+    with device:
+        left, right = _operand_for(device, form, a), _operand_for(device, form, b)
+        convert(device, (a, left), (b, right))
+        added = 0 if bias is None else bias.address
+        if n % 4 or out.address % 16:
+            ragged = RaggedOutput(out.address, n, added)
+            multiply(device, left, right, store_ragged(form.real), ragged)
+        else:
+            aligned = Output(Stored(out.address, n * out.dtype.itemsize, 0), added)
+            multiply(device, left, right, store(Form(form.real, 0)), aligned)
+
+
+def _operand_for(device: Device, form: Form, matrix: DeviceArray) -> Operand:
+    """Stored the way that the matrix is, unless such rows would be mostly padding."""
+    (rows, columns), (down, along) = matrix.shape, matrix.strides
+    transposed = rows > columns if min(rows, columns) < 8 else abs(down) < abs(along)
+    if transposed:
+        return Operand.allocate(device, form, columns, rows).T
+    return Operand.allocate(device, form, rows, columns)
+
+
+def multiply(device: Device, a: Operand, b: Operand, epilogue: Epilogue, arguments: Any) -> None:
+    """Queues `a @ b`, whose values go to the epilogue. No axis is empty."""
+    form, m, n = a.form, a.rows, b.columns
+    tile, work = tiling.choose(device.capability, device.processors, form, m, n, a.columns)
+    family = (hopper if device.capability == (9, 0) else ampere) if form.planes else plain
+    if work.span >= work.k:
+        family.launch(device, a, b, tile, work, epilogue, arguments)
+        return
+    with device:
+        sums = Form(form.real, 0)
+        pitch = -(-n // 4) * 4 * sums.itemsize
+        scratch = device.scratch(work.slices * m * pitch)
+        slices = Stored(scratch.address, pitch, m * pitch)
+        family.launch(device, a, b, tile, work, store(sums), Output(slices))
+        blocks = -(-m * -(-n // 4) * _SHARERS // _THREADS)
+        chosen = slices_kernel(form.real, epilogue)
+        device.launch(chosen, blocks, slices, work.slices, m, -(-n // 4), arguments)
+
+
+@functools.cache
+def slices_kernel(real: Any, epilogue: Epilogue) -> Kernel:
+    load, group_bytes = ptx.loader(real, 4), 4 * np.dtype(real).itemsize
+    Arguments: Any = epilogue.Arguments
+    _, fetch, emit = epilogue
+    neighbours = 32 // _SHARERS  # lanes that read adjacent groups of one slice
+
+    @kernel(_THREADS, overlaps=True)
+    def add_slices(slices: Stored, count: int, rows: int, groups: int, out: Arguments) -> None:
+        lane, warp = cuda.threadIdx.x & 31, (cuda.blockIdx.x * _THREADS + cuda.threadIdx.x) >> 5
+        index, sharer = warp * neighbours + lane % neighbours, lane // neighbours
+        sums = cuda.local.array(4, np.float64)
+        for i in unroll(4):
+            sums[i] = 0
+        ptx.await_predecessor()
+        for part in range(sharer, count if index < rows * groups else 0, _SHARERS):
+            values = load(slices.address + part * slices.plane + index * group_bytes)
+            for i in unroll(4):
+                sums[i] += values[i]
+        for distance in (neighbours, 2 * neighbours):
+            for i in unroll(4):
+                sums[i] += cuda.shfl_xor_sync(-1, sums[i], distance)
+        if sharer == 0 and index < rows * groups:
+            row, column = index // groups, index % groups * 4
+            totals = real(sums[0]), real(sums[1]), real(sums[2]), real(sums[3])
+            emit(out, fetch(out, row, column), row, column, totals)
+
+    return add_slices
