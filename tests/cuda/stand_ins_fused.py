@@ -45,6 +45,7 @@ def _tf32_product(registers):
 plain_stand_in(r"^mma\S*m16n8k16\S*bf16.*\$13\}")(_mma(_bfloat16_product))
 plain_stand_in(r"mma\S*m16n8k8\S*tf32")(_mma(_tf32_product))
 plain_stand_in(r"0x1000; and\.b32 .* 0xffffe000")(lambda x: from_bits(bits(x) + 0x1000 & ~0x1FFF))
+plain_stand_in(r"^mov\.b64 \$0, \$1;")(int)
 
 
 @plain_stand_in(r"^st\.async\S*v2\.f64")

@@ -33,7 +33,13 @@ def stack(sizes, activation, norm=None, dropout=0.0):
 ADAM, ADAMW = Adam(lr=0.01, eps=1e-3), AdamW(lr=0.01, eps=1e-3, weight_decay=0.5)
 CLIPPED = SGD(lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1, clip_norm=0.05)
 SMOOTHED = fastnn.CrossEntropy(label_smoothing=0.1, class_weight=np.linspace(0.5, 2, 19))
-ODD_ONE = Linear(5, 20, bias=False), fastnn.Softplus(2.0), Dropout(0.3), Linear(20, 2), fastnn.Sigmoid()
+ODD_ONE = (
+    Linear(5, 20, bias=False),
+    fastnn.Softplus(2.0),
+    Dropout(0.3),
+    Linear(20, 2),
+    fastnn.Sigmoid(),
+)
 MIXED_NORMS = (
     Linear(6, 18, bias=False), BatchNorm(18, eps=0.01, momentum=0.3, affine=False), fastnn.LeakyReLU(0.2),
     Dropout(0.25), Linear(18, 9), fastnn.Tanh(), Linear(9, 2), fastnn.Softplus(),
@@ -158,7 +164,9 @@ def errors_of(case):
 def check(case, chosen):
     errors = errors_of(case)
     assert [path_of(schedule) for schedule in chosen] == [case.path]
-    assert all(e < (3e-2 if case.precision == "bfloat16" else 1e-5) for e in errors.values()), errors
+    assert all(e < (3e-2 if case.precision == "bfloat16" else 1e-5) for e in errors.values()), (
+        errors
+    )
 
 
 @pytest.mark.parametrize("name", AWKWARD)
@@ -172,6 +180,8 @@ def test_awkward_shapes_train_as_in_float64(name, backend, use):
 def test_full_sizes_train_as_in_float64_and_repeat_exactly(name, precision, gpu, use):
     case = FULL_SIZE[name]._replace(precision=precision)
     check(case, use(gpu))
-    (_, first, first_loss), (_, second, second_loss) = (train(case, "cuda", precision) for _ in "12")
+    (_, first, first_loss), (_, second, second_loss) = (
+        train(case, "cuda", precision) for _ in "12"
+    )
     assert first_loss == second_loss
     np.testing.assert_equal(first, second)

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
 
 
-def schedule(backend: "CudaBackend", plan: Plan, buffers: Buffers, rows: int) -> FusedSchedule | None:
+def schedule(
+    backend: "CudaBackend", plan: Plan, buffers: Buffers, rows: int
+) -> FusedSchedule | None:
     """The fused schedule for `plan` on batches of up to `rows` rows, or None if none suits it."""
     device, chain = backend.device, recognize(plan)
     if chain is None or device.capability < (8, 0) or buffers.precision not in tiles.FORMATS:

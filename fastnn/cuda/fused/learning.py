@@ -96,7 +96,13 @@ def _fetch_nothing(flat: Flat, offset: int) -> tuple[Quad, Quad, Quad]:
 
 @device_function
 def _store_gradient(
-    flat: Flat, offset: int, state: Any, gradient: Quad, decays: bool, coefficients: Any, result: int
+    flat: Flat,
+    offset: int,
+    state: Any,
+    gradient: Quad,
+    decays: bool,
+    coefficients: Any,
+    result: int,
 ) -> Quad:
     store_quad(flat.gradients + 4 * offset, gradient)
     return gradient

@@ -52,7 +52,9 @@ def scorer(objective: Objective, outputs: int, lanes: int) -> Scorer:
             column = min(column_of(i), outputs - 1)
             wanted[i] = pointer(step.y, np.float32)[row * pitch + (0 if labels else column)]
             wanted[values + i] = pointer(step.constants, np.float32)[column]
-        wanted[2 * values] = pointer(step.weight, np.float32)[row * weight_pitch] if weighted else _ONE
+        wanted[2 * values] = (
+            pointer(step.weight, np.float32)[row * weight_pitch] if weighted else _ONE
+        )
 
     if isinstance(loss, ElementwiseLoss):
         evaluate = _elementwise(loss, outputs, values, column_of)

@@ -5,13 +5,15 @@ tuple of eight floats. That is the layout of `mma.sync` with rows and columns bo
 operands and results look alike and move in 16-byte pieces.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnn.cuda import ptx
 from fastnn.cuda.reductions import WARP, across, plus
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, instruction
+from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, instruction, shared_memory
 
 SIDE = 16
 PATCH = 8
@@ -25,6 +27,10 @@ load_shared_quad = ptx.loader(np.float32, 4, "shared")
 store_shared_quad = ptx.storer(np.float32, 4, "shared")
 _load_shared_pair = ptx.loader(np.float32, 2, "shared")
 
+# The compiler cannot see into these, so it adds constants to them last, within the accesses.
+_settled = instruction("mov.b64 $0, $1;", "l", "l", pure=True)
+_settled_shared = instruction("mov.b32 $0, $1;", "r", "r", pure=True)
+
 # `lane_sum(x, lanes)` adds up `x` over each group of adjacent lanes.
 lane_sum, wide_lane_sum = across(plus, np.float32, WARP), across(plus, np.float64, WARP)
 
@@ -32,6 +38,12 @@ lane_sum, wide_lane_sum = across(plus, np.float32, WARP), across(plus, np.float6
 def count(size: int) -> int:
     """How many tiles cover `size` rows or columns."""
     return -(-size // SIDE)
+
+
+@device_function
+def origin() -> int:
+    """The start of the block's dynamic shared memory."""
+    return _settled_shared(shared_memory())
 
 
 @device_function
@@ -71,37 +83,48 @@ class Matrix(NamedTuple):
 
 
 @device_function
-def _quad_at(matrix: Matrix, row: int, column: int) -> Patch:
-    values = NO_QUAD
-    if (row < matrix.rows) & (column < matrix.columns):
-        values = _load_quad(matrix.address + 4 * (row * matrix.pitch + column))
-    return values
+def _from(matrix: Matrix, row: int, column: int) -> Matrix:
+    address = _settled(matrix.address + 4 * (row * matrix.pitch + column))
+    rows, columns = ptx.int32(matrix.rows - row), ptx.int32(matrix.columns - column)
+    return Matrix(address, matrix.pitch, ptx.opaque(rows), ptx.opaque(columns))
 
 
 @device_function
-def _pair_at(matrix: Matrix, row: int, column: int) -> Patch:
-    values = NO_PAIR
-    if (row < matrix.rows) & (column < matrix.columns):
-        values = _load_pair(matrix.address + 4 * (row * matrix.pitch + column))
-    return values
+def _quad_at(view: Matrix, row: int, column: int) -> Patch:
+    inside = (row < view.rows) & (column < view.columns)
+    return _load_quad(view.address + 4 * (row * view.pitch + column)) if inside else NO_QUAD
 
 
 @device_function
-def fetch(matrix: Matrix, top: int, left: int) -> Patch:
-    """The tile of `matrix` that starts at row `top` and column `left`."""
+def _pair_at(view: Matrix, row: int, column: int) -> Patch:
+    inside = (row < view.rows) & (column < view.columns)
+    return _load_pair(view.address + 4 * (row * view.pitch + column)) if inside else NO_PAIR
+
+
+@device_function
+def view(matrix: Matrix, top: int, left: int) -> Matrix:
+    """This lane's view of `matrix` from row `top` and column `left` on."""
     row, column = corner()
-    upper = _quad_at(matrix, top + row, left + column)
-    return upper + _quad_at(matrix, top + row + 1, left + column)
+    return _from(matrix, top + row, left + column)
 
 
 @device_function
-def fetch_transposed(matrix: Matrix, top: int, left: int) -> Patch:
-    """The tile of `matrix.T` that starts at row `top` and column `left`."""
+def fetch(view: Matrix, i: int, j: int) -> Patch:
+    """Tile `i, j` of a view. If these and the pitch are constants, its address costs nothing."""
+    return _quad_at(view, SIDE * i, SIDE * j) + _quad_at(view, SIDE * i + 1, SIDE * j)
+
+
+@device_function
+def view_transposed(matrix: Matrix, top: int, left: int) -> Matrix:
+    """Likewise of `matrix.T`, for `fetch_transposed`."""
     row, column = corner()
-    a = _pair_at(matrix, left + column, top + row)
-    b = _pair_at(matrix, left + column + 1, top + row)
-    c = _pair_at(matrix, left + column + 2, top + row)
-    d = _pair_at(matrix, left + column + 3, top + row)
+    return _from(matrix, left + column, top + row)
+
+
+@device_function
+def fetch_transposed(view: Matrix, i: int, j: int) -> Patch:
+    a, b = _pair_at(view, SIDE * j, SIDE * i), _pair_at(view, SIDE * j + 1, SIDE * i)
+    c, d = _pair_at(view, SIDE * j + 2, SIDE * i), _pair_at(view, SIDE * j + 3, SIDE * i)
     return a[0], b[0], c[0], d[0], a[1], b[1], c[1], d[1]
 
 
@@ -112,8 +135,7 @@ class Format(NamedTuple):
     pack: DeviceFunction  # from a patch to its packed form
     unpack: DeviceFunction
     store: DeviceFunction  # (shared address, packed)
-    load: DeviceFunction  # from a shared address to a packed patch
-    load_transposed: DeviceFunction
+    loader: Callable[[bool, bool], DeviceFunction]  # see `_bfloat16_loader`
     multiply: DeviceFunction  # (a, b, c) gives c + a @ b.T, for packed a and b and a patch c
 
 
@@ -127,7 +149,6 @@ _mma_bfloat16 = instruction(
     "ffff",
     "rrrrrrffff",
 )
-_load_matrices, _load_transposed_matrices = ptx.load_matrices(4), ptx.load_matrices(4, True)
 _store_word = ptx.storer(np.int32, 1, "shared")
 
 
@@ -152,22 +173,28 @@ def _unpack_bfloat16(words: Patch) -> Patch:
 
 @device_function
 def _store_bfloat16(tile: int, words: Patch) -> None:
-    address = tile + 4 * (cuda.threadIdx.x & 31)
+    address = tile + _settled_shared(4 * (cuda.threadIdx.x & 31))
     _store_word(address, words[0])
     _store_word(address + 128, words[1])
     _store_word(address + 256, words[2])
     _store_word(address + 384, words[3])
 
 
-@device_function
-def _load_bfloat16(tile: int) -> Patch:
-    return _load_matrices(tile + 16 * (cuda.threadIdx.x & 31))
+@functools.cache
+def _bfloat16_loader(transposed: bool, second: bool) -> DeviceFunction:
+    """From a tile's shared address to a packed patch, best as the first or the `second` factor."""
+    load_matrices, swaps = ptx.load_matrices(4, transposed), transposed != second
 
+    # `mma` needs words 0 and 2 of its second factor in adjacent registers.
+    @device_function
+    def load(tile: int) -> Patch:
+        lane = cuda.threadIdx.x & 31
+        if swaps:
+            lane = (lane & 7) | (lane >> 1 & 8) | (lane << 1 & 16)
+        words = load_matrices(tile + _settled_shared(16 * lane))
+        return (words[0], words[2], words[1], words[3]) if second else words
 
-@device_function
-def _load_transposed_bfloat16(tile: int) -> Patch:
-    words = _load_transposed_matrices(tile + 16 * (cuda.threadIdx.x & 31))
-    return words[0], words[2], words[1], words[3]
+    return load
 
 
 @device_function
@@ -188,7 +215,10 @@ _mma_tf32 = instruction(
     "ffffffffff",
 )
 _round_to_tf32 = instruction(
-    "{ .reg .b32 t; mov.b32 t, $1; add.s32 t, t, 0x1000; and.b32 $0, t, 0xffffe000; }", "f", "f", pure=True
+    "{ .reg .b32 t; mov.b32 t, $1; add.s32 t, t, 0x1000; and.b32 $0, t, 0xffffe000; }",
+    "f",
+    "f",
+    pure=True,
 )
 
 
@@ -201,7 +231,7 @@ def _same(patch: Patch) -> Patch:
 def _place(row: int, column: int) -> int:
     """An element's byte offset. Neither rows nor columns of patches meet in a memory bank."""
     line, half = (row & 1) + 2 * (row >> 2), (row >> 1 ^ row >> 2) & 1
-    return 4 * (32 * line + 16 * half + (column ^ row & 8))
+    return _settled_shared(4 * (32 * line + 16 * half + (column ^ row & 8)))
 
 
 @device_function
@@ -261,8 +291,7 @@ FORMATS = {
         _pack_bfloat16,
         _unpack_bfloat16,
         _store_bfloat16,
-        _load_bfloat16,
-        _load_transposed_bfloat16,
+        _bfloat16_loader,
         _multiply_bfloat16,
     ),
     "float32": Format(
@@ -270,8 +299,7 @@ FORMATS = {
         _same,
         _same,
         _store_float32,
-        _load_float32,
-        _load_transposed_float32,
+        lambda transposed, _: _load_transposed_float32 if transposed else _load_float32,
         _multiply_float32,
     ),
 }

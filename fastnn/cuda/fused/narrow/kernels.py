@@ -13,9 +13,9 @@ from fastnn.cuda.fused.narrow.layout import Layout
 from fastnn.cuda.fused.narrow.passes import Band
 from fastnn.cuda.fused.narrow.weights import Sums
 from fastnn.cuda.fused.staging import Staged, step_of
-from fastnn.cuda.fused.tiles import NO_QUAD, PATCH, SIDE, ZERO
+from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO
 from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.toolchain import cuda, device_function, pointer, shared_memory, shared_pointer, tabulated, unroll
+from fastnn.cuda.toolchain import cuda, device_function, pointer, shared_pointer, tabulated, unroll
 from fastnn.plan.lowering import Objective
 from fastnn.plan.steps import Update
 
@@ -26,31 +26,61 @@ def train_kernel(layout: Layout, objective: Objective, update: Update | None) ->
 
     Without it, the grid runs one step, and each block writes its part of the gradients.
     """
-    layers, resident, scorer = layout.layers, update is not None, scoring.scorer(objective, layout.layers[-1].block.outputs, lanes=4)
+    layers, resident, scorer = (
+        layout.layers,
+        update is not None,
+        scoring.scorer(objective, layout.layers[-1].block.outputs, lanes=4),
+    )
     forward = passes.in_turn([passes.forward(layout, layer) for layer in layers[:-1]])
     pairs = reversed(list(zip(layers[1:], layers)))
     backward = passes.in_turn([passes.backward(layout, *pair) for pair in pairs])
-    output, (input_values, fetch_input, place_input) = passes.output(layout, scorer), passes.inputs(layout)
+    output, (input_values, fetch_input, place_input) = (
+        passes.output(layout, scorer),
+        passes.inputs(layout),
+    )
     read_jobs, load_weights = weights.job_reader(layout), weights.loading(layout)
-    clear, accumulate, store = weights.clearing(layout), weights.summing(layout), weights.storing(layout)
+    clear, accumulate, store = (
+        weights.clearing(layout),
+        weights.summing(layout),
+        weights.storing(layout),
+    )
     learn = weights.updating(layout, learning.learner(update)) if update else _no_learning
 
-    fetch_targets, lane_rows, wanted_shape = scorer.fetch, 2 * layout.height, (2 * layout.height, scorer.wanted)
+    fetch_targets, lane_rows, wanted_shape = (
+        scorer.fetch,
+        2 * layout.height,
+        (2 * layout.height, scorer.wanted),
+    )
     bands, groups, slab, losses = layout.bands, layout.groups, layout.rows, layout.losses
     band_rows = SIDE * layout.height
     band_bytes = tiles.FORMATS[layout.precision].size * layout.height * layout.columns
-    weight_sums, bias_sums = PATCH * layout.turns * layout.span**2, 2 * layout.turns * layout.span
+    weight_sums, bias_sums = weights.sum_counts(layout)
 
-    @kernel(threads=32 * layout.warps, blocks=1, shared=layout.size, overlaps=True, quick_division=True)
-    def train_narrow(staged: Staged, first: int, last: int, job_table: int, flat: Flat, parts: int, size: int) -> None:
-        sums = Sums(cuda.local.array(weight_sums, np.float32), cuda.local.array(bias_sums, np.float32))
-        x, wanted = cuda.local.array(input_values, np.float32), cuda.local.array(wanted_shape, np.float32)
+    @kernel(
+        threads=32 * layout.warps, blocks=1, shared=layout.size, overlaps=True, quick_division=True
+    )
+    def train_narrow(
+        staged: Staged,
+        first: int,
+        last: int,
+        tables: tuple[int, int],
+        flat: Flat,
+        parts: int,
+        size: int,
+    ) -> None:
+        sums = Sums(
+            cuda.local.array(weight_sums, np.float32), cuda.local.array(bias_sums, np.float32)
+        )
+        x, wanted = (
+            cuda.local.array(input_values, np.float32),
+            cuda.local.array(wanted_shape, np.float32),
+        )
         warp = ptx.uint32(cuda.threadIdx.x >> 5)
         index = ptx.int32(warp // ptx.uint32(groups))
         # Rotated, so that the bands' first warps, which do more, use different warp schedulers.
         group = ptx.int32(ptx.uint32(warp + index * groups // 4) % ptx.uint32(groups))
         start, stride = cuda.blockIdx.x * slab, cuda.gridDim.x * slab
-        jobs = read_jobs(job_table)
+        jobs = read_jobs(tables)
 
         ptx.await_predecessor()
         fetch_input(x, group, step_of(staged, first).x, start + index * band_rows)
@@ -62,7 +92,13 @@ def train_kernel(layout: Layout, objective: Objective, update: Update | None) ->
             clear(sums)
             top = start
             while True:
-                band = Band(index, group, shared_memory() + index * band_bytes, top + index * band_rows, noise)
+                band = Band(
+                    index,
+                    group,
+                    tiles.origin() + index * band_bytes,
+                    top + index * band_rows,
+                    noise,
+                )
                 place_input(x, band)
                 if resident:
                     fetch_input(x, group, step_of(staged, min(number + 1, last)).x, band.top)
@@ -79,15 +115,15 @@ def train_kernel(layout: Layout, objective: Objective, update: Update | None) ->
                 if resident:
                     break
                 accumulate(sums, jobs)
+                cuda.syncthreads()
                 top += stride
                 if top >= step.rows:
                     break
-                cuda.syncthreads()
 
             if group == 0:
                 loss = tiles.wide_lane_sum(loss, 32)
                 if cuda.threadIdx.x & 31 == 0:
-                    shared_pointer(shared_memory() + losses, np.float64)[index] = loss
+                    shared_pointer(tiles.origin() + losses, np.float64)[index] = loss
             if resident:
                 learn(sums, jobs, flat, step)
             else:
@@ -96,7 +132,7 @@ def train_kernel(layout: Layout, objective: Objective, update: Update | None) ->
             if cuda.threadIdx.x == 0:
                 loss = 0.0
                 for i in unroll(bands):
-                    loss += shared_pointer(shared_memory() + losses, np.float64)[i]
+                    loss += shared_pointer(tiles.origin() + losses, np.float64)[i]
                 pointer(step.result, np.float64)[cuda.blockIdx.x] = loss
 
     return train_narrow
@@ -119,11 +155,15 @@ def merge_kernel(update: Update) -> Kernel:
 
     def load_part(i: int, arguments: Any) -> Any:
         address, size, left = arguments
-        return learning.load_quad(address + 4 * i * _SLICES * size) if i * _SLICES < left else NO_QUAD
+        return (
+            learning.load_quad(address + 4 * i * _SLICES * size) if i * _SLICES < left else NO_QUAD
+        )
 
     load_parts = tabulated(_IN_FLIGHT, load_part)
 
-    @kernel(threads=_QUADS * _SLICES, shared=16 * _QUADS * _SLICES, overlaps=True, quick_division=True)
+    @kernel(
+        threads=_QUADS * _SLICES, shared=16 * _QUADS * _SLICES, overlaps=True, quick_division=True
+    )
     def merge_gradients(
         parts: int, count: int, size: int, decayed: int, flat: Flat, batch: int, result: int
     ) -> None:
@@ -140,11 +180,11 @@ def merge_kernel(update: Update) -> Kernel:
             for i in unroll(_IN_FLIGHT):
                 total = tiles.add_quads(total, quads[i])
             first += _IN_FLIGHT * _SLICES
-        tiles.store_shared_quad(shared_memory() + 16 * thread, total)
+        tiles.store_shared_quad(tiles.origin() + 16 * thread, total)
         cuda.syncthreads()
         if learns:
             for i in unroll(_SLICES - 1):
-                quad = tiles.load_shared_quad(shared_memory() + 16 * (thread + (i + 1) * _QUADS))
+                quad = tiles.load_shared_quad(tiles.origin() + 16 * (thread + (i + 1) * _QUADS))
                 total = tiles.add_quads(total, quad)
             apply(flat, offset, state, total, offset < decayed, coefficients, result)
 

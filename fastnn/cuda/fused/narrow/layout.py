@@ -1,7 +1,7 @@
 """Whether a network fits on chip, where each of its tiles lies there, and which warp does what."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from fastnn.cuda.fused.tiles import SIDE
 from fastnn.plan.network import Block
 
 MAX_BANDS = 8
+_MAX_ROWS = 1 << 30  # rows are counted in 32 bits
 _MAX_LAYERS = 12  # the kernel has code for each
 _MAX_OUTPUT_TILES = 4  # one warp holds all of a row's outputs
 _RESIDENT_TILES = 32  # of weights: more are quicker to update on many multiprocessors
@@ -41,8 +42,14 @@ class Job(NamedTuple):
     offset: int  # of the corner, in the flat buffers
     pitch: int
     weights: int  # the corner's byte offset in shared memory
-    bias_offset: int  # of the square's columns in the flat buffers; -1 if they are not its to do
-    bias: int
+
+
+class BiasJob(NamedTuple):
+    """The biases of one column of tiles."""
+
+    dz: int  # 0 for no job
+    offset: int
+    bias: int  # the byte offset in shared memory
 
 
 class Layout(NamedTuple):
@@ -70,22 +77,12 @@ class Layout(NamedTuple):
     def size(self) -> int:
         return self.losses + 8 * self.bands
 
-    @property
-    def turns(self) -> int:
-        """How many jobs a warp has."""
-        return -(-len(self._jobs()) // self.warps)
-
-    def job_table(self) -> np.ndarray:
+    def jobs(self) -> np.ndarray:
         """The `Job` of each turn and warp."""
-        jobs, table = self._jobs(), np.zeros((self.turns * self.warps, len(Job._fields)), np.int32)
-        table[: len(jobs)] = jobs
-        return table
-
-    def _jobs(self) -> list[Job]:
         size, jobs = tiles.FORMATS[self.precision].size, []
         for layer in self.layers:
             assert layer.block.affine
-            _, weight, bias = layer.block.affine
+            weight = layer.block.affine.weight
             corners = range(0, layer.inputs, self.span), range(0, layer.outputs, self.span)
             for i, j in itertools.product(*corners):
                 job = Job(
@@ -96,11 +93,25 @@ class Layout(NamedTuple):
                     offset=weight.offset + SIDE * (i * weight.pitch + j),
                     pitch=weight.pitch,
                     weights=layer.weights + size * (i * layer.outputs + j),
-                    bias_offset=bias.offset + SIDE * j if bias and i == 0 else -1,
-                    bias=layer.bias + 4 * SIDE * j,
                 )
                 jobs.append(job)
-        return jobs
+        return self._dealt(jobs, Job)
+
+    def bias_jobs(self) -> np.ndarray:
+        """The `BiasJob` of each turn and warp. They start at the last warp, which is least busy."""
+        jobs = [
+            BiasJob(layer.dz + j, affine.bias.offset + SIDE * j, layer.bias + 4 * SIDE * j)
+            for layer in self.layers
+            if (affine := layer.block.affine) and affine.bias
+            for j in range(layer.outputs)
+        ]
+        return self._dealt(jobs, BiasJob)[:, ::-1]
+
+    def _dealt(self, jobs: list[Any], kind: Any) -> np.ndarray:
+        turns, fields = max(-(-len(jobs) // self.warps), 1), len(kind._fields)
+        table = np.zeros((turns * self.warps, fields), np.int32)
+        table[: len(jobs)] = np.reshape(jobs, (-1, fields))
+        return table.reshape(turns, self.warps, fields)
 
 
 def fit(chain: Chain, precision: str, rows: int, processors: int, limit: int) -> Layout | None:
@@ -108,7 +119,7 @@ def fit(chain: Chain, precision: str, rows: int, processors: int, limit: int) ->
     blocks = chain.blocks
     if any(block.norm for block in blocks) or len(blocks) > _MAX_LAYERS:
         return None
-    if tiles.count(blocks[-1].outputs) > _MAX_OUTPUT_TILES:
+    if tiles.count(blocks[-1].outputs) > _MAX_OUTPUT_TILES or rows > _MAX_ROWS:
         return None
     resident = _weight_tiles(blocks) <= _RESIDENT_TILES and not chain.update.clip
     # Slabs as low as will still go round the multiprocessors once; failing that, as high as fit.
@@ -118,7 +129,7 @@ def fit(chain: Chain, precision: str, rows: int, processors: int, limit: int) ->
             continue
         for warps, capacity in _GRADIENT_TILES.items():
             layout = arrange(blocks, precision, slab, warps, resident and rows <= SIDE * slab)
-            if layout.size <= limit and layout.turns * layout.span**2 <= capacity:
+            if layout.size <= limit and len(layout.jobs()) * layout.span**2 <= capacity:
                 return layout
     return None
 
@@ -131,7 +142,7 @@ def arrange(
     widths = [tiles.count(blocks[0].inputs), *(tiles.count(block.outputs) for block in blocks)]
     bands = min(slab, warps // 2)
     groups = min(warps // bands, max(widths))
-    span = 1 if _weight_tiles(blocks) <= 2 * bands * groups else 2
+    span = 1 if resident or _weight_tiles(blocks) <= 2 * bands * groups else 2
 
     # A square at the edge of a matrix reads a tile too many, so `dz` is followed by a spare one.
     starts = list(itertools.accumulate(widths[:-1] + widths[1:], initial=0))

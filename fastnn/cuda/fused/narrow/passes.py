@@ -15,7 +15,7 @@ from fastnn.cuda.fused.neurons import Neuron, firing
 from fastnn.cuda.fused.scoring import Scorer
 from fastnn.cuda.fused.staging import Step
 from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, get, put
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, shared_memory, unroll
+from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, unroll
 
 
 class Band(NamedTuple):
@@ -52,15 +52,13 @@ def in_turn(stages: Sequence[DeviceFunction]) -> DeviceFunction:
 def _product(layout: Layout, layer: Layer, width: int, backward: bool) -> DeviceFunction:
     """`product(sums, band, first)`: `width` tiles of `x @ weight + bias`, or of `dz @ weight.T`."""
     form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
-    size, load, multiply = form.size, form.load, form.multiply
+    size, multiply = form.size, form.multiply
+    load, load_weights = form.loader(False, False), form.loader(not backward, True)
     weights, bias = layer.weights, layer.bias
     assert layer.block.affine
     biased = layer.block.affine.bias is not None and not backward
-    if backward:
-        source, depth, load_weights, k_step, j_step = layer.dz, layer.outputs, load, 1, layer.outputs
-    else:
-        source, depth, load_weights = layer.x, layer.inputs, form.load_transposed
-        k_step, j_step = layer.outputs, 1
+    source, depth = (layer.dz, layer.outputs) if backward else (layer.x, layer.inputs)
+    k_step, j_step = (1, layer.outputs) if backward else (layer.outputs, 1)
 
     @device_function
     def product(sums: np.ndarray, band: Band, first: int) -> None:
@@ -68,18 +66,22 @@ def _product(layout: Layout, layer: Layer, width: int, backward: bool) -> Device
             start = NO_PATCH
             if biased:
                 column = SIDE * (first + j) + tiles.corner()[1]
-                quad = tiles.load_shared_quad(shared_memory() + bias + 4 * column)
+                quad = tiles.load_shared_quad(tiles.origin() + bias + 4 * column)
                 start = quad + quad
             for i in unroll(height):
                 put(sums, i * width + j, start)
-        corner = shared_memory() + weights + size * first * j_step
+        corner = tiles.origin() + weights + size * first * j_step
         for k in unroll(depth):
             a = load(band.tiles + size * (source + k))
             b = load(band.tiles + size * (columns + source + k)) if height > 1 else a
             for j in unroll(width):
                 weight = load_weights(corner + size * (k * k_step + j * j_step))
                 for i in unroll(height):
-                    put(sums, i * width + j, multiply(b if i else a, weight, get(sums, i * width + j)))
+                    put(
+                        sums,
+                        i * width + j,
+                        multiply(b if i else a, weight, get(sums, i * width + j)),
+                    )
 
     return product
 
@@ -135,7 +137,8 @@ def forward(layout: Layout, layer: Layer) -> DeviceFunction:
 def backward(layout: Layout, layer: Layer, below: Layer) -> DeviceFunction:
     """`run(band)` turns the slopes of the layer `below` into its `dz`."""
     form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
-    size, pack, unpack, store, load = form.size, form.pack, form.unpack, form.store, form.load
+    size, pack, unpack, store = form.size, form.pack, form.unpack, form.store
+    load = form.loader(False, False)
     inputs, dz, width = layer.inputs, below.dz, _stride(layout, layer.inputs)
     product = _product(layout, layer, width, backward=True)
     sync, stride, values = band_barrier(layout), width * layout.groups, PATCH * height * width
@@ -218,14 +221,17 @@ def inputs(layout: Layout) -> Input:
         for turn in unroll(rounds):
             n = (turn + 1) * groups - 1 - group
             if n < count:
-                put(patches, turn, tiles.fetch(x, top + n // width * SIDE, n % width * SIDE))
+                view = tiles.view(x, top + n // width * SIDE, n % width * SIDE)
+                put(patches, turn, tiles.fetch(view, 0, 0))
 
     @device_function
     def place(patches: np.ndarray, band: Band) -> None:
         for turn in unroll(rounds):
             n = (turn + 1) * groups - 1 - band.group
             if n < count:
-                store(band.tiles + size * (n // width * columns + n % width), pack(get(patches, turn)))
+                store(
+                    band.tiles + size * (n // width * columns + n % width), pack(get(patches, turn))
+                )
         sync(band)
 
     return Input(PATCH * rounds, fetch, place)

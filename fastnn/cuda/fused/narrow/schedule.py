@@ -21,7 +21,7 @@ class NarrowSchedule(FusedSchedule):
         self.layout = layout
         update = chain.update if layout.resident else None
         self._train = kernels.train_kernel(layout, chain.objective, update)
-        self._jobs = backend.from_host(layout.job_table())
+        self._jobs = [backend.from_host(jobs) for jobs in (layout.jobs(), layout.bias_jobs())]
         blocks = 0 if layout.resident else self._blocks(rows)
         self._parts = backend.empty((blocks, chain.network.size), buffers.parameters.dtype)
 
@@ -30,7 +30,12 @@ class NarrowSchedule(FusedSchedule):
 
     def launch(self, staged: Staged) -> None:
         network, window, blocks = self.chain.network, staged.window, self._blocks(staged.x.rows)
-        model = self._jobs.address, self.flat, self._parts.address, network.size
+        model = (
+            tuple(jobs.address for jobs in self._jobs),
+            self.flat,
+            self._parts.address,
+            network.size,
+        )
         if self.layout.resident:
             self.device.launch(self._train, 1, staged, 0, window.count - 1, *model)
             return

@@ -14,8 +14,8 @@ from fastnn.cuda.fused import scoring, tiles
 from fastnn.cuda.fused.neurons import Neuron
 from fastnn.cuda.fused.small import products
 from fastnn.cuda.fused.small.exchange import MAILBOX_BYTES, exchange
-from fastnn.cuda.fused.small.products import THREADS, WARPS, Side
-from fastnn.cuda.fused.staging import Staged, step_of
+from fastnn.cuda.fused.small.products import RESIDENTS, THREADS, WARPS, Side
+from fastnn.cuda.fused.staging import Staged, pitch_of, step_of
 from fastnn.cuda.fused.tiles import SIDE, ZERO, Matrix
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.toolchain import (
@@ -23,12 +23,12 @@ from fastnn.cuda.toolchain import (
     cuda,
     device_function,
     pointer,
-    shared_memory,
     shared_pointer,
     unroll,
 )
 from fastnn.formulas import norms
 from fastnn.plan.lowering import Objective
+from fastnn.plan.network import padded
 from fastnn.plan.steps import Statistics
 
 _ONE = np.float32(1)
@@ -41,8 +41,13 @@ class Variant(NamedTuple):
 
     precision: str
     height: int  # the tiles of rows that a block takes
-    peers: int  # the blocks in a cluster
+    bands: int  # of rows; with a norm, their blocks form a cluster
+    features: int
     statistics: Statistics | None  # None without a norm
+
+    @property
+    def pitch(self) -> int:
+        return SIDE * self.height * self.bands
 
 
 class Norm(NamedTuple):
@@ -61,13 +66,13 @@ class Norm(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """A block's parameters and workspace. `z`, `slopes` and `dz` are laid out like `y`."""
+    """The addresses of a block's parameters and workspace, and its options."""
 
-    weight: Matrix
+    weight: int
     bias: int
     norm: Norm
     neuron: Neuron
-    y: Matrix
+    y: int
     z: int
     slopes: int
     dz: int
@@ -89,33 +94,55 @@ def _place(height: int) -> DeviceFunction:
     return place
 
 
+def _matrix(rows: int, columns: int, pitch: int) -> DeviceFunction:
+    """The device function from an address to the matrix of this shape there."""
+    return device_function(lambda address: Matrix(address, pitch, rows, columns))
+
+
+def _weights(inputs: int, outputs: int) -> DeviceFunction:
+    return _matrix(inputs, padded(outputs), padded(outputs))
+
+
+def _activations(features: int, variant: Variant) -> DeviceFunction:
+    return _matrix(features, variant.pitch, variant.pitch)
+
+
 @functools.cache
-def forward_kernel(variant: Variant, fire: DeviceFunction, multiply: DeviceFunction, first: bool) -> Kernel:
-    """`y = fire(norm(x @ weight + bias))`. The `first` layer's weights come from its predecessor."""
-    _, height, peers, statistics = variant
+def forward_kernel(variant: Variant, fire: DeviceFunction, inputs: int, first: bool) -> Kernel:
+    """`y = fire(norm(x @ weight + bias))`. The `first` layer's `x` is the batch, not transposed."""
+    (precision, height, peers, features, statistics), pitch = variant, variant.pitch
     normalizes, measures = statistics is not None, statistics is Statistics.TRACK
     (open_mailbox, add_up), place = exchange(peers if measures else 1), _place(height)
+    sides = Side(1, transposed=True), Side(height, transposed=not first)
+    multiply = products.product(precision, *sides, inputs, awaits=not first)
+    weights, below, x_pitch = (
+        _weights(inputs, features),
+        _activations(inputs, variant),
+        pitch_of(inputs),
+    )
     mailbox = products.scratch_bytes(height)
 
     @kernel(
         threads=THREADS,
+        blocks=RESIDENTS,
         shared=mailbox + MAILBOX_BYTES,
         cluster=peers if measures else 1,
         overlaps=True,
         quick_division=True,
     )
-    def forward_layer(layer: Layer, x: Matrix, rows: int, batch: int) -> None:
+    def forward_layer(layer: Layer, x: int, rows: int, batch: int) -> None:
         (feature, row), norm, z = place(), layer.norm, cuda.local.array(height, np.float32)
-        open_mailbox(shared_memory() + mailbox)
+        open_mailbox(tiles.origin() + mailbox)
         if first:
-            ptx.await_predecessor()
+            ptx.await_predecessor()  # which updates the parameters
         noise, bias = table.noise_of(batch), _entry(layer.bias, feature, ZERO)
         if normalizes:
             gain, offset = _entry(norm.weight, feature, _ONE), _entry(norm.bias, feature, ZERO)
             stored_mean = _load_wide(norm.stored_mean + 8 * feature)
             stored_var = _load_wide(norm.stored_var + 8 * feature)
-        top = SIDE * height * cuda.blockIdx.x
-        multiply(layer.weight, SIDE * cuda.blockIdx.y, x, top, layer.weight.rows)
+        top, share = SIDE * height * cuda.blockIdx.x, 1.0 / rows
+        source = Matrix(x, x_pitch, rows, inputs) if first else below(x)
+        multiply(weights(layer.weight), SIDE * cuda.blockIdx.y, source, top)
         for i in unroll(height):
             z[i] = products.total(i) + bias
 
@@ -127,26 +154,26 @@ def forward_kernel(variant: Variant, fire: DeviceFunction, multiply: DeviceFunct
                 for i in unroll(height):
                     value = np.float64(z[i] if row + SIDE * i < rows else ZERO)
                     total, squares = total + value, squares + value * value
-                total, squares = add_up(shared_memory() + mailbox, total, squares)
+                total, squares = add_up(tiles.origin() + mailbox, total, squares)
                 _, mean, m2 = norms.from_shifted_sums(count, 0.0, total, squares)
-                var = m2 / count
+                var = m2 * share
             rstd = norms.inverse_deviation(var, norm.eps)
             center, scale, shift = norms.forward_terms(mean, rstd, gain, offset)
 
         for i in unroll(height):
-            value, at = z[i], feature * layer.y.pitch + row + SIDE * i
+            value, at = z[i], feature * pitch + row + SIDE * i
             if normalizes:
                 pointer(layer.z, np.float32)[at] = value
                 value = norms.normalize(value, center, scale, shift)
             y, slope = fire(value, layer.neuron, noise, row + SIDE * i, feature)
             live = row + SIDE * i < rows
-            pointer(layer.y.address, np.float32)[at] = y if live else ZERO
+            pointer(layer.y, np.float32)[at] = y if live else ZERO
             pointer(layer.slopes, np.float32)[at] = slope if live else ZERO
 
         if normalizes and row == 0:
             pointer(norm.mean, np.float64)[feature] = mean
             pointer(norm.rstd, np.float64)[feature] = rstd
-            if measures and feature < layer.y.rows:
+            if measures and feature < features:
                 mean, var = norms.track(stored_mean, stored_var, count, mean, m2, norm.momentum)
                 pointer(norm.stored_mean, np.float64)[feature] = mean
                 pointer(norm.stored_var, np.float64)[feature] = var
@@ -157,7 +184,7 @@ def forward_kernel(variant: Variant, fire: DeviceFunction, multiply: DeviceFunct
 class _Retreat(NamedTuple):
     """The way back from a layer's `dy` to its `dz`.
 
-    `recall(layer, saved)` starts to load what the forward pass left, partly into a local array of
+    `recall(layer, saved, rows)` starts to load what the forward pass left, partly into a local array of
     `2 * height` floats. `finish(layer, dy, saved, recalled, rows, mailbox)` writes the gradients.
     """
 
@@ -169,38 +196,40 @@ class _Retreat(NamedTuple):
 
 @functools.cache
 def _retreat(variant: Variant) -> _Retreat:
-    _, height, peers, statistics = variant
+    (_, height, peers, _, statistics), pitch = variant, variant.pitch
     normalizes, measures = statistics is not None, statistics is Statistics.TRACK
     cluster = peers if normalizes else 1
     (open_mailbox, add_up), place = exchange(cluster), _place(height)
 
     @device_function
-    def recall(layer: Layer, saved: np.ndarray) -> tuple[float, float, float]:
+    def recall(layer: Layer, saved: np.ndarray, rows: int) -> tuple[float, float, float, float]:
         (feature, row), norm = place(), layer.norm
         for i in unroll(height):
-            at = 4 * (feature * layer.y.pitch + row + SIDE * i)
+            at = 4 * (feature * pitch + row + SIDE * i)
             saved[i] = _load(layer.slopes + at)
             saved[height + i] = _load(layer.z + at) if normalizes else ZERO
         if not normalizes:
-            return 0.0, 1.0, _ONE
+            return 0.0, 1.0, _ONE, 0.0
         mean, rstd = _load_wide(norm.mean + 8 * feature), _load_wide(norm.rstd + 8 * feature)
-        return mean, rstd, _entry(norm.weight, feature, _ONE)
+        return mean, rstd, _entry(norm.weight, feature, _ONE), 1.0 / rows if measures else 0.0
 
     @device_function
     def finish(
         layer: Layer, dy: np.ndarray, saved: np.ndarray, recalled: tuple, rows: int, mailbox: int
     ) -> None:
-        (feature, row), norm, (mean, rstd, gain) = place(), layer.norm, recalled
+        (feature, row), norm, (mean, rstd, gain, share) = place(), layer.norm, recalled
         for i in unroll(height):
             dy[i] *= saved[i]
         if normalizes:
             center, scale, _ = norms.forward_terms(mean, rstd, gain, ZERO)
-            total, moment, share = 0.0, 0.0, 1.0 / rows if measures else 0.0
+            total, moment = 0.0, 0.0
             for i in unroll(height):
                 total += np.float64(dy[i])
                 moment += np.float64(dy[i]) * np.float64(saved[height + i] - center)
             total, moment = add_up(mailbox, total, moment)
-            dweight, dbias, offset, tilt = norms.backward_terms(total, moment, share, mean, rstd, center)
+            dweight, dbias, offset, tilt = norms.backward_terms(
+                total, moment, share, mean, rstd, center
+            )
             for i in unroll(height):
                 dz = norms.normalize_backward(dy[i], saved[height + i], center, scale, offset, tilt)
                 dy[i] = dz if row + SIDE * i < rows else ZERO
@@ -208,26 +237,37 @@ def _retreat(variant: Variant) -> _Retreat:
                 pointer(norm.dweight, np.float32)[feature] = dweight
                 pointer(norm.dbias, np.float32)[feature] = dbias
         for i in unroll(height):
-            pointer(layer.dz, np.float32)[feature * layer.y.pitch + row + SIDE * i] = dy[i]
+            pointer(layer.dz, np.float32)[feature * pitch + row + SIDE * i] = dy[i]
 
     return _Retreat(cluster, open_mailbox, recall, finish)
 
 
 @functools.cache
-def backward_kernel(variant: Variant, multiply: DeviceFunction) -> Kernel:
-    """A layer's `dz`, from the weights and the `dz` of the layer above it."""
+def backward_kernel(variant: Variant, outputs: int) -> Kernel:
+    """A layer's `dz`, from the weights and the `dz` of the layer above, which has `outputs`."""
     (cluster, open_mailbox, recall, finish), height = _retreat(variant), variant.height
     mailbox, saves = products.scratch_bytes(height), 2 * height
+    sides = Side(1, transposed=False), Side(height, transposed=True)
+    multiply = products.product(variant.precision, *sides, outputs, awaits=True)
+    weights, above = _weights(variant.features, outputs), _activations(outputs, variant)
 
-    @kernel(threads=THREADS, shared=mailbox + MAILBOX_BYTES, cluster=cluster, overlaps=True)
-    def backward_layer(layer: Layer, weight: Matrix, dz: Matrix, rows: int) -> None:
+    @kernel(
+        threads=THREADS,
+        blocks=RESIDENTS,
+        shared=mailbox + MAILBOX_BYTES,
+        cluster=cluster,
+        overlaps=True,
+    )
+    def backward_layer(layer: Layer, weight: int, dz: int, rows: int) -> None:
         dy, saved = cuda.local.array(height, np.float32), cuda.local.array(saves, np.float32)
-        open_mailbox(shared_memory() + mailbox)
-        recalled = recall(layer, saved)
-        multiply(weight, SIDE * cuda.blockIdx.y, dz, SIDE * height * cuda.blockIdx.x, dz.rows)
+        open_mailbox(tiles.origin() + mailbox)
+        recalled = recall(layer, saved, rows)
+        multiply(
+            weights(weight), SIDE * cuda.blockIdx.y, above(dz), SIDE * height * cuda.blockIdx.x
+        )
         for i in unroll(height):
             dy[i] = products.total(i)
-        finish(layer, dy, saved, recalled, rows, shared_memory() + mailbox)
+        finish(layer, dy, saved, recalled, rows, tiles.origin() + mailbox)
 
     return backward_layer
 
@@ -241,7 +281,7 @@ def turning_bytes(height: int, outputs: int) -> int:
 
 @functools.cache
 def turning_kernel(
-    variant: Variant, fire: DeviceFunction, objective: Objective, outputs: int, inputs: int
+    variant: Variant, fire: DeviceFunction, objective: Objective, outputs: int
 ) -> Kernel:
     """The last layer, the loss, and the way back to the `dz` of the last hidden layer.
 
@@ -250,13 +290,16 @@ def turning_kernel(
     (cluster, open_mailbox, recall, finish), height = _retreat(variant), variant.height
     width, wants, fetch_targets, score = scoring.scorer(objective, outputs, lanes=SIDE)
     sides = Side(height, transposed=True), Side(width, transposed=True)
+    inputs, rows = variant.features, variant.pitch
     multiply = products.product(variant.precision, *sides, inputs, awaits=False)
+    last_weights, below = _weights(inputs, outputs), _activations(inputs, variant)
     # Shared memory holds the outputs' gradients for the block's rows, then its features' weights.
     mailbox, pitch = products.scratch_bytes(height * width), SIDE * width + 1
     saves, wanted_shape = 2 * height, (height, wants)
 
     @kernel(
         threads=THREADS,
+        blocks=RESIDENTS if height * width <= 8 else 1,
         shared=turning_bytes(height, outputs),
         cluster=cluster,
         overlaps=True,
@@ -265,43 +308,50 @@ def turning_kernel(
     def turn_around(layer: Layer, last: Layer, staged: Staged, number: int) -> None:
         dy, saved = cuda.local.array(height, np.float32), cuda.local.array(saves, np.float32)
         x, slopes = cuda.local.array(width, np.float32), cuda.local.array(width, np.float32)
-        bias, wanted = cuda.local.array(width, np.float32), cuda.local.array(wanted_shape, np.float32)
-        gradients = shared_pointer(shared_memory() + mailbox + MAILBOX_BYTES, np.float32)
+        bias, wanted = (
+            cuda.local.array(width, np.float32),
+            cuda.local.array(wanted_shape, np.float32),
+        )
+        gradients = shared_pointer(tiles.origin() + mailbox + MAILBOX_BYTES, np.float32)
         step, top = step_of(staged, number), SIDE * height * cuda.blockIdx.x
         major, minor = products.position(cuda.threadIdx.x)
         feature, weights = SIDE * cuda.blockIdx.y + major, (SIDE * height + major) * pitch
 
-        open_mailbox(shared_memory() + mailbox)
+        open_mailbox(tiles.origin() + mailbox)
         for i in unroll(height):
             fetch_targets(wanted[i], step, top + SIDE * i + major)
         for j in unroll(width):
             bias[j] = _entry(last.bias, SIDE * j + minor, ZERO)
-            at = last.weight.address + 4 * (feature * last.weight.pitch + SIDE * j + minor)
-            gradients[weights + SIDE * j + minor] = _load(at) if feature < last.weight.rows else ZERO
+            at = last.weight + 4 * (SIDE * (feature * width + j) + minor)
+            gradients[weights + SIDE * j + minor] = _load(at) if feature < inputs else ZERO
         ptx.await_predecessor()
-        recalled = recall(layer, saved)
-        multiply(layer.y, top, last.weight, 0, last.weight.rows)
+        recalled = recall(layer, saved, step.rows)
+        multiply(below(layer.y), top, last_weights(last.weight), 0)
 
         # Here a half warp has a row, and in `finish` a feature.
         loss = 0.0
         for i in unroll(height):
             row = top + SIDE * i + major
             for j in unroll(width):
-                x[j], slopes[j] = fire(products.total(i * width + j) + bias[j], last.neuron, 0, 0, 0)
+                x[j], slopes[j] = fire(
+                    products.total(i * width + j) + bias[j], last.neuron, 0, 0, 0
+                )
             loss += score(x, wanted[i], step, row)
             for j in unroll(width):
                 column, dz = SIDE * j + minor, x[j] * slopes[j]
                 gradients[(SIDE * i + major) * pitch + column] = dz
                 if cuda.blockIdx.y == 0:
-                    pointer(last.dz, np.float32)[column * last.y.pitch + row] = dz
+                    pointer(last.dz, np.float32)[column * rows + row] = dz
         cuda.syncthreads()
 
         for i in unroll(height):
             dy[i] = ZERO
         for column in unroll(outputs):
             for i in unroll(height):
-                dy[i] += gradients[(SIDE * i + minor) * pitch + column] * gradients[weights + column]
-        finish(layer, dy, saved, recalled, step.rows, shared_memory() + mailbox)
+                dy[i] += (
+                    gradients[(SIDE * i + minor) * pitch + column] * gradients[weights + column]
+                )
+        finish(layer, dy, saved, recalled, step.rows, tiles.origin() + mailbox)
         if cuda.blockIdx.y == 0:
             loss = tiles.wide_lane_sum(loss, 32)
             if cuda.threadIdx.x & 31 == 0:

@@ -12,15 +12,15 @@ from fastnn.cuda.toolchain import (
     DeviceFunction,
     cuda,
     device_function,
-    shared_memory,
     shared_pointer,
     unroll,
 )
 
 WARPS = 8
 THREADS = 32 * WARPS  # one for each element of a tile
+RESIDENTS = 2  # blocks on a multiprocessor, so that the next kernel can start beside this one
 TILE_BYTES = 4 * SIDE * SIDE
-_IN_FLIGHT = 14  # patches that a warp has the registers to load at once
+_IN_FLIGHT = 8  # patches that a warp has the registers to load at once
 
 
 class Side(NamedTuple):
@@ -35,44 +35,44 @@ def scratch_bytes(count: int) -> int:
     return WARPS * count * TILE_BYTES
 
 
-def product(precision: str, a: Side, b: Side, depth: int, awaits: bool) -> DeviceFunction:
-    """`multiply(a, a_first, b, b_first, depth)` leaves the warps' parts of `a @ b.T` for `total`.
-
-    Here `depth` is the largest that it will get. With `awaits`, it starts to load `a`, and only then
-    waits for the kernel that writes `b`.
-    """
-    needed = -(-tiles.count(depth) // WARPS)
-    rounds = -(-needed // max(_IN_FLIGHT // (a.tiles + b.tiles), 1))
-    return _product(precision, a, b, -(-needed // rounds), awaits)
-
-
 @functools.cache
-def _product(precision: str, a: Side, b: Side, turns: int, awaits: bool) -> DeviceFunction:
+def product(precision: str, a: Side, b: Side, depth: int, awaits: bool) -> DeviceFunction:
+    """`multiply(a, a_first, b, b_first)` leaves the warps' parts of `a @ b.T` for `total`.
+
+    With `awaits`, it starts to load `a`, and only then waits for the kernel that writes `b`.
+    """
     form, down, across = tiles.FORMATS[precision], a.tiles, b.tiles
     pack, multiply_tiles = form.pack, form.multiply
-    fetch_a, fetch_b = (_fetcher(side, turns) for side in (a, b))
+    needed = -(-tiles.count(depth) // WARPS)
+    rounds = -(-needed // max(_IN_FLIGHT // (down + across), 1))
+    turns = -(-needed // rounds)
+    (view_a, fetch_a), (view_b, fetch_b) = _fetcher(a, turns), _fetcher(b, turns)
     a_values, b_values, values = PATCH * down * turns, PATCH * across * turns, PATCH * down * across
 
     @device_function
-    def multiply(a: Matrix, a_first: int, b: Matrix, b_first: int, depth: int) -> None:
+    def multiply(a: Matrix, a_first: int, b: Matrix, b_first: int) -> None:
         left, right = cuda.local.array(a_values, np.float32), cuda.local.array(b_values, np.float32)
-        sums, warp, start = cuda.local.array(values, np.float32), cuda.threadIdx.x >> 5, 0
+        sums, warp = cuda.local.array(values, np.float32), cuda.threadIdx.x >> 5
         for n in unroll(down * across):
             put(sums, n, NO_PATCH)
-        while True:
-            fetch_a(left, a, a_first, start + SIDE * warp)
+        for part in range(rounds):
+            k = SIDE * (warp + WARPS * turns * part)
+            fetch_a(left, view_a(a, a_first, k))
+            view = view_b(b, b_first, k)
             if awaits:
                 ptx.await_predecessor()
-            fetch_b(right, b, b_first, start + SIDE * warp)
+            fetch_b(right, view)
             for turn in unroll(turns):
                 for n in unroll(down * across):
-                    x, y = get(left, turn * down + n // across), get(right, turn * across + n % across)
+                    x, y = (
+                        get(left, turn * down + n // across),
+                        get(right, turn * across + n % across),
+                    )
                     put(sums, n, multiply_tiles(pack(x), pack(y), get(sums, n)))
-            start += SIDE * WARPS * turns
-            if start >= depth:
-                break
         for n in unroll(down * across):
-            address = shared_memory() + TILE_BYTES * (n * WARPS + warp) + 16 * (cuda.threadIdx.x & 31)
+            address = (
+                tiles.origin() + TILE_BYTES * (n * WARPS + warp) + 16 * (cuda.threadIdx.x & 31)
+            )
             tiles.store_shared_quad(address, get(sums, n)[:4])
             tiles.store_shared_quad(address + TILE_BYTES // 2, get(sums, n)[4:])
         cuda.syncthreads()
@@ -81,15 +81,15 @@ def _product(precision: str, a: Side, b: Side, turns: int, awaits: bool) -> Devi
 
 
 @functools.cache
-def _fetcher(side: Side, turns: int) -> DeviceFunction:
+def _fetcher(side: Side, turns: int) -> tuple[DeviceFunction, DeviceFunction]:
     count, fetch_tile = side.tiles, tiles.fetch_transposed if side.transposed else tiles.fetch
 
     @device_function
-    def fetch(patches: np.ndarray, matrix: Matrix, first: int, k: int) -> None:
+    def fetch(patches: np.ndarray, view: Matrix) -> None:
         for n in unroll(turns * count):
-            put(patches, n, fetch_tile(matrix, first + n % count * SIDE, k + n // count * SIDE * WARPS))
+            put(patches, n, fetch_tile(view, n % count, n // count * WARPS))
 
-    return fetch
+    return tiles.view_transposed if side.transposed else tiles.view, fetch
 
 
 @device_function
@@ -101,7 +101,7 @@ def position(element: int) -> tuple[int, int]:
 @device_function
 def total(tile: int) -> float:
     """The element `threadIdx.x` of one of the product's tiles."""
-    parts = shared_pointer(shared_memory() + TILE_BYTES * WARPS * tile, np.float32)
+    parts = shared_pointer(tiles.origin() + TILE_BYTES * WARPS * tile, np.float32)
     value = parts[cuda.threadIdx.x]
     for warp in unroll(WARPS - 1):
         value += parts[cuda.threadIdx.x + THREADS * (warp + 1)]
@@ -111,7 +111,7 @@ def total(tile: int) -> float:
 @device_function
 def total_quad(tile: int, element: int) -> tuple[float, ...]:
     """Four adjacent elements of one of the product's tiles."""
-    address = shared_memory() + TILE_BYTES * WARPS * tile + 4 * element
+    address = tiles.origin() + TILE_BYTES * WARPS * tile + 4 * element
     quad = tiles.load_shared_quad(address)
     for warp in unroll(WARPS - 1):
         quad = tiles.add_quads(quad, tiles.load_shared_quad(address + TILE_BYTES * (warp + 1)))

@@ -11,14 +11,12 @@ from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.base import FusedSchedule
 from fastnn.cuda.fused.chain import Chain
 from fastnn.cuda.fused.neurons import Neuron, firing
-from fastnn.cuda.fused.small import layers, products
+from fastnn.cuda.fused.small import layers
 from fastnn.cuda.fused.small.exchange import MAX_PEERS
 from fastnn.cuda.fused.small.layers import Layer, Norm, Variant
-from fastnn.cuda.fused.small.products import Side
 from fastnn.cuda.fused.small.weights import SQUARE, Job, weights_kernel
 from fastnn.cuda.fused.staging import Staged
-from fastnn.cuda.fused.tiles import SIDE, Matrix
-from fastnn.cuda.kernel import Kernel
+from fastnn.cuda.fused.tiles import SIDE
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Block, Slot, padded
 
@@ -49,7 +47,11 @@ def divide(chain: Chain, rows: int, device: Device) -> Split | None:
     """The split for batches of `rows` rows, or None if the step is not small."""
     (*hidden, last), row_tiles = chain.blocks, tiles.count(rows)
     work = row_tiles * sum(tiles.count(b.inputs) * tiles.count(b.outputs) for b in chain.blocks)
-    if not hidden or last.outputs > _MAX_OUTPUTS or work > _MAX_WORK * len(hidden) * device.processors:
+    if (
+        not hidden
+        or last.outputs > _MAX_OUTPUTS
+        or work > _MAX_WORK * len(hidden) * device.processors
+    ):
         return None
     most = _MAX_BANDS
     if any(block.norm for block in hidden):
@@ -76,47 +78,38 @@ class SmallSchedule(FusedSchedule):
         jobs = sorted(self._all_jobs(), key=lambda job: job.late)
         self._jobs = backend.from_host(np.array(jobs, np.int64))
 
-        self._forward = [self._forward_kernel(block) for block in hidden]
-        self._backward = [self._backward_kernel(*pair) for pair in itertools.pairwise(hidden)]
-        self._turn = layers.turning_kernel(
-            self._variant(hidden[-1]), firing(last), chain.objective, last.outputs, last.inputs
-        )
+        self._forward = [
+            layers.forward_kernel(self._variant(block), firing(block), block.inputs, first=i == 0)
+            for i, block in enumerate(hidden)
+        ]
+        self._backward = [
+            layers.backward_kernel(self._variant(block), above.outputs)
+            for block, above in itertools.pairwise(hidden)
+        ]
+        top = self._variant(hidden[-1])
+        self._turn = layers.turning_kernel(top, firing(last), chain.objective, last.outputs)
         self._learn = weights_kernel(buffers.precision, chain.update, split.rows)
 
     def launch(self, staged: Staged) -> None:
         (*hidden, last), window, rows = self._layers, staged.window, staged.x.rows
-        grids = [(self.split.bands, tiles.count(layer.y.rows)) for layer in hidden]
-        model = self.split.rows, self.flat, self.chain.network.decayed
+        grids = [(self.split.bands, tiles.count(block.outputs)) for block in self.chain.blocks[:-1]]
+        launch, jobs, decayed = self.device.launch, self._jobs, self.chain.network.decayed
         for step in range(window.count):
             x = staged.x._replace(address=staged.x.address + 4 * step * rows * staged.x.pitch)
-            batch, inputs = window.batch(step), [x, *(layer.y for layer in hidden)]
+            batch, result = window.batch(step), window.result(step)
+            inputs = [x.address, *(layer.y for layer in hidden)]
             for kernel, grid, layer, source in zip(self._forward, grids, hidden, inputs):
-                self.device.launch(kernel, grid, layer, source, rows, batch)
-            self.device.launch(self._turn, grids[-1], hidden[-1], last, staged, step)
+                launch(kernel, grid, layer, source, rows, batch)
+            launch(self._turn, grids[-1], hidden[-1], last, staged, step)
             for i in reversed(range(len(self._backward))):
                 above = hidden[i + 1]
-                dz = above.y._replace(address=above.dz)
-                self.device.launch(self._backward[i], grids[i], hidden[i], above.weight, dz, rows)
-            jobs, result = self._jobs, window.result(step)
-            self.device.launch(self._learn, jobs.shape[0], jobs.address, x, *model, batch, result)
+                launch(self._backward[i], grids[i], hidden[i], above.weight, above.dz, rows)
+            launch(self._learn, jobs.shape[0], jobs.address, x, self.flat, decayed, batch, result)
             self.clip(window, step)
 
     def _variant(self, block: Block) -> Variant:
-        bands, height = self.split
-        if block.norm:
-            return Variant(self._buffers.precision, height, bands, self.chain.statistics)
-        return Variant(self._buffers.precision, height, 1, None)
-
-    def _forward_kernel(self, block: Block) -> Kernel:
-        first = block is self.chain.blocks[0]
-        sides = Side(1, transposed=True), Side(self.split.height, transposed=not first)
-        multiply = products.product(self._buffers.precision, *sides, block.inputs, awaits=not first)
-        return layers.forward_kernel(self._variant(block), firing(block), multiply, first)
-
-    def _backward_kernel(self, block: Block, above: Block) -> Kernel:
-        sides = Side(1, transposed=False), Side(self.split.height, transposed=True)
-        multiply = products.product(self._buffers.precision, *sides, above.outputs, awaits=True)
-        return layers.backward_kernel(self._variant(block), multiply)
+        (bands, height), statistics = self.split, self.chain.statistics if block.norm else None
+        return Variant(self._buffers.precision, height, bands, block.outputs, statistics)
 
     def _allocate(self, size: int) -> int:
         self._memory.append(self.device.allocate(size))
@@ -139,18 +132,18 @@ class SmallSchedule(FusedSchedule):
                 momentum,
             )
         return Layer(
-            weight=Matrix(_address(self.flat.parameters, weight), features, weight.rows, features),
+            weight=_address(self.flat.parameters, weight),
             bias=_address(self.flat.parameters, bias),
             norm=norm,
             neuron=Neuron.of(block),
-            y=Matrix(y, pitch, block.outputs, pitch),
+            y=y,
             z=z,
             slopes=slopes,
             dz=dz,
         )
 
     def _all_jobs(self) -> Iterator[Job]:
-        inputs = [0, *(layer.y.address for layer in self._layers)]
+        inputs = [0, *(layer.y for layer in self._layers)]
         for block, layer, x in zip(self.chain.blocks, self._layers, inputs):
             assert block.affine
             late = block is self.chain.blocks[0] or len(self._layers) == 2
@@ -160,7 +153,9 @@ class SmallSchedule(FusedSchedule):
             for slot in filter(None, (block.norm.weight, block.norm.bias) if block.norm else ()):
                 for start in range(0, slot.size, SIDE * SQUARE):
                     rows = min((slot.size - start) // SIDE, SQUARE)
-                    yield Job(slot.offset + start, SIDE, rows, SIDE, x=0, first_input=0, dz=0, late=True)
+                    yield Job(
+                        slot.offset + start, SIDE, rows, SIDE, x=0, first_input=0, dz=0, late=True
+                    )
 
     def _squares(self, slot: Slot, x: int, dz: int, late: bool) -> Iterator[Job]:
         feature_bytes = 4 * self.split.rows

@@ -7,7 +7,7 @@ from fastnn.cuda import ptx, table
 from fastnn.cuda.fused import learning
 from fastnn.cuda.fused.learning import NO_STATE, Flat
 from fastnn.cuda.fused.small import products
-from fastnn.cuda.fused.small.products import THREADS, Side
+from fastnn.cuda.fused.small.products import RESIDENTS, THREADS, Side
 from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO, Matrix
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.toolchain import cuda, pointer, tabulated
@@ -37,37 +37,44 @@ _fields = tabulated(_FIELDS, lambda i, address: pointer(address, np.int64)[i])
 
 @functools.cache
 def weights_kernel(precision: str, update: Update, depth: int) -> Kernel:
-    """For batches of up to `depth` rows."""
+    """`depth` is the pitch of the activations, which are 0 past the batch's rows."""
     fetch, apply = learning.learner(update)
     plain, transposed = Side(2, transposed=False), Side(2, transposed=True)
     multiply = products.product(precision, plain, plain, depth, awaits=False)
     multiply_input = products.product(precision, transposed, plain, depth, awaits=True)
 
     @kernel(
-        threads=THREADS, blocks=2, shared=products.scratch_bytes(4), overlaps=True, quick_division=True
+        threads=THREADS,
+        blocks=RESIDENTS,
+        shared=products.scratch_bytes(4),
+        overlaps=True,
+        quick_division=True,
     )
     def learn_weights(
-        jobs: int, x: Matrix, pitch: int, flat: Flat, decayed: int, batch: int, result: int
+        jobs: int, x: Matrix, flat: Flat, decayed: int, batch: int, result: int
     ) -> None:
         job, tile = Job(*_fields(jobs + 8 * _FIELDS * cuda.blockIdx.x)), cuda.threadIdx.x >> 6
         element = 4 * (cuda.threadIdx.x & 63)
         row, column = products.position(element)
         row, column = row + SIDE * (tile >> 1), column + SIDE * (tile & 1)
-        offset, inside = job.offset + row * job.pitch + column, (row < job.rows) & (column < job.columns)
+        offset, inside = (
+            job.offset + row * job.pitch + column,
+            (row < job.rows) & (column < job.columns),
+        )
         state = fetch(flat, offset) if inside else NO_STATE
         coefficients = table.coefficients_of(batch, ZERO)
 
-        dz = Matrix(job.dz, pitch, job.columns, x.rows)
+        dz = Matrix(job.dz, depth, job.columns, depth)
         if job.dz == 0:
             ptx.await_predecessor()
             gradient = learning.load_quad(flat.gradients + 4 * offset) if inside else NO_QUAD
         else:
             if job.x == 0:
-                multiply_input(x, job.first_input, dz, 0, x.rows)
+                multiply_input(x, job.first_input, dz, 0)
             else:
                 if job.late:
                     ptx.await_predecessor()
-                multiply(Matrix(job.x, pitch, job.rows, x.rows), 0, dz, 0, x.rows)
+                multiply(Matrix(job.x, depth, job.rows, depth), 0, dz, 0)
             gradient = products.total_quad(tile, element)
         ptx.await_predecessor()  # it may still be reading these weights
         if inside:
