@@ -6,9 +6,11 @@ from fastnn.cpu import elementwise, gemm, norm, norm_planes, sharing, transfer
 from fastnn.cpu.norm_steps import NormSteps
 from fastnn.cpu.pointers import ABSENT, Matrix, Strided, address, aligned_zeros
 from fastnn.cpu.program import Program
-from fastnn.cpu.routine import DOUBLE, Routine, Workspace
+from fastnn.cpu.routine import Routine
+from fastnn.cpu.workspace import DOUBLE, Workspace
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.backend import Buffers, NormArrays
+from fastnn.plan.network import padded
 from fastnn.plan.steps import Plan
 
 _RUN = 1024  # a flat array is shared out in rows of this many values
@@ -76,13 +78,14 @@ class CpuBackend:
         routine = _routine(out.dtype, sharing.product_work(m, n, k))
         parts = routine.space.parts
         cuts = sharing.depth_cuts(m, n, k, parts)
-        c = routine.space.matrix(cuts * m, n) if cuts > 1 else _rows(out)
-        grid = (1, 1, cuts) if cuts > 1 else (*sharing.grid(m, n, parts), 1)
-        product = gemm.Product(_strided(a), _strided(b), c, address(bias), m, n, k, *grid)
+        c, spacing, grid = _rows(out), 0, (*sharing.grid(m, n, parts), 1)
+        if cuts > 1:
+            (c, spacing), grid = routine.space.slices(cuts, m, padded(n)), (1, 1, cuts)
+        product = gemm.Product(_strided(a), _strided(b), c, address(bias), m, n, k, *grid, spacing)
         routine.add(gemm.multiply, product, max(cuts, parts))
         if cuts > 1:
             routine.barrier()
-            routine.add(gemm.sum_slices, gemm.Slices(c, _rows(out), m, n, cuts), m)
+            routine.add(gemm.sum_slices, gemm.Slices(c, spacing, cuts, _rows(out), n), m)
         routine.once()
 
     def column_sums(self, x: np.ndarray, out: np.ndarray) -> None:

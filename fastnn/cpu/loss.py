@@ -1,30 +1,31 @@
 """Losses with their gradients. Items are rows, and each part adds its sum to its result."""
 
 import functools
-import math
 from typing import NamedTuple
 
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.pointers import Matrix, Reals, present, row
+from fastnn.cpu.microkernel import transpose_square
+from fastnn.cpu.pointers import Matrix, Reals, advance, present, row
 from fastnn.cpu.simd import (
     first_lanes,
-    lane_max,
     lane_sum,
     lanes,
     lanewise,
     load,
-    ramp,
     splat,
     store,
     widen,
 )
 from fastnn.cpu.walker import kernel
-from fastnn.formulas.elementary import Real, formula
+from fastnn.formulas.elementary import Real, formula, log
 from fastnn.formulas.losses import ElementwiseLoss, cross_entropy_terms, softmax_terms
 
 
 class Score(NamedTuple):
-    """`weight` may be absent. `labels` and `smoothing` are for cross-entropy."""
+    """`weight` may be absent. It, and a `target` of labels, have a pitch of 1.
+
+    The fields from `labels` on are for cross-entropy. The last three have a vector for each class.
+    """
 
     prediction: Matrix
     target: Matrix
@@ -34,11 +35,9 @@ class Score(NamedTuple):
     width: int
     labels: int
     smoothing: float
-
-
-@formula
-def _weight(s: Score, i: int) -> Real:
-    return row(s.weight, i)[0] if present(s.weight.data) else type(s.constants[0])(1)
+    gaps: Matrix
+    odds: Matrix
+    masses: Matrix
 
 
 @functools.cache
@@ -51,7 +50,7 @@ def elementwise(kind: type[ElementwiseLoss]) -> Kernel:
         share = splat(s.constants, 1.0 / (p.rows * s.width))
         total = widen(splat(s.constants, 0))
         for i in range(p.first, p.last):
-            weight = _weight(s, i)
+            weight = s.weight.data[i] if present(s.weight.data) else type(s.constants[0])(1)
             for j in range(0, s.width, lanes(s.constants)):
                 n = s.width - j
                 prediction, target = load(row(s.prediction, i), j, n), load(row(s.target, i), j, n)
@@ -64,8 +63,8 @@ def elementwise(kind: type[ElementwiseLoss]) -> Kernel:
 
 
 @formula
-def _indicator(lane: Real, label: Real) -> Real:
-    return type(lane)(lane == label)
+def _indicator(label: Real, number: Real) -> Real:
+    return type(label)(label == number)
 
 
 @formula
@@ -74,44 +73,58 @@ def _larger(a: Real, b: Real) -> Real:
 
 
 @formula
-def _class_terms(s: Score, i: int, j: int, largest: Real) -> tuple[Real, Real, Real]:
-    """The gap, odds and mass of one vector of classes. Past the last class, the last two are 0."""
-    real, n = type(largest), s.width - j
-    gap = largest - load(row(s.prediction, i), j, n)
-    if s.labels:
-        target = lanewise(_indicator, ramp(gap), row(s.target, i)[0] - real(j))
-    else:
-        target = load(row(s.target, i), j, n)
-    weights = load(s.constants, j, n)
-    odds, mass = lanewise(softmax_terms, gap, target, weights, real(s.smoothing), real(s.width))
-    return gap, first_lanes(odds, n, 0), mass
+def _to_lanes(x: Matrix, top: int, rows: int, width: int, out: Reals) -> None:
+    """Writes a vector for each column of `x`, with a lane for each of `rows` rows from `top`."""
+    vector = lanes(out)
+    for j in range(0, width, vector):
+        source, target = advance(row(x, top), j), advance(out, j * vector)
+        transpose_square(source, x.pitch, rows, width - j, target, vector)
 
 
 @kernel(Score)
 def cross_entropy(step: Ref, part: Ref) -> None:
+    """Works on transposed tiles with a lane for each row, so that few classes fill vectors too."""
     s, p = step[0], part[0]
-    vector = lanes(s.constants)
-    share = splat(s.constants, 1.0 / p.rows)
-    total = widen(splat(s.constants, 0))
-    for i in range(p.first, p.last):
-        gradient, weight = row(s.gradient, i), _weight(s, i)
-        peaks = splat(s.constants, -math.inf)
+    real, vector = type(s.constants[0]), lanes(s.constants)
+    gaps, odds, masses = row(s.gaps, p.number), row(s.odds, p.number), row(s.masses, p.number)
+    zero, smoothing, classes = splat(gaps, 0), real(s.smoothing), real(s.width)
+    total = widen(zero)
+    for top in range(p.first, p.last, vector):
+        rows = min(vector, p.last - top)
+        _to_lanes(s.prediction, top, rows, s.width, gaps)
+        labels = load(s.target.data, top, rows if s.labels else 0)
+        if not s.labels:
+            _to_lanes(s.target, top, rows, s.width, masses)
+        weight = load(s.weight.data, top, rows) if present(s.weight.data) else splat(gaps, 1)
+        largest = load(gaps, 0, vector)
+        for c in range(1, s.width):
+            largest = lanewise(_larger, load(gaps, c * vector, vector), largest)
+        all_odds = all_mass = widen(zero)
+        for c in range(s.width):
+            at = c * vector
+            gap = largest - load(gaps, at, vector)
+            target = lanewise(_indicator, labels, real(c)) if s.labels else load(masses, at, vector)
+            odd, mass = lanewise(softmax_terms, gap, target, s.constants[c], smoothing, classes)
+            store(gaps, at, vector, gap)
+            store(odds, at, vector, odd)
+            store(masses, at, vector, mass)
+            all_odds += widen(odd)
+            all_mass += widen(mass)
+        log_odds, mass_per_odds = lanewise(_row_terms, all_odds, all_mass, zero)
+        share, losses = weight * (1.0 / p.rows), widen(zero)
+        for at in range(0, s.width * vector, vector):
+            gap, odd, mass = load(gaps, at, vector), load(odds, at, vector), load(masses, at, vector)
+            value, slope = cross_entropy_terms(gap, odd, mass, log_odds, mass_per_odds)
+            losses += widen(value)
+            store(gaps, at, vector, slope * share)
+        total += first_lanes(losses * widen(weight), rows, 0)
         for j in range(0, s.width, vector):
-            logits = first_lanes(load(row(s.prediction, i), j, s.width - j), s.width - j, -math.inf)
-            peaks = lanewise(_larger, logits, peaks)
-        largest = lane_max(peaks)
-        all_odds = all_mass = splat(s.constants, 0)
-        for j in range(0, s.width, vector):
-            _, odds, mass = _class_terms(s, i, j, largest)
-            store(gradient, j, vector, odds)  # kept here for the last pass; rows are padded
-            all_odds += odds
-            all_mass += mass
-        total_odds = lane_sum(all_odds)
-        log_odds, mass_per_odds = math.log(total_odds), lane_sum(all_mass) / total_odds
-        for j in range(0, s.width, vector):
-            gap, _, mass = _class_terms(s, i, j, largest)
-            odds = load(gradient, j, vector)
-            value, slope = cross_entropy_terms(gap, odds, mass, log_odds, mass_per_odds)
-            total += widen(value * weight)
-            store(gradient, j, vector, slope * (share * weight))
+            transpose_square(advance(gaps, j * vector), vector, s.width - j, vector, odds, vector)
+            for i in range(rows):
+                store(row(s.gradient, top + i), j, s.width - j, load(odds, i * vector, vector))
     p.result[0] += lane_sum(total)
+
+
+@formula
+def _row_terms(odds: float, mass: float, like: Real) -> tuple[Real, Real]:
+    return type(like)(log(odds)), type(like)(mass / odds)

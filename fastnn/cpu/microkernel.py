@@ -59,7 +59,7 @@ def _emit_tile(b: Builder, o: _Operands, top: Value, height: int, vectors: int) 
     sums = [[cgutils.alloca_once_value(b, register(None)) for _ in counts] for _ in rows]
     for row in rows:
         for j in range(0, vectors, 64 // UNIT.size):
-            v.prefetch(b, at(o.c, row, o.c_pitch, j))
+            v.prefetch(b, at(o.c, row, o.c_pitch, j), write=True)
     with cgutils.for_range(b, o.k) as loop:
         right = [
             v.load(b, at(o.b, loop.index, o.b_pitch, j), lanes, n) for j, n in enumerate(counts)

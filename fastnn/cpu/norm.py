@@ -190,7 +190,7 @@ def sum_parts(step: Ref, part: Ref) -> None:
 
 
 class Gradient(NamedTuple):
-    """`dx` from `dy` and the parts' `Sums`. Part 0 writes `dweight` and `dbias`, if present."""
+    """`dx` from `dy` and the parts' `Sums`. The last part writes `dweight` and `dbias`, if present."""
 
     dy: Matrix
     x: Matrix
@@ -222,7 +222,7 @@ def backward(step: Ref, part: Ref) -> None:
         rstd = load_like(total, row(s.rstd, p.number), j, n)
         share = s.measured / p.rows
         terms = lanewise(norms.backward_terms, total, moment, share, mean, rstd, load(center, j, n))
-        if p.number == 0 and present(s.dweight):
+        if p.number == p.parts - 1 and present(s.dweight):
             store(s.dweight, j, n, terms[0])
             store(s.dbias, j, n, terms[1])
         store(offset, j, n, terms[2])

@@ -2,7 +2,8 @@
 
 from fastnn.cpu import norm
 from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Matrix
-from fastnn.cpu.routine import Routine, Workspace
+from fastnn.cpu.routine import Routine
+from fastnn.cpu.workspace import Workspace
 
 
 class NormSteps:
@@ -10,9 +11,10 @@ class NormSteps:
 
     def __init__(self, space: Workspace, width: int, weight: int, bias: int, eps: float) -> None:
         self._width, self._weight, self._bias, self._eps = width, weight, bias, eps
-        doubles = space.doubles_per_part(width, 7)
-        self._rstd, self._mean, self._var, self._part_mean, self._part_m2 = doubles[:5]
-        self._total, self._moment = doubles[5:]
+        self._rstd, self._mean, self._var = space.doubles_per_part(width, 3)
+        # What other parts read lies apart from what they do not.
+        self._part_mean, self._part_m2 = space.doubles_per_part(width, 2)
+        self._total, self._moment = space.doubles_per_part(width, 2)
         center, scale, shift, self._offset, self._tilt = space.per_part(width, 5)
         self.scaling = center, scale, shift
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastnn.cpu import vector_ir as v
@@ -78,13 +79,30 @@ def pointer_like(_: Context, like: Type, location: Type) -> Typed:
     return like(like, types.int64), lambda ctx, b, sig, args: b.inttoptr(args[1], args[0].type)
 
 
+def _prefetcher(write: bool) -> Any:
+    @intrinsic
+    def hint(_: Context, pointer: Type, index: Type) -> Typed:
+        def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
+            v.prefetch(b, b.gep(args[0], [args[1]]), write)
+            return ctx.get_dummy_value()
+
+        return types.void(pointer, types.int64), emit
+
+    return hint
+
+
+prefetch, prefetch_to_write = _prefetcher(write=False), _prefetcher(write=True)
+
+
 @intrinsic
-def prefetch(_: Context, pointer: Type, index: Type) -> Typed:
+def copy(_: Context, source: Type, target: Type, count: Type) -> Typed:
+    """The C library's memcpy, of `count` elements."""
+
     def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-        v.prefetch(b, b.gep(args[0], [args[1]]))
+        cgutils.raw_memcpy(b, args[1], args[0], args[2], source.dtype.bitwidth // 8)
         return ctx.get_dummy_value()
 
-    return types.void(pointer, types.int64), emit
+    return types.void(source, target, types.int64), emit
 
 
 @formula

@@ -55,7 +55,9 @@ class Program:
             self._prepared = state
         routine, select, loads, store = schedule.passes[part]
         if select is not None:
-            routine.patch(select, transfer.select, address(feed.index), feed.rows, 0)
+            routine.patch(
+                select, transfer.select, address(feed.index), feed.rows, schedule.selects_all
+            )
         for source, place in loads:
             array = getattr(feed, source)
             (down, across), size = array.strides, array.itemsize

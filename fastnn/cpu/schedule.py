@@ -5,20 +5,21 @@ core's cache. The parts meet only for batch statistics, for weight gradients and
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple
 
-from fastnn.cpu import elementwise, gemm, loss, norm, sharing, transfer, update
+from fastnn.cpu import elementwise, loss, norm, transfer, update
+from fastnn.cpu.affine_steps import AffineSteps
 from fastnn.cpu.norm_steps import NormSteps
-from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Matrix, Strided, address
+from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Matrix, address
 from fastnn.cpu.processor import FLUSH_SUBNORMALS
-from fastnn.cpu.routine import DOUBLE, Routine, Workspace
+from fastnn.cpu.routine import Routine
 from fastnn.cpu.walker import BATCH_ROWS
+from fastnn.cpu.workspace import GAP, Workspace
 from fastnn.formulas import random
-from fastnn.formulas.losses import CrossEntropy, ElementwiseLoss
+from fastnn.formulas.losses import CrossEntropy
 from fastnn.plan import steps
 from fastnn.plan.backend import Array, Buffers
-from fastnn.plan.network import ALIGNMENT, Affine, Slot
+from fastnn.plan.network import ALIGNMENT, Block, Slot, padded
 from fastnn.plan.steps import Plan, Statistics, Tensor
 
 
@@ -48,29 +49,30 @@ class Schedule:
     def __init__(self, plan: Plan, buffers: Buffers, rows: int, parts: int) -> None:
         self._network, self._buffers, self._rows, self._parts = plan.network, buffers, rows, parts
         self._space = Workspace(buffers.parameters.dtype, parts)
-        self._selected = self._space.allocate(rows, DOUBLE)
+        (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
         self._matrices: dict[Tensor, Matrix] = {}
         self._spare: dict[int, list[Matrix]] = defaultdict(list)
         self._pinned: set[Matrix] = set()
         self._kept: dict[steps.Forward, _Kept] = {}
         self._last_use = {t: s for part in plan.passes for s in part for t in steps.inputs(s)}
+        self._plan_products(plan)
+        self.selects_all = self._by_columns is not None
         self.prologue = Routine(self._space)
         self.passes = [self._lower(part) for part in plan.passes]
-        self.prologue.finish()
+        for routine in (self.prologue, *(part.routine for part in self.passes)):
+            routine.finish()
 
     def _lower(self, part: tuple[steps.Step, ...]) -> Pass:
         routine = self._routine = Routine(self._space, FLUSH_SUBNORMALS)
-        self._deferred: list[Callable[[], object]] = []  # steps that need every part's rows
         select, loads, store = None, [], None
         for step in part:
             match step:
                 case steps.Load(source, out):
                     if select is None:
                         select = routine.add(
-                            transfer.select, transfer.Select(0, 0, 0, self._selected)
+                            transfer.select, transfer.Select(0, 0, 0, *self._selected)
                         )
-                    gather = transfer.Gather(0, 0, 0, self._selected, self._define(out), out.width)
-                    loads.append((source, routine.add(transfer.gather(self._space.dtype), gather)))
+                    loads.append((source, self._load(out)))
                 case steps.Store(x):
                     scatter = transfer.Scatter(ABSENT, 0, self._matrices[x], x.width)
                     store = routine.add(transfer.scatter, scatter), x.width
@@ -84,13 +86,53 @@ class Schedule:
                 case steps.Backward():
                     self._backward(step)
                 case steps.Update():
-                    self._finish_gradients()
                     self._update(step)
             for tensor in dict.fromkeys(steps.inputs(step)):
                 if self._last_use[tensor] is step:
                     self._release(self._matrices[tensor], tensor.width)
-        self._finish_gradients()
-        return Pass(routine.finish(), select, loads, store)
+        if any(isinstance(step, steps.Backward) for step in part) and self._needs_gradients:
+            routine.resume()
+        return Pass(routine, select, loads, store)
+
+    def _load(self, tensor: Tensor) -> int:
+        width, by_columns = tensor.width, tensor is self._by_columns
+        if by_columns:  # room for the parts' columns to lie a gap apart
+            spread = self._parts * GAP // self._space.dtype.itemsize
+            matrix = self._matrices[tensor] = self._space.matrix(self._rows, width + spread)
+            self._pinned.add(matrix)
+        elif width == 1:  # a column is kept as one run
+            matrix = self._matrices[tensor] = Matrix(self._space.matrix(1, self._rows).data, 1)
+            self._pinned.add(matrix)
+        else:
+            matrix = self._define(tensor)
+        gather = transfer.Gather(0, 0, 0, *self._selected, matrix, width, by_columns)
+        kernel = transfer.gather(self._space.dtype)
+        return self._routine.add(kernel, gather, width if by_columns else BATCH_ROWS)
+
+    def _plan_products(self, plan: Plan) -> None:
+        """Decides how to share out each `Linear`, and whether the input is gathered by columns."""
+        self._affines: dict[Block, AffineSteps] = {}
+        self._by_columns: Tensor | None = None
+        load, *rest = plan.passes[0]
+        last = plan.passes[0][-1]
+        learns = isinstance(last, steps.Update)
+        self._needs_gradients = not isinstance(last, steps.Update) or last.clip
+        for step in rest:
+            if isinstance(step, steps.Forward) and (affine := step.block.affine):
+                users = (
+                    s
+                    for s in rest
+                    if step.x in steps.inputs(s) and not isinstance(s, steps.Backward)
+                )
+                gathered = (
+                    isinstance(load, steps.Load) and step.x is load.out and list(users) == [step]
+                )
+                weight = Matrix(_at(self._buffers.parameters, affine.weight), affine.weight.pitch)
+                shape = self._rows, step.block.inputs, step.block.outputs
+                products = AffineSteps(self._space, weight, shape, learns, gathered)
+                self._affines[step.block] = products
+                if products.gathers_columns:
+                    self._by_columns = step.x
 
     def _take(self, width: int) -> Matrix:
         """A matrix for the batch. The one released last is the likeliest to be in the cache."""
@@ -113,7 +155,7 @@ class Schedule:
         if block.affine:
             z = self._take(width) if block.norm and step.training else y
             bias = _at(self._buffers.parameters, block.affine.bias)
-            self._project(x, self._weight(block.affine), z, bias, width, block.inputs)
+            self._affines[block].forward(routine, x, bias, z)
             x = z
         terms = self._normalizer(step, x) if block.norm else None
         slope = self._take(width) if step.training and (activation or drops) else ABSENT
@@ -143,35 +185,25 @@ class Schedule:
             terms.track(self._routine, z, *stored, momentum)
         return terms
 
-    def _weight(self, affine: Affine) -> Strided:
-        return Strided(_at(self._buffers.parameters, affine.weight), affine.weight.pitch, 1)
-
-    def _project(self, x: Matrix, b: Strided, out: Matrix, bias: int, n: int, k: int) -> None:
-        """`out = x @ b + bias`. Few rows are shared out by columns, which takes two barriers."""
-        m_cuts, n_cuts = sharing.grid(self._rows, n, self._parts)
-        product = gemm.Product(Strided(*x, 1), b, out, bias, BATCH_ROWS, n, k, m_cuts, n_cuts, 1)
-        if n_cuts > 1:
-            self._routine.barrier()
-        self._routine.add(gemm.multiply, product, self._parts)
-        if n_cuts > 1:
-            self._routine.barrier()
-
     def _score(self, step: steps.Score) -> None:
-        width = step.prediction.width
+        width, function = step.prediction.width, step.loss
+        if isinstance(function, CrossEntropy):
+            kernel, smoothing = loss.cross_entropy, function.label_smoothing
+            tiles = self._space.per_part(padded(width) * ALIGNMENT, 3)
+        else:
+            kernel, smoothing, tiles = loss.elementwise(type(function)), 0.0, [ABSENT] * 3
         record = loss.Score(
             self._matrices[step.prediction],
             self._matrices[step.target],
             self._matrices[step.weight] if step.weight else ABSENT,
             self._define(step.gradient or Tensor(width)),
-            self._space.constant(step.loss.constants(width)),
+            self._space.constant(function.constants(width)),
             width,
             step.labels,
-            step.loss.label_smoothing if isinstance(step.loss, CrossEntropy) else 0.0,
+            smoothing,
+            *tiles,
         )
-        separable = isinstance(step.loss, ElementwiseLoss)
-        self._routine.add(
-            loss.elementwise(type(step.loss)) if separable else loss.cross_entropy, record
-        )
+        self._routine.add(kernel, record)
 
     def _backward(self, step: steps.Backward) -> None:
         block, gradients = step.forward.block, self._buffers.gradients
@@ -193,61 +225,40 @@ class Schedule:
             dz = dz if slope is ABSENT else slope
             if affine and affine.bias:
                 record = norm.Total(total, _at(gradients, affine.bias), width)
-                self._deferred.append(lambda: self._routine.add(norm.sum_parts, record, 1))
+                self._routine.defer(norm.sum_parts, record, 1)
         if affine:
-            self._weight_gradient(self._matrices[step.forward.x], dz, affine.weight)
-            if step.dx:
-                data, pitch, _ = self._weight(affine)
-                transposed = Strided(data, 1, pitch)
-                self._project(dz, transposed, self._define(step.dx), 0, block.inputs, width)
+            x, dx = self._matrices[step.forward.x], self._define(step.dx) if step.dx else None
+            products, dweight = self._affines[block], _at(gradients, affine.weight)
+            held = products.backward(self._routine, x, dz, dweight, dx, self._needs_gradients)
+            self._pinned.update(held)
             if dz is not dy:
                 self._release(dz, width)
         elif step.dx:
             self._matrices[step.dx] = dz
 
-    def _weight_gradient(self, x: Matrix, dz: Matrix, slot: Slot) -> None:
-        routine, parts, m, n = self._routine, self._parts, slot.rows, slot.width
-        out = Matrix(_at(self._buffers.gradients, slot), slot.pitch)
-        a, b = Strided(x.data, 1, x.pitch), Strided(*dz, 1)
-        cuts = sharing.depth_cuts(m, n, self._rows, parts)
-        if cuts > 1:  # each part multiplies its own rows now, and the results are added later
-            slices = self._space.matrix(cuts * m, n)
-            routine.add(
-                gemm.multiply, gemm.Product(a, b, slices, 0, m, n, BATCH_ROWS, 1, 1, cuts), cuts
-            )
-            record = gemm.Slices(slices, out, m, n, cuts)
-            self._deferred.append(lambda: routine.add(gemm.sum_slices, record, m))
-            return
-        product = gemm.Product(a, b, out, 0, m, n, BATCH_ROWS, *sharing.grid(m, n, parts), 1)
-        if parts == 1:
-            routine.add(gemm.multiply, product, 1)
-        else:
-            self._pinned |= {x, dz}
-            self._deferred.append(lambda: routine.add(gemm.multiply, product, parts))
-
-    def _finish_gradients(self) -> None:
-        if self._deferred:
-            self._routine.barrier()
-        while self._deferred:
-            self._deferred.pop(0)()
-
     def _update(self, step: steps.Update) -> None:
+        """Each part updates its own rows of each weight, and the last one all the vectors."""
         routine, buffers, network = self._routine, self._buffers, self._network
-        routine.barrier()
+        routine.resume()
+        if step.clip or not all(affine.by_rows for affine in self._affines.values()):
+            routine.barrier()
         squares = DoubleMatrix(0, 0)
         if step.clip:
             (squares,) = self._space.doubles_per_part(1, 1)
             record = update.Squares(address(buffers.gradients), squares)
             routine.add(update.sum_squares, record, network.size // ALIGNMENT)
             routine.barrier()
-        # Weight by weight, so that a part updates the rows whose gradients are in its cache.
-        weights = [block.affine.weight for block in network.blocks if block.affine]
+        stretches = [(b.affine.weight, self._affines.get(b)) for b in network.blocks if b.affine]
         vectors = Slot(network.decayed, 1, network.size - network.decayed)
-        arrays = (buffers.parameters, buffers.gradients, *buffers.moments, None, None)[:4]
-        for slot in [*weights, vectors]:
-            parameters, gradients, first, second = (_at(array, slot) for array in arrays)
-            apply = update.Apply(parameters, gradients, first, second, squares, slot is not vectors)
-            routine.add(update.update(step.rule), apply, slot.size // ALIGNMENT)
+        arrays = (buffers.parameters, *buffers.moments, None, None)[:3]
+        for slot, affine in [*stretches, (vectors, None)]:
+            gradient = _at(buffers.gradients, slot), 0, 1
+            if affine and affine.slices:
+                gradient = affine.slices.first.data, affine.slices.spacing, affine.slices.cuts
+            travels = self._parts > 1 and not (affine and affine.resident)
+            state = (_at(array, slot) for array in arrays)
+            apply = update.Apply(*state, *gradient, slot.pitch, slot is not vectors, travels, squares)
+            routine.add(update.update(step.rule), apply, slot.rows)
 
 
 def _at(buffer: Array | None, slot: Slot | None) -> int:

@@ -11,6 +11,10 @@ from fastnn.plan.network import ALIGNMENT, padded
 VALUE_WORK = 64  # one pass over one value takes about as long as this many multiply-adds
 _MEETING_WORK = 400_000  # what each further thread adds in waiting and in traffic between caches
 _FETCH_ROWS = 12  # fetching and packing B takes about as long as multiplying this many rows by it
+# The cost of moving a value between cores, against reading it from another one's cache.
+_SUMMED = 2  # as a slice of a sum
+_SHARED = 5  # writing it again, after others have read it
+_BARRIER = 8192  # and that of a few more barriers
 _LONGEST_SUM = 1 << 14  # a longer float32 sum would drift, so its pieces are added in float64
 
 
@@ -46,4 +50,14 @@ def depth_cuts(m: int, n: int, k: int, parts: int) -> int:
         # The slices take no more memory than the operands do.
         pieces = min(-(-k // _LONGEST_SUM), max(1, k * (m + n) // max(m * n, 1)))
         return -(-pieces // parts) * parts if pieces > 1 else 1
-    return parts if 3 * m * padded(n) < 2 * k * (n + m // parts) else 1
+    return parts if _SUMMED * m * padded(n) < k * (_SHARED * (m + n) // parts + n) else 1
+
+
+def keeps_weight(rows: int, inputs: int, outputs: int, parts: int, gathered: bool) -> bool:
+    """Whether a layer in training moves less between cores with its weight's rows resident."""
+    activations = rows * (
+        (_SHARED + _SUMMED * parts) * outputs + (0 if gathered else 2 * _SHARED * inputs)
+    )
+    return parts > 1 and activations + _BARRIER * parts < (_SHARED + parts) * inputs * padded(
+        outputs
+    )

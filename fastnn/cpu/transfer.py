@@ -8,50 +8,61 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from fastnn.cpu.host import CACHE_LINE
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import Matrix, Reals, Words, advance, prefetch, present, row
 from fastnn.cpu.simd import lanes, load, store
 from fastnn.cpu.walker import kernel
 from fastnn.formulas import random
 
-_AHEAD = 8  # rows between a prefetch and its use, which hides the latency of main memory
+_PREFETCH_LINES = 64  # cache lines on their way at once, which hides the latency of main memory
 
 
 class Select(NamedTuple):
-    """Writes the row of the data that each row of the batch is, as `plan.backend.Feed` defines."""
+    """Writes the row of the data that each row of the batch is, as `plan.backend.Feed` defines.
+
+    Each part has its own list, `pitch` apart, for its own rows or with `whole` for all of them.
+    """
 
     index: Words
     count: int
-    unused: int
+    whole: int
     selected: Words
+    pitch: int
 
 
 @kernel(Select)
 def select(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
+    selected = advance(s.selected, p.number * s.pitch)
+    first, last = (0, p.rows) if s.whole else (p.first, p.last)
     if p.order == random.IN_ORDER:
-        for i in range(p.first, p.last):
-            s.selected[i] = p.start + i
+        for i in range(first, last):
+            selected[i] = p.start + i
     else:
         # `shuffled`, with its first round taken out so that it vectorizes.
         height, width = random.shuffle_grid(s.count)
-        for i in range(p.first, p.last):
-            s.selected[i] = random.scramble(p.start + i, height, width, p.order)
-        for i in range(p.first, p.last):
-            if s.selected[i] >= s.count:
-                s.selected[i] = random.shuffled(s.selected[i], s.count, p.order)
+        for i in range(first, last):
+            selected[i] = random.scramble(p.start + i, height, width, p.order)
+        for i in range(first, last):
+            if selected[i] >= s.count:
+                selected[i] = random.shuffled(selected[i], s.count, p.order)
     if present(s.index):
-        for i in range(p.first, p.last):
-            s.selected[i] = s.index[s.selected[i]]
+        for i in range(first, last):
+            selected[i] = s.index[selected[i]]
 
 
 class Gather(NamedTuple):
+    """With `by_columns`, the items are columns, which a part gathers for the whole batch."""
+
     data: Reals  # in fact of the source's dtype
     down: int  # strides, in elements
     across: int
     selected: Words
+    pitch: int
     out: Matrix
     width: int
+    by_columns: int
 
 
 class Scan(NamedTuple):
@@ -76,21 +87,36 @@ def _reading(record: Any, source: np.dtype) -> type:
 
 @functools.cache
 def gather(source: np.dtype) -> Kernel:
+    line = CACHE_LINE // source.itemsize
+
     @kernel(_reading(Gather, source), source)
     def run(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
-        for i in range(p.first, p.last):
-            if i + _AHEAD < p.last:
-                ahead = s.selected[i + _AHEAD] * s.down
-                prefetch(s.data, ahead)
-                prefetch(s.data, ahead + (s.width - 1) * s.across)
-            values, out = advance(s.data, s.selected[i] * s.down), row(s.out, i)
-            if s.across == 1:
-                for j in range(s.width):
-                    out[j] = values[j]
-            else:
-                for j in range(s.width):
-                    out[j] = values[j * s.across]
+        selected = advance(s.selected, p.number * s.pitch)
+        top, bottom, left, right = (
+            (0, p.rows, p.first, p.last) if s.by_columns else (p.first, p.last, 0, s.width)
+        )
+        data, width = advance(s.data, left * s.across), right - left
+        copy = Matrix(advance(s.out.data, left), s.out.pitch)
+        stride = max(1, line // max(1, abs(s.across)))
+        reach = min(width, _PREFETCH_LINES * stride)
+        ahead = max(2, _PREFETCH_LINES * stride // max(1, reach, stride))
+        for i in range(top - ahead, bottom):
+            if i + ahead < bottom:
+                start = selected[i + ahead] * s.down
+                j = 0
+                while j < reach:
+                    prefetch(data, start + j * s.across)
+                    j += stride
+                prefetch(data, start + (reach - 1) * s.across)
+            if i >= top:
+                values, out = advance(data, selected[i] * s.down), row(copy, i)
+                if s.across == 1:
+                    for j in range(width):
+                        out[j] = values[j]
+                else:
+                    for j in range(width):
+                        out[j] = values[j * s.across]
 
     return run
 

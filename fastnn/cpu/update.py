@@ -1,18 +1,21 @@
-"""The optimizer's step over the flat buffers. An item is `ALIGNMENT` elements."""
+"""The optimizer's step over the flat buffers."""
 
 import functools
 from typing import NamedTuple
 
+from fastnn.cpu.gemm import consume
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.pointers import DoubleMatrix, Reals, present, row
+from fastnn.cpu.pointers import DoubleMatrix, Reals, advance, copy, pointer_like, present, row
 from fastnn.cpu.simd import lane_sum, lanes, lanewise, load, splat, store, widen
 from fastnn.cpu.walker import kernel
 from fastnn.formulas.optimizers import Rule, clip_factor
 from fastnn.plan.network import ALIGNMENT
 
+_PIECE = 4096  # elements
+
 
 class Squares(NamedTuple):
-    """Each part's sum of squared gradients."""
+    """Each part's sum of squared gradients. An item is `ALIGNMENT` of them."""
 
     gradients: Reals
     sums: DoubleMatrix
@@ -30,14 +33,21 @@ def sum_squares(step: Ref, part: Ref) -> None:
 
 
 class Apply(NamedTuple):
-    """One stretch of the buffers. With `squares`, the gradients are clipped."""
+    """One stretch of the buffers, whose items are rows. With `squares`, gradients are clipped.
+
+    The gradient is the sum of `cuts` slices, `spacing` elements apart: one from each part, or one.
+    """
 
     parameters: Reals
-    gradients: Reals
     first_moment: Reals
     second_moment: Reals
-    squares: DoubleMatrix
+    gradients: Reals
+    spacing: int
+    cuts: int
+    pitch: int
     decays: int
+    travels: int  # whether other parts read these parameters
+    squares: DoubleMatrix
 
 
 @functools.cache
@@ -60,19 +70,31 @@ def update(rule: Rule) -> Kernel:
                 squares += row(s.squares, other)[0]
             factor = clip_factor(squares, p.batch[0].clip_norm)
         poison = zero = splat(s.parameters, 0)
-        for j in range(p.first * ALIGNMENT, p.last * ALIGNMENT, vector):
-            value, gradient = load(s.parameters, j, vector), load(s.gradients, j, vector) * factor
-            first = load(s.first_moment, j, vector) if moments > 0 else zero
-            second = load(s.second_moment, j, vector) if moments > 1 else zero
-            value, first, second = lanewise(
-                apply, value, gradient, first, second, real(s.decays), coefficients
-            )
-            store(s.parameters, j, vector, value)
-            if moments > 0:
-                store(s.first_moment, j, vector, first)
-            if moments > 1:
-                store(s.second_moment, j, vector, second)
-            poison += value * zero + second * zero  # NaN if either is not finite, or else 0
+        own = p.number if s.cuts > 1 else 0
+        end, scratch = p.last * s.pitch, pointer_like(s.parameters, p.scratch)
+        for start in range(p.first * s.pitch, end, _PIECE):
+            stop = min(start + _PIECE, end)
+            # memcpy replaces whole cache lines, and need not wait for their readers to give them up.
+            out = advance(scratch, -start) if s.travels else s.parameters
+            for j in range(start, stop, vector):
+                gradient = load(s.gradients, own * s.spacing + j, vector)
+                for cut in range(s.cuts):
+                    if cut != own:
+                        gradient += consume(advance(s.gradients, cut * s.spacing), j, end)
+                value = load(s.parameters, j, vector)
+                first = load(s.first_moment, j, vector) if moments > 0 else zero
+                second = load(s.second_moment, j, vector) if moments > 1 else zero
+                value, first, second = lanewise(
+                    apply, value, gradient * factor, first, second, real(s.decays), coefficients
+                )
+                store(out, j, vector, value)
+                if moments > 0:
+                    store(s.first_moment, j, vector, first)
+                if moments > 1:
+                    store(s.second_moment, j, vector, second)
+                poison += value * zero + second * zero  # NaN if either is not finite, or else 0
+            if s.travels:
+                copy(scratch, advance(s.parameters, start), stop - start)
         p.result[0] += lane_sum(poison)
 
     return run

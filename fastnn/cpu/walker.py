@@ -9,6 +9,8 @@ a thread that is asleep or descheduled delays the others little and changes no r
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
+
 from fastnn.cpu import processor as cpu
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import Doubles, Words, advance, present
@@ -57,10 +59,11 @@ class Job(NamedTuple):
     """
 
     code: Words
+    spacing: int  # words from one part's copy of the code to the next, or 0 if they share one
     phases: int
     parts: int
     mode: int  # bits to set in the floating-point mode
-    results: Doubles  # (batch_count, parts) for a table; (parts,) for chunks
+    results: Doubles  # (parts, batch_count) for a table; (parts,) for chunks
     batch_count: int
     batches: Annotated[Any, Batch]
     rows: int
@@ -90,15 +93,21 @@ _WHOLE = 1 << 12
 MAX_THREADS = 1024
 
 # Waits, in turns of the spin loop. One takes some tens of nanoseconds, or with a yield some hundreds.
-_STEAL_AFTER = 64
+_STEAL_AFTER = 512
+_LOOK_EVERY = 128  # each look at an offer takes its cache line from the thread that will need it
 _YIELD_AFTER = 1024
-_SLEEP_AFTER = _YIELD_AFTER + 1024
+_SLEEP_AFTER = _YIELD_AFTER + 16384
 
 
 @formula
 def span(count: int, parts: int, number: int) -> tuple[int, int]:
     """The items of one part, when `count` are shared out evenly."""
-    return count * number // parts, count * (number + 1) // parts
+    if parts == 1:
+        return 0, count
+    size, share = np.uint64(count), np.uint64(parts)  # unsigned, which divides faster
+    return int(np.int64(size * np.uint64(number) // share)), int(
+        np.int64(size * np.uint64(number + 1) // share)
+    )
 
 
 @formula
@@ -107,7 +116,10 @@ def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
     index, phase = divmod(turn, job.phases)
     batch, result = job.batches, advance(job.results, number)
     if present(batch):
-        batch, result = advance(batch, index), advance(result, index * job.parts)
+        batch, result = (
+            advance(batch, index),
+            advance(job.results, number * job.batch_count + index),
+        )
         start, rows, order = batch[0].start, batch[0].rows, batch[0].order
     else:
         start = index * job.chunk
@@ -115,12 +127,13 @@ def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
     mode = cpu.float_mode()
     cpu.set_float_mode(mode | job.mode)
     own_rows = span(rows, job.parts, number)
-    at = job.code[phase]
-    while at < job.code[phase + 1]:
-        function, count, length = job.code[at], job.code[at + 1], job.code[at + 2]
+    code = advance(job.code, number * job.spacing)
+    at = code[phase]
+    while at < code[phase + 1]:
+        function, count, length = code[at], code[at + 1], code[at + 2]
         first, last = own_rows if count == BATCH_ROWS else span(count, job.parts, number)
         part = Part(number, job.parts, first, last, start, rows, order, batch, result, scratch)
-        cpu.invoke(function, advance(job.code, at + STEP_HEADER), part)
+        cpu.invoke(function, advance(code, at + STEP_HEADER), part)
         at += length
     cpu.set_float_mode(mode)
 
@@ -158,7 +171,7 @@ def _walk(job: Ref, seat: Ref) -> None:
         number = TAKEN
         if _take(board, me, phase):
             number = me
-        elif needed and waited >= patience:
+        elif needed and waited >= patience and waited % _LOOK_EVERY == 0:
             for other in range(parts):
                 if _take(board, other, phase):
                     number = other

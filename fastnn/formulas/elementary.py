@@ -116,6 +116,14 @@ def log1p(x: Real) -> Real:
 
 
 @formula
+def log(x: float) -> float:
+    """The logarithm of a finite float64 of at least 1."""
+    bits = np.float64(x).view(np.int64)
+    mantissa = np.int64(bits & (2**52 - 1) | 1023 << 52).view(np.float64)
+    return float(np.int32((bits >> 52) - 1023) * 0.6931471805599453 + log1p(mantissa - 1.0))
+
+
+@formula
 def logistic(x: Real) -> tuple[Real, Real, Real]:
     """`sigmoid(x)`, `sigmoid(-x)` and `exp(-|x|)`, each accurate in its own tail."""
     real = type(x)

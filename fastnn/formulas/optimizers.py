@@ -104,6 +104,11 @@ def _adam(
     return parameter - step_size * mean / (math.sqrt(square) + eps), mean, square
 
 
+def _filled(beta: float, step: Floats) -> Floats:
+    """`1 - beta**step`: how much of an average that starts at 0 is filled."""
+    return -np.expm1(step * (math.log(beta) if beta else -math.inf))
+
+
 @dataclass(frozen=True)
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). `weight_decay` adds an L2 penalty to the gradient."""
@@ -129,8 +134,8 @@ class Adam(Optimizer):
     def coefficients(self, lr: Floats, step: Floats) -> tuple[Floats, ...]:
         first, second = self.betas
         # Both bias corrections move into the step size and eps, which saves a division.
-        root = np.sqrt(1 - np.power(second, step))
-        step_size = lr * root / (1 - np.power(first, step))
+        root = np.sqrt(_filled(second, step))
+        step_size = lr * root / _filled(first, step)
         decay = (0.0, lr * self.weight_decay) if self.decoupled else (self.weight_decay, 0.0)
         return step_size, self.eps * root, 1 - first, 1 - second, *decay
 
