@@ -1,6 +1,6 @@
 """A plan's blocks, taken apart into what one kernel can do, and a matrix for every tensor."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,15 +9,6 @@ from fastnn.cuda.gemm import Form, Operand
 from fastnn.plan import steps
 from fastnn.plan.network import Affine
 from fastnn.plan.steps import Add, Backward, Forward, Load, Plan, Score, Store, Tensor, Update
-
-
-class Project(NamedTuple):
-    """`out = x @ weight + bias`; or going `back`, `out = x @ weight.T`."""
-
-    affine: Affine
-    back: bool
-    x: Tensor
-    out: Tensor
 
 
 class Learn(NamedTuple):
@@ -50,6 +41,16 @@ class FinishBackward(NamedTuple):
     dz: Tensor | None
 
 
+class Project(NamedTuple):
+    """`out = x @ weight + bias`; or going `back`, `out = x @ weight.T`. `then` is its epilogue."""
+
+    affine: Affine
+    back: bool
+    x: Tensor
+    out: Tensor
+    then: Finish | FinishBackward | None = None
+
+
 Operation = Load | Store | Add | Score | Update | Project | Learn | Retire | Finish | FinishBackward
 
 
@@ -65,7 +66,7 @@ def expand(plan: Plan) -> list[list[Operation]]:
         else:
             yield step
 
-    return [[operation for step in part for operation in operations(step)] for part in plan.passes]
+    return [_fuse([op for step in part for op in operations(step)]) for part in plan.passes]
 
 
 def _forward(step: Forward, inner: dict[Forward, Tensor]) -> Iterator[Operation]:
@@ -94,24 +95,47 @@ def _backward(step: Backward, z: Tensor | None) -> Iterator[Operation]:
     yield Retire(affine)
 
 
-def _traffic(operation: Operation) -> tuple[tuple[Tensor, ...], Tensor | None]:
-    """The tensors that an operation reads, and the one that it writes."""
+def _fuse(operations: list[Operation]) -> list[Operation]:
+    """Moves each transform with no norm into the product that only it reads the result of."""
+    readers = Counter(tensor for operation in operations for tensor in _traffic(operation)[0])
+    products: dict[Tensor, tuple[int, Project]] = {}
+    fused: list[Operation] = []
+    for operation in operations:
+        if isinstance(operation, Project):
+            products[operation.out] = len(fused), operation
+        elif isinstance(operation, Finish | FinishBackward) and not operation.forward.block.norm:
+            if isinstance(operation, Finish):
+                source, alone = operation.z, bool(operation.forward.block.affine)
+            else:
+                source, alone = operation.dy, readers[operation.dy] == 1
+            if alone and source in products:
+                place, product = products[source]
+                fused[place] = product._replace(then=operation)
+                continue
+        fused.append(operation)
+    return fused
+
+
+def _traffic(operation: Operation) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """The tensors that an operation reads, and those that it writes."""
     match operation:
+        case Project(_, _, x, z, Finish(forward)):
+            return (x,), (z, forward.y) if forward.training else (forward.y,)
+        case Project(_, _, x, _, FinishBackward(_, z, _, Tensor() as dz)):
+            return (x, z), (dz,)
         case Project(_, _, x, out):
-            return (x,), out
+            return (x,), (out,)
         case Learn(_, x, dz):
-            return (x, dz), None
+            return (x, dz), ()
         case Finish(forward, z):
-            return (z,), forward.y
+            return (z,), (forward.y,)
         case FinishBackward(_, z, dy, dz):
-            return (z, dy), dz
-        case Load(out=out) | Add(out=out):
-            return steps.inputs(operation), out
-        case Score(gradient=gradient):
-            return steps.inputs(operation), gradient
-        case Store(x):
-            return (x,), None
-    return (), None
+            return (z, dy), (dz,) if dz else ()
+        case Load(out=out) | Add(out=out) | Score(gradient=Tensor() as out):
+            return steps.inputs(operation), (out,)
+        case Score() | Store():
+            return steps.inputs(operation), ()
+    return (), ()
 
 
 def choose_forms(operations: Iterable[Operation], product: Form) -> dict[Tensor, Form]:
@@ -122,13 +146,14 @@ def choose_forms(operations: Iterable[Operation], product: Form) -> dict[Tensor,
     plain = Form(product.real, 0)
     forms: dict[Tensor, Form] = {}
     for operation in operations:
-        reads, out = _traffic(operation)
-        if isinstance(operation, Project | Learn | Score | Store):
-            leaves = isinstance(operation, Score | Store)
-            forms |= dict.fromkeys(reads, plain if leaves else product)
-        if out:
-            forms[out] = (
-                product if isinstance(operation, Project) and product.planes == 1 else plain
+        reads, writes = _traffic(operation)
+        rounds = isinstance(operation, Project) and product.planes == 1
+        forms |= dict.fromkeys(writes, product if rounds else plain)
+        if isinstance(operation, Score | Store):
+            forms |= dict.fromkeys(reads, plain)
+        elif isinstance(operation, Project | Learn):
+            forms |= dict.fromkeys(
+                reads if isinstance(operation, Learn) else [operation.x], product
             )
     return forms
 
@@ -157,7 +182,7 @@ def allocate(
         in_place = isinstance(operation, Add | FinishBackward)
         if in_place:
             release(operation)
-        if out := _traffic(operation)[1]:
+        for out in _traffic(operation)[1]:
             loaded, free = isinstance(operation, Load), spare[forms[out], out.width]
             if free and not loaded:
                 matrices[out] = free.pop()

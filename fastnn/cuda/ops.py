@@ -5,16 +5,8 @@ from typing import TYPE_CHECKING
 from fastnn.cuda import sums, walk
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.gemm import Form, Stored
-from fastnn.cuda.transforms import (
-    Gradients,
-    Norm,
-    Tracked,
-    Transform,
-    Variant,
-    backward_kernel,
-    forward_kernel,
-    identity,
-)
+from fastnn.cuda.pointwise import Norm, Transform, Variant, identity
+from fastnn.cuda.transforms import Gradients, Tracked, backward_kernel, forward_kernel
 from fastnn.cuda.walk import Shape
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.backend import NormArrays

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import gather, gemm, losses, operations, sums, transforms, walk
+from fastnn.cuda import gather, gemm, losses, operations, pointwise, sums, transforms, walk
 from fastnn.cuda.array import DeviceArray
-from fastnn.cuda.gemm import Form, Operand, Stored
+from fastnn.cuda.gemm import Form, Operand, Output, Stored
 from fastnn.cuda.operations import Finish, FinishBackward, Learn, Operation, Project, Retire
+from fastnn.cuda.pointwise import Dropout, Fused, Norm, Transform, Variant
 from fastnn.cuda.reductions import power_of_two
 from fastnn.cuda.table import Window
-from fastnn.cuda.transforms import Dropout, Gradients, Norm, Tracked, Transform, Variant
+from fastnn.cuda.transforms import Gradients, Tracked
 from fastnn.cuda.update import Updater
 from fastnn.formulas.random import drop_threshold
 from fastnn.plan.backend import Buffers
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _LONGEST_WINDOW = 16  # steps of some tens of kernels: longer graphs only take longer to capture
 _LOADED_VALUES = 1 << 23  # in a window's batches together
 _LARGE_WEIGHT = 1 << 21  # values, from which an update is worth hiding behind the next products
+_ABSENT = Stored(0, 0, 0)
 
 
 class _Step(NamedTuple):
@@ -88,23 +90,19 @@ class GeneralSchedule:
     def _launch(self, operation: Operation, step: _Step) -> None:
         device, matrices = self._device, step.matrices
         match operation:
-            case Project(affine, back, x, out):
-                weight = self._weight(affine.weight)
-                bias = 0 if back else _at(self._buffers.parameters, affine.bias)
-                self._multiply(matrices[x], weight.T if back else weight, bias, matrices[out])
+            case Project():
+                self._project(operation, step)
             case Finish():
                 self._finish(operation, step)
             case FinishBackward():
                 self._finish_backward(operation, step)
             case Learn(affine, x, dz):
                 self._learn(affine, matrices[x], matrices[dz])
-            case Retire(affine) if self._updater and self._updates_early and _is_large(affine):
+            case Retire(affine) if self._updates_early and _is_large(affine):
                 span = range(affine.weight.offset, affine.weight.offset + affine.weight.size)
                 step.updated.append(span)
                 with device.branch():
-                    self._updater.enqueue(
-                        step.window.batches, step.window.results, span, quiet=True
-                    )
+                    self._update(step, span, quiet=True)
             case Update():
                 self._update_the_rest(step)
             case Score():
@@ -116,14 +114,23 @@ class GeneralSchedule:
             case Store(x):
                 gather.scatter(device, step.window, matrices[x].rows, matrices[x])
 
-    def _weight(self, slot: Slot) -> Operand:
-        whole = (
-            self._planes.stored if self._planes else Stored(self._buffers.parameters.address, 0, 0)
-        )
-        return _within(whole, self._form, slot)
-
-    def _multiply(self, a: Operand, b: Operand, bias: int, out: Operand) -> None:
-        gemm.multiply(self._device, a, b, gemm.store(out.form), gemm.Output(out.stored, bias))
+    def _project(self, operation: Project, step: _Step) -> None:
+        (affine, back, x, result, then), matrices = operation, step.matrices
+        parameters, plain = self._buffers.parameters, Form(self._form.real, 0)
+        flat = self._planes.stored if self._planes else Stored(parameters.address, 0, 0)
+        weight, bias = _within(flat, self._form, affine.weight), _at(parameters, affine.bias)
+        factors = matrices[x], weight.T if back else weight
+        if then is None:
+            out = matrices[result]
+            epilogue, arguments = gemm.store(out.form), Output(out.stored, 0 if back else bias)
+            gemm.multiply(self._device, *factors, epilogue, arguments)
+            return
+        out = matrices[then.forward.y if isinstance(then, Finish) else then.dz or result]
+        z = matrices.get(then.z) or out._replace(form=plain, stored=_ABSENT)  # inference keeps none
+        variant, transform = self._transform(then.forward, z, step)
+        fuse = pointwise.backward_epilogue if back else pointwise.forward_epilogue
+        fused = Fused(transform, Output(out.stored, bias))
+        gemm.multiply(self._device, *factors, fuse(variant, out.form), fused)
 
     def _learn(self, affine: Affine, x: Operand, dz: Operand) -> None:
         device, gradients = self._device, self._buffers.gradients
@@ -134,18 +141,19 @@ class GeneralSchedule:
             with device.branch():
                 walk.launch_summing(device, kernel, _shape(dz), dz.stored, dbias, revisits=False)
         with contextlib.nullcontext() if _is_large(affine) else device.branch():
-            self._multiply(x.T, dz, 0, out)
+            gemm.multiply(device, x.T, dz, gemm.store(out.form), Output(out.stored))
+
+    def _update(self, step: _Step, span: range, quiet: bool = False) -> None:
+        assert self._updater
+        self._updater.enqueue(step.window.batches, step.window.results, span, quiet)
 
     def _update_the_rest(self, step: _Step) -> None:
-        assert self._updater
         self._device.join()
         start = 0
-        end = range(self._network.size, self._network.size)
-        for done in [*sorted(step.updated, key=lambda span: span.start), end]:
-            self._updater.enqueue(
-                step.window.batches, step.window.results, range(start, done.start)
-            )
+        for done in sorted(step.updated, key=lambda span: span.start):
+            self._update(step, range(start, done.start))
             start = done.stop
+        self._update(step, range(start, self._network.size))
 
     def _transform(self, forward: Forward, z: Operand, step: _Step) -> tuple[Variant, Transform]:
         block, buffers = forward.block, self._buffers
@@ -159,7 +167,7 @@ class GeneralSchedule:
         if block.dropout and forward.training:
             threshold, gain = drop_threshold(block.dropout), 1 / (1 - block.dropout)
             dropout = Dropout(step.window.batches, block.index, threshold, gain)
-        evaluate = type(activation).evaluate if activation else transforms.identity
+        evaluate = type(activation).evaluate if activation else pointwise.identity
         transform = Transform(z.stored, activation.parameter if activation else 0.0, norm, dropout)
         return Variant(evaluate, bool(block.norm), z.form, drops=bool(dropout.batch)), transform
 
@@ -178,16 +186,14 @@ class GeneralSchedule:
     def _finish_backward(self, operation: FinishBackward, step: _Step) -> None:
         forward, layer = operation.forward, operation.forward.block.norm
         z, dy = step.matrices[operation.z], step.matrices[operation.dy]
-        dz = step.matrices[operation.dz] if operation.dz else dy._replace(stored=Stored(0, 0, 0))
+        dz = step.matrices[operation.dz] if operation.dz else dy._replace(stored=_ABSENT)
         variant, transform = self._transform(forward, z, step)
         launch, gradients = walk.launch, Gradients(dy.stored, dz.stored)
         if layer:
             dweight, dbias = (_at(self._buffers.gradients, s) for s in (layer.weight, layer.bias))
             share = 0.0 if forward.statistics is Statistics.STORED else 1 / z.rows
-            launch, gradients = (
-                walk.launch_summing,
-                Gradients(dy.stored, dz.stored, dweight, dbias, share),
-            )
+            gradients = Gradients(dy.stored, dz.stored, dweight, dbias, share)
+            launch = walk.launch_summing
         kernel = transforms.backward_kernel(variant, dy.form, dz.form)
         launch(self._device, kernel, _shape(z), transform, gradients)
 
@@ -198,11 +204,9 @@ def _is_large(affine: Affine) -> bool:
 
 def _at(buffer: DeviceArray | None, slot: Slot | None) -> int:
     """The address of a slot in a flat buffer, or 0 if either is absent."""
-    return (
-        0
-        if buffer is None or slot is None
-        else buffer.address + slot.offset * buffer.dtype.itemsize
-    )
+    if buffer is None or slot is None:
+        return 0
+    return buffer.address + slot.offset * buffer.dtype.itemsize
 
 
 def _within(flat: Stored, form: Form, slot: Slot) -> Operand:

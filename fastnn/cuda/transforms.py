@@ -1,7 +1,7 @@
-"""What follows a block's product, `dropout(activation(norm(x)))`: one kernel each way.
+"""The kernels that take a matrix through `dropout(activation(norm(x)))`, and back.
 
-Nothing is kept between the two but `x` and its statistics: the backward kernel works out the slope
-and the dropout mask again, which costs less than their trip through memory.
+The thread that owns a channel turns its sums or statistics into terms, in float64. All threads
+then keep their columns' terms in registers while they go down the rows.
 """
 
 import functools
@@ -9,9 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import gemm, ptx, table, walk
+from fastnn.cuda import gemm, pointwise, ptx, walk
 from fastnn.cuda.gemm import Form, Stored
 from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.pointwise import (
+    CENTER,
+    OFFSET,
+    SCALE,
+    SHIFT,
+    TERMS,
+    TILT,
+    Norm,
+    Transform,
+    Variant,
+)
 from fastnn.cuda.toolchain import (
     DeviceFunction,
     cuda,
@@ -23,23 +34,8 @@ from fastnn.cuda.toolchain import (
 )
 from fastnn.cuda.walk import MOST_SLOTS, THREADS, Walk, leads, owned_channel, slot_of
 from fastnn.formulas import norms
-from fastnn.formulas.elementary import Formula, Real, formula
-from fastnn.formulas.random import keeps, row_key
 
-# The rows of a table of each channel's terms, for `norms.normalize` and its backward.
-_TERMS = 5
-_CENTER, _SCALE, _SHIFT, _OFFSET, _TILT = range(_TERMS)
 _SETTINGS = {"overlaps": True, "quick_division": True}
-
-
-class Norm(NamedTuple):
-    """The addresses of a norm's vectors. `weight` and `bias` may be 0."""
-
-    weight: int = 0
-    bias: int = 0
-    mean: int = 0  # with `var`: what to normalize by. A forward kernel that sums writes them.
-    var: int = 0
-    eps: float = 0.0
 
 
 class Tracked(NamedTuple):
@@ -50,22 +46,8 @@ class Tracked(NamedTuple):
     momentum: float = 0.0
 
 
-class Dropout(NamedTuple):
-    batch: int = 0  # the address of the batch's record
-    block: int = 0
-    threshold: int = 0
-    gain: float = 1.0
-
-
-class Transform(NamedTuple):
-    x: Stored
-    parameter: float = 0.0  # the activation's
-    norm: Norm = Norm()
-    dropout: Dropout = Dropout()
-
-
 class Gradients(NamedTuple):
-    """`dweight` and `dbias` are addresses, or 0. `share` is that of `norms.backward_terms`."""
+    """`dx`, `dweight` and `dbias` may be absent. `share` is that of `norms.backward_terms`."""
 
     dy: Stored
     dx: Stored
@@ -74,59 +56,28 @@ class Gradients(NamedTuple):
     share: float = 0.0
 
 
-class Variant(NamedTuple):
-    """What a kernel is compiled for. Sizes and options are arguments."""
-
-    evaluate: Formula
-    normalizes: bool
-    source: Form  # of `x`
-    vector: int = 4  # columns in one access
-    drops: bool = False
-
-
-@formula
-def identity(x: Real, _: Real) -> tuple[Real, Real]:
-    return x, type(x)(1)
-
-
 @functools.cache
-def _parts(variant: Variant) -> tuple[DeviceFunction, ...]:
-    """The device functions that the two directions share."""
-    evaluate, normalizes, (real, _), vector, drops = variant
+def _term_movers(real: type, vector: int) -> tuple[DeviceFunction, DeviceFunction]:
+    """Terms go from their owners to a `board` in shared memory, and from there to all."""
 
     @device_function
-    def activate(transform: Transform, terms: Any, x: Any, j: int) -> tuple[Any, Any]:
-        if normalizes:
-            x = norms.normalize(x, terms[_CENTER, j], terms[_SCALE, j], terms[_SHIFT, j])
-        return evaluate(x, real(transform.parameter))
-
-    @device_function
-    def drop(dropout: Dropout, values: Any, row: int, column: int) -> None:
-        if drops:
-            key = row_key(table.noise_of(dropout.batch), dropout.block, row)
-            for j in unroll(vector):
-                kept = keeps(key, column + j, dropout.threshold)
-                values[j] *= real(dropout.gain) if kept else real(0)
-
-    @device_function
-    def publish_terms(norm: Norm, channel: int, mean: float, rstd: float, board: Any) -> None:
+    def publish(norm: Norm, channel: int, mean: float, rstd: float, board: Any) -> None:
         weight = pointer(norm.weight, real)[channel] if norm.weight else real(1)
         bias = pointer(norm.bias, real)[channel] if norm.bias else real(0)
         terms = norms.forward_terms(mean, rstd, weight, bias)
         for i in unroll(3):
-            board[_CENTER + i, cuda.threadIdx.x] = terms[i]
+            board[CENTER + i, cuda.threadIdx.x] = terms[i]
 
     @device_function
-    def take_terms(where: Walk, board: Any, terms: Any, first: int, last: int) -> None:
-        """From the channels' owners to the registers of all."""
+    def take(where: Walk, board: Any, terms: Any, first: int, last: int) -> None:
         cuda.syncthreads()
         for j in unroll(vector):
             slot = uint32(slot_of(where, vector, j))
-            for i in unroll(_TERMS):
+            for i in unroll(TERMS):
                 if first <= i <= last:
                     terms[i, j] = board[i, slot]
 
-    return activate, drop, publish_terms, take_terms
+    return publish, take
 
 
 @device_function
@@ -190,45 +141,37 @@ def _measurer(source: Form, vector: int) -> DeviceFunction:
 def forward_kernel(variant: Variant, target: Form) -> Kernel:
     """Normalizes by the batch's statistics if its walk has sums, or else by the given ones."""
     _, normalizes, source, vector, _ = variant
-    activate, drop, publish_terms, take_terms = _parts(variant)
     real, read, write = source.real, gemm.reader(source, vector), gemm.writer(target, vector)
-    measure, as_tuple = _measurer(source, vector), tabulated(vector, lambda j, values: values[j])
+    forward, measure = pointwise.forward_values(variant), _measurer(source, vector)
+    publish_terms, take_terms = _term_movers(real, vector)
 
     @device_function
     def emit(job: Any, x: Any, row: int, column: int) -> None:
         transform, y, terms = job
-        values = cuda.local.array(vector, real)
-        for j in unroll(vector):
-            values[j] = activate(transform, terms, x[j], j)[0]
-        drop(transform.dropout, values, row, column)
-        write(y, row, column, as_tuple(values))
+        write(y, row, column, forward(transform, terms, x, row, column))
 
     fetch = device_function(lambda job, row, column: read(job[0].x, row, column))
     apply = walk.traversal(vector, fetch, emit, backwards=normalizes)
 
     @kernel(threads=THREADS, blocks=walk.RESIDENT if normalizes else 2, **_SETTINGS)
     def transform_forward(where: Walk, transform: Transform, y: Stored, tracked: Tracked) -> None:
-        terms, channel = cuda.local.array((_TERMS, vector), real), owned_channel(where)
+        terms, channel = cuda.local.array((TERMS, vector), real), owned_channel(where)
         ptx.await_predecessor()
         if normalizes:
-            board, norm = cuda.shared.array((_TERMS, MOST_SLOTS), real), transform.norm
-            mean, rstd = 0.0, 0.0
+            board, norm = cuda.shared.array((TERMS, MOST_SLOTS), real), transform.norm
             if where.sums or where.parts:
-                moments = measure(where, transform.x)
+                count, mean, m2 = measure(where, transform.x)
                 if not where.finishes:
                     return
                 if channel >= 0:
-                    mean, rstd = (
-                        moments[1],
-                        norms.inverse_deviation(moments[2] / moments[0], norm.eps),
-                    )
+                    rstd = norms.inverse_deviation(m2 / count, norm.eps)
+                    publish_terms(norm, channel, mean, rstd, board)
                     if leads():
-                        _record(norm, tracked, channel, moments)
+                        _record(norm, tracked, channel, (count, mean, m2))
             elif channel >= 0:
                 mean, rstd = _statistics(norm, channel)
-            if channel >= 0:
                 publish_terms(norm, channel, mean, rstd, board)
-            take_terms(where, board, terms, _CENTER, _SHIFT)
+            take_terms(where, board, terms, CENTER, SHIFT)
         apply(where, (transform, y, terms))
 
     return transform_forward
@@ -236,72 +179,68 @@ def forward_kernel(variant: Variant, target: Form) -> Kernel:
 
 @functools.cache
 def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
-    """`incoming` is the form of `dy`. `dx` may take its place."""
+    """`incoming` is the form of `dy`. `dx` may take the place of either input."""
     _, normalizes, source, vector, _ = variant
-    activate, drop, publish_terms, take_terms = _parts(variant)
     real, write = source.real, gemm.writer(target, vector)
+    read_x, read_dy = gemm.reader(source, vector), gemm.reader(incoming, vector)
+    backward = pointwise.backward_values(variant)
+    publish_terms, take_terms = _term_movers(real, vector)
     # Beside values of eight bits, a thread's own sums need no float64, which is slow to convert to.
     summed = np.float32 if source.planes == 1 else np.float64
-    read_x, read_dy = gemm.reader(source, vector), gemm.reader(incoming, vector)
-    as_tuple = tabulated(vector, lambda j, values: values[j])
 
     @device_function
     def fetch(job: Any, row: int, column: int) -> Any:
         return read_x(job[0].x, row, column), read_dy(job[1].dy, row, column)
 
     @device_function
-    def before_activation(job: Any, fetched: Any, row: int, column: int, dz: Any) -> None:
-        (transform, _, terms), (x, dy) = job, fetched
-        for j in unroll(vector):
-            dz[j] = dy[j] * activate(transform, terms, x[j], j)[1]
-        drop(transform.dropout, dz, row, column)
-
-    @device_function
     def add(args: Any, fetched: Any, row: int, column: int) -> None:
-        (job, sums), dz = args, cuda.local.array(vector, real)
-        before_activation(job, fetched, row, column, dz)
+        ((transform, _, terms), sums), (x, dy) = args, fetched
+        dz = backward(transform, terms, x, dy, row, column)
         for j in unroll(vector):
             sums[0, j] += summed(dz[j])
-            sums[1, j] += summed(dz[j]) * summed(fetched[0][j] - job[2][_CENTER, j])
+            sums[1, j] += summed(dz[j]) * summed(x[j] - terms[CENTER, j])
+
+    def before_norm(j: int, args: Any) -> Any:
+        dz, x, terms = args
+        center, scale = terms[CENTER, j], terms[SCALE, j]
+        return norms.normalize_backward(
+            dz[j], x[j], center, scale, terms[OFFSET, j], terms[TILT, j]
+        )
+
+    through_norm = tabulated(vector, before_norm)
 
     @device_function
     def emit(job: Any, fetched: Any, row: int, column: int) -> None:
-        (_, gradients, terms), dz = job, cuda.local.array(vector, real)
-        before_activation(job, fetched, row, column, dz)
-        if normalizes:
-            for j in unroll(vector):
-                center, scale = terms[_CENTER, j], terms[_SCALE, j]
-                dz[j] = norms.normalize_backward(
-                    dz[j], fetched[0][j], center, scale, terms[_OFFSET, j], terms[_TILT, j]
-                )
-        write(gradients.dx, row, column, as_tuple(dz))
+        (transform, gradients, terms), (x, dy) = job, fetched
+        dz = backward(transform, terms, x, dy, row, column)
+        write(gradients.dx, row, column, through_norm((dz, x, terms)) if normalizes else dz)
 
     total = walk.summation(vector, fetch, add, summed)
     apply = walk.traversal(vector, fetch, emit, backwards=normalizes)
 
     @kernel(threads=THREADS, blocks=walk.RESIDENT if normalizes else 2, **_SETTINGS)
     def transform_backward(where: Walk, transform: Transform, gradients: Gradients) -> None:
-        terms, channel = cuda.local.array((_TERMS, vector), real), owned_channel(where)
+        terms, channel = cuda.local.array((TERMS, vector), real), owned_channel(where)
         job = transform, gradients, terms
         ptx.await_predecessor()
         if normalizes:
-            board, mean, rstd = cuda.shared.array((_TERMS, MOST_SLOTS), real), 0.0, 0.0
+            board, mean, rstd = cuda.shared.array((TERMS, MOST_SLOTS), real), 0.0, 0.0
             if channel >= 0:
                 mean, rstd = _statistics(transform.norm, channel)
                 publish_terms(transform.norm, channel, mean, rstd, board)
-            take_terms(where, board, terms, _CENTER, _SHIFT)
+            take_terms(where, board, terms, CENTER, SHIFT)
             plain, moment = total(where, job)
             if not where.finishes:
                 return
             if channel >= 0:
                 slot = cuda.threadIdx.x
-                dweight, dbias, board[_OFFSET, slot], board[_TILT, slot] = norms.backward_terms(
-                    plain, moment, gradients.share, mean, rstd, board[_CENTER, slot]
+                dweight, dbias, board[OFFSET, slot], board[TILT, slot] = norms.backward_terms(
+                    plain, moment, gradients.share, mean, rstd, board[CENTER, slot]
                 )
                 if gradients.dweight and leads():
                     pointer(gradients.dweight, real)[channel] = dweight
                     pointer(gradients.dbias, real)[channel] = dbias
-            take_terms(where, board, terms, _OFFSET, _TILT)
+            take_terms(where, board, terms, OFFSET, TILT)
         if gradients.dx.address:
             apply(where, job)
 

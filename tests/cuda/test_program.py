@@ -15,8 +15,10 @@ TANGLED = (
     BatchNorm(6, affine=False),
     fastnn.Tanh(),
     Dropout(0.25),
-    Residual(Linear(6, 6), Residual(fastnn.Sigmoid())),
+    Residual(Linear(6, 6), Residual(fastnn.Sigmoid()), fastnn.Tanh()),
     Linear(6, 4, bias=False),
+    fastnn.SiLU(),
+    Dropout(0.25),
     Linear(4, 3),
 )
 PLAIN = Linear(5, 6), fastnn.Tanh(), Linear(6, 3)

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import fastnn
-from fastnn.cuda import gather, losses, streaming, sums, table, transforms, update
-from fastnn.cuda.gemm import Form
-from fastnn.cuda.transforms import Variant, backward_kernel, forward_kernel
+from fastnn.cuda import gather, losses, pointwise, streaming, sums, table, update
+from fastnn.cuda.gemm import Form, hopper, tiling
+from fastnn.cuda.pointwise import Variant, identity
+from fastnn.cuda.transforms import backward_kernel, forward_kernel
 from fastnn.formulas.activations import ACTIVATIONS
 from fastnn.formulas.losses import LOSSES
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble
@@ -49,7 +50,7 @@ def test_a_step_in_float64():
 
 
 def test_narrow_accesses_and_dropout():
-    variant = Variant(transforms.identity, True, PLAIN, vector=1, drops=True)
+    variant = Variant(identity, True, PLAIN, vector=1, drops=True)
     for kernel in forward_kernel(variant, PLAIN), backward_kernel(variant, PLAIN, PLAIN):
         assert assemble(kernel, HOPPER).stack == 0
 
@@ -66,3 +67,13 @@ def test_every_loss(loss):
         assemble(losses.score_kernel(getattr(loss, "evaluate", None), False, PLAIN), HOPPER).stack
         == 0
     )
+
+
+@pytest.mark.parametrize(("inner", "product"), [(PLAIN, SPLIT), (ROUNDED, ROUNDED)])
+@pytest.mark.parametrize("fuse", [pointwise.forward_epilogue, pointwise.backward_epilogue])
+def test_epilogues_fit_beside_the_widest_tile(fuse, inner, product):
+    epilogue = fuse(Variant(fastnn.GELU.evaluate, False, inner, drops=True), product)
+    tile = max(tiling.candidates(HOPPER, product))
+    kernel = hopper.product_kernel(tile, product.planes, tiling.Layout(True, False), epilogue)
+    assembly = assemble(kernel, HOPPER)
+    assert (assembly.stack, assembly.serialised) == (0, False)
