@@ -42,6 +42,7 @@ class DeviceArray:
     """An array on a GPU. `torch.as_tensor` and `cupy.asarray` share it; `numpy()` copies it."""
 
     __slots__ = ("address", "backend", "dtype", "owner", "readonly", "shape", "strides")
+    is_cuda = True  # as on a PyTorch tensor; it is far quicker to ask than the interface
 
     def __init__(
         self,

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import os
 import tempfile
-import threading
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -20,7 +19,6 @@ from fastnn.cuda import toolchain
 from fastnn.cuda.toolchain import Capability, TensorMap
 
 _DIGEST_BYTES = 32
-_compiling = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,8 +56,7 @@ class Kernel:
 
     def ptx(self, capability: Capability) -> str:
         bounds = (self.threads, self.blocks) if self.blocks else (self.threads,)
-        with _compiling:
-            code = toolchain.to_ptx(self.function, self.parameters, bounds, capability)
+        code = toolchain.to_ptx(self.function, self.parameters, bounds, capability)
         if self.registers:
             code = toolchain.with_register_cap(code, self.registers)
         for position, scalar in enumerate(self.scalars):

@@ -22,6 +22,7 @@ try:
     from cuda.bindings import nvjitlink
     from numba import cuda
     from numba.cuda import cgutils, types
+    from numba.cuda.compiler import _compile_pyfunc_with_fixup, global_compiler_lock
     from numba.cuda.core.imputils import RefType, iternext_impl
     from numba.cuda.extending import intrinsic, lower_builtin, models, register_model
 except ImportError as error:
@@ -267,8 +268,15 @@ def to_ptx(
     """The PTX of a kernel whose parameters have these annotations, under the function's name."""
     signature = types.void(*map(_numba_type, parameters))
     target = (*capability, "a") if capability == (9, 0) else capability
-    with _compiler_libraries(), _row_stack():
-        code, _ = cuda.compile_ptx(function, signature, cc=target, launch_bounds=bounds)
+    with global_compiler_lock, _compiler_libraries(), _row_stack():
+        library, _ = _compile_pyfunc_with_fixup(
+            function, signature, device=False, cc=target, abi="numba", launch_bounds=bounds
+        )
+        # `cuda.compile_ptx` would link a device function once for each path of calls to it, which
+        # is slow, and fails if the function declares a shared array.
+        modules = {id(module): module for module in library.modules}
+        library._llvm_strs = [str(module) for module in modules.values()]
+        code = library.get_asm_str(cc=target)
     (mangled,) = re.findall(r"\.entry (\w+)", code)
     code = re.sub(r"\.common \.global .*NumbaEnv.*\n", "", code)  # unused, one for each function
     code = code.replace(mangled, entry_name(function))

@@ -7,6 +7,7 @@ address is checked for bounds and alignment, and new memory holds NaN.
 
 import collections
 import contextlib
+import contextvars
 import ctypes
 import itertools
 import mmap
@@ -132,6 +133,7 @@ class Thread(greenlet):
     def __init__(self, block, x):
         self.block, self.x, self.lane = block, x, x % WARP
         self.warp, self.state = block.warps[x // WARP], {}
+        self.gr_context = contextvars.copy_context()  # for NumPy's error state
 
     def run(self):
         block = self.block

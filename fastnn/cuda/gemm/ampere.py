@@ -50,7 +50,7 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
     stage_bytes, b_offset = planes * tile.plane_bytes, ROWS // STRIP * tile.strip_bytes
     stages = _RING_BYTES // stage_bytes
     copy_a, copy_b = (_copier(tile, planes, along_k) for along_k in layout)
-    multiply, finish = _multiplier(tile, planes, layout), patch_finisher(epilogue, _PATCHES)
+    multiply, finish = _multiplier(tile, planes, layout), patch_finisher(epilogue)
     copy_wait = ptx.copy_wait(stages - 2)
     Arguments: Any = epilogue.Arguments
 
@@ -83,10 +83,10 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
 
         cuda.syncthreads()  # the stages become room for the patches
         staging, rows = shared_memory() + warp * PATCH_BYTES, (part + 1) * work.m
-        row, column, index = part * work.m + row + warp_row, column + warp_column, int32(0)
-        while (index < _PATCHES) & (row < rows) & (column < work.n):
-            finish(arguments, sums, index, staging, row, column, rows, work.n)
-            index, row = ptx.opaque(index + 1), row + PATCH_ROWS
+        for i in unroll(_PATCHES):
+            corner = part * work.m + row + warp_row + i * PATCH_ROWS, column + warp_column
+            if (corner[0] < rows) & (corner[1] < work.n):
+                finish(arguments, sums, i * PATCH_VALUES, staging, corner, (rows, work.n))
 
     return product_mma
 
@@ -185,6 +185,8 @@ def _multiplier(tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
         while k < depth:
             left, right = load_b((b, column, k)), load_b((b, column + 16, k))
             for patch in unroll(_PATCHES):
+                if planes > 1:
+                    cuda.syncwarp()  # keeps the assembler from loading so far ahead that it spills
                 rows = load_a((a, row + PATCH_ROWS * patch, k))
                 add_patch(sums, PATCH_VALUES * patch, rows, left, right)
             k = (

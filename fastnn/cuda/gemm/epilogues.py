@@ -95,42 +95,31 @@ def _within_patch(row: int, column: int) -> int:
 
 
 @functools.cache
-def patch_finisher(epilogue: Epilogue, patches: int) -> DeviceFunction:
-    """`finish(arguments, sums, index, staging, row, column, rows, columns)` emits one patch.
+def patch_finisher(epilogue: Epilogue) -> DeviceFunction:
+    """`finish(arguments, sums, first, staging, corner, ends)` emits the patch at `sums[first:]`.
 
-    `sums` holds `patches` patches in the layout of `mma`, where a lane has two adjacent columns of
-    every eight. The trip through `staging` gives it four, and gives each row to adjacent lanes.
+    `corner` is its first row and column, and `ends` are the first ones past the result. In the
+    layout of `mma`, a lane has two adjacent columns of every eight. The trip through `staging`
+    gives it four, and gives each row to adjacent lanes.
     """
     _, fetch, emit = epilogue
     fetch_rows = tabulated(4, lambda i, at: fetch(at[0], min(at[1] + 4 * i, at[3] - 1), at[2]))
+    load_rows = tabulated(4, lambda i, at: _load_four(at + 4 * i * 4 * PATCH_COLUMNS))
 
     @device_function
-    def finish(
-        arguments: Any,
-        sums: Any,
-        index: int,
-        staging: int,
-        row: int,
-        column: int,
-        rows: int,
-        columns: int,
-    ) -> None:
-        lane = cuda.threadIdx.x & 31
+    def finish(arguments: Any, sums: Any, first: int, staging: int, corner: Any, ends: Any) -> None:
+        lane, (rows, columns) = cuda.threadIdx.x & 31, ends
         my_row, my_column = lane >> 3, (lane & 7) * 4
-        row, column = row + my_row, column + my_column
+        row, column = corner[0] + my_row, corner[1] + my_column
         fetched = fetch_rows((arguments, row, min(column, (columns - 1) & -4), rows))
         cuda.syncwarp()  # the last patch has been read
-        # Registers have no run-time index, so this is a switch. It saves unrolling the epilogue.
-        for patch in unroll(patches):
-            if ptx.opaque(index - patch) == 0:
-                for i in unroll(PATCH_VALUES // 2):
-                    place = _within_patch((lane >> 2) + 8 * (i & 1), 8 * (i >> 1) + 2 * (lane & 3))
-                    first = PATCH_VALUES * patch + 2 * i
-                    _store_pair(staging + place, sums[first], sums[first + 1])
+        for i in unroll(PATCH_VALUES // 2):
+            place = _within_patch((lane >> 2) + 8 * (i & 1), 8 * (i >> 1) + 2 * (lane & 3))
+            _store_pair(staging + place, sums[first + 2 * i], sums[first + 2 * i + 1])
         cuda.syncwarp()
+        values = load_rows(staging + _within_patch(my_row, my_column))
         for i in unroll(4):
-            values = _load_four(staging + _within_patch(my_row + 4 * i, my_column))
             if (row + 4 * i < rows) & (column < columns):
-                emit(arguments, fetched[i], row + 4 * i, column, values)
+                emit(arguments, fetched[i], row + 4 * i, column, values[i])
 
     return finish

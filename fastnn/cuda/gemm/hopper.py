@@ -11,7 +11,13 @@ import numpy as np
 
 from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
-from fastnn.cuda.gemm.epilogues import PATCH_BYTES, PATCH_COLUMNS, Epilogue, patch_finisher
+from fastnn.cuda.gemm.epilogues import (
+    PATCH_BYTES,
+    PATCH_COLUMNS,
+    PATCH_VALUES,
+    Epilogue,
+    patch_finisher,
+)
 from fastnn.cuda.gemm.operands import Operand, Stored
 from fastnn.cuda.gemm.tiling import ROWS, SPLIT_PRODUCTS, STRIP, Layout, Tile, Work, locate
 from fastnn.cuda.kernel import Kernel, kernel
@@ -37,6 +43,7 @@ _copy_to_all = instruction(
     f"{_TMA}.multicast::cluster [$0], [$1, {{$2, $3, $4}}], [$5], $6;", "", "rlrrrrh"
 )
 _elect = instruction("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 $0, 1, 0, p; }", "r")
+_meet_cluster = instruction("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 _prefetch_map = instruction("prefetch.tensormap [$0];", "", "l")
 _arrive_at_peer = instruction("mbarrier.arrive.shared::cluster.b64 _, [$0];", "", "r")
 _wgmma_fence = instruction("wgmma.fence.sync.aligned;")
@@ -112,7 +119,7 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
     dedicated = DEDICATED
     accumulate = _accumulator(tile, planes, layout, refill)
     count, patches = columns // 2, columns // PATCH_COLUMNS
-    finish = patch_finisher(epilogue, patches)
+    finish = patch_finisher(epilogue)
     Arguments: Any = epilogue.Arguments
 
     @device_function
@@ -125,7 +132,7 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
                 ptx.mbarrier_init(shared_memory() + empty + 8 * stage, _WARPS * cluster)
             ptx.mbarrier_init_fence()
         if cluster > 1:
-            ptx.cluster_sync()
+            _meet_cluster()
         else:
             cuda.syncthreads()
 
@@ -160,14 +167,14 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
             steps = int32((min(work.span, work.k - part * work.span) + depth - 1) // depth)
             stage, phase, feed = accumulate(sums, warp, steps, stage, phase, (a, b, work), feed)
             row = part * work.m + (row_tile * cluster + rank) * ROWS + 16 * warp
-            column, rows, index = column_tile * columns, (part + 1) * work.m, int32(0)
-            patch = shared_memory() + staging + warp * PATCH_BYTES
-            while (index < patches) & (row < rows) & (column < work.n):
-                finish(arguments, sums, index, patch, row, column, rows, work.n)
-                index, column = ptx.opaque(index + 1), column + PATCH_COLUMNS
+            rows, mine = (part + 1) * work.m, shared_memory() + staging + warp * PATCH_BYTES
+            for i in unroll(patches):
+                column = column_tile * columns + i * PATCH_COLUMNS
+                if (row < rows) & (column < work.n):
+                    finish(arguments, sums, i * PATCH_VALUES, mine, (row, column), (rows, work.n))
             unit = int32(unit + cuda.gridDim.x // cluster)
         if cluster > 1:
-            ptx.cluster_sync()  # a block must outlive its peers' last arrivals at its barriers
+            _meet_cluster()  # a block must outlive its peers' last arrivals at its barriers
 
     return product_wgmma
 
