@@ -4,6 +4,7 @@ import contextlib
 import re
 import typing
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NewType
 
 import numba
@@ -21,7 +22,7 @@ try:
     import numba_cuda
     from cuda.bindings import nvjitlink
     from numba import cuda
-    from numba.cuda import cgutils, types
+    from numba.cuda import cgutils, dispatcher, types
     from numba.cuda.compiler import _compile_pyfunc_with_fixup, global_compiler_lock
     from numba.cuda.core.imputils import RefType, iternext_impl
     from numba.cuda.extending import intrinsic, lower_builtin, models, register_model
@@ -268,7 +269,7 @@ def to_ptx(
     """The PTX of a kernel whose parameters have these annotations, under the function's name."""
     signature = types.void(*map(_numba_type, parameters))
     target = (*capability, "a") if capability == (9, 0) else capability
-    with global_compiler_lock, _compiler_libraries(), _row_stack():
+    with global_compiler_lock, _compiler_libraries(), _row_stack(), _targeting(capability):
         library, _ = _compile_pyfunc_with_fixup(
             function, signature, device=False, cc=target, abi="numba", launch_bounds=bounds
         )
@@ -342,6 +343,17 @@ def _compiler_libraries() -> Iterator[None]:
         raise DeviceError(
             f"the CUDA compiler is missing or too old ({error}): {INSTALL}"
         ) from error
+
+
+@contextlib.contextmanager
+def _targeting(capability: Capability) -> Iterator[None]:
+    """Device functions ask for the current GPU as they compile, though there may be none."""
+    original = dispatcher.get_current_device
+    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
+    try:
+        yield
+    finally:
+        dispatcher.get_current_device = original
 
 
 @contextlib.contextmanager

@@ -4,9 +4,7 @@ import functools
 import importlib
 import re
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 
@@ -49,9 +47,7 @@ class Assembly(NamedTuple):
 
 def assemble(kernel, capability):
     """Compiles a kernel for a target, just as a launch would."""
-    device = SimpleNamespace(compute_capability=capability)  # device functions ask for it
-    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=device):
-        code = kernel.ptx(capability)
+    code = kernel.ptx(capability)
     cubin, report = toolchain.assemble(code, capability)
     registers = int(re.search(r"[Uu]sed (\d+) registers", report)[1])
     stack = max(map(int, re.findall(r"(\d+) bytes stack frame", report)))
