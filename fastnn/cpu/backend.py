@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastnn.cpu import elementwise, gemm, norm, norm_planes, sharing, transfer
+from fastnn.cpu import elementwise, gemm, host, norm, norm_planes, sharing, transfer
 from fastnn.cpu.norm_steps import NormSteps
 from fastnn.cpu.pointers import ABSENT, Matrix, Strided, address, aligned_zeros
 from fastnn.cpu.program import Program
@@ -33,6 +33,7 @@ class CpuBackend:
     """See `plan.backend.Backend`."""
 
     name = "cpu"
+    description = f"{host.UNIT.name} ({host.MODEL})"
 
     empty = staticmethod(np.empty)
     zeros = staticmethod(aligned_zeros)

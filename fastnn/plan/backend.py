@@ -82,6 +82,7 @@ class Backend(Protocol):
     """
 
     name: str  # "cpu" or "cuda:N"
+    description: str  # the hardware, in a few words
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         """A new contiguous array."""

@@ -1,0 +1,202 @@
+"""Whole steps against the float64 reference, over layers, losses, optimizers and shapes."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import fastnn as nn
+from fastnn.formulas.activations import ACTIVATIONS
+from tests import reference
+from tests.helpers import assert_close, assert_same_state, table
+
+TOLERANCE = {"float32": 2e-5, "float64": 1e-11, "bfloat16": 5e-2}
+STACKS = {
+    "linear": [nn.Linear(5, 3)],
+    "plain": [nn.Linear(5, 33), nn.Tanh(), nn.Linear(33, 17), nn.SiLU(), nn.Linear(17, 3)],
+    "normed": [nn.Linear(5, 70, False), nn.BatchNorm(70), nn.Sigmoid(), nn.Linear(70, 3)],
+    "two linears": [nn.Linear(5, 1), nn.Linear(1, 20, False), nn.Linear(20, 3), nn.Tanh()],
+    "odd order": [
+        *(nn.Tanh(), nn.BatchNorm(5, affine=False), nn.BatchNorm(5, 0.1, 0.5), nn.Linear(5, 18)),
+        *(nn.GELU(), nn.Sine(2), nn.BatchNorm(18), nn.Linear(18, 3), nn.BatchNorm(3)),
+    ],
+    "residual": [
+        nn.Residual(nn.Linear(5, 5), nn.Tanh()),
+        nn.Linear(5, 19),
+        nn.Residual(nn.Residual(nn.Tanh()), nn.Linear(19, 40), nn.BatchNorm(40), nn.Linear(40, 19)),
+        nn.Residual(nn.Linear(19, 19)),
+        nn.Residual(nn.Dropout(0.0)),
+        nn.Linear(19, 3),
+    ],
+    "nothing learns first": [nn.Residual(nn.Tanh()), nn.Sigmoid(), nn.Linear(5, 3)],
+}
+OPTIMIZERS = [
+    nn.SGD(0.1),
+    nn.SGD(0.05, momentum=0.9, weight_decay=0.1),
+    nn.SGD(nn.schedules.Step(0.1, 2), momentum=0.5, nesterov=True, clip_norm=0.1),
+    nn.Adam(0.01, eps=1e-3),
+    nn.Adam(nn.schedules.Cosine(0.01, 50, 2), (0.0, 0.9), 1e-3, weight_decay=0.1, clip_norm=0.2),
+    nn.AdamW(nn.schedules.Exponential(0.01, 0.9), eps=1e-3, weight_decay=0.5),
+]
+LOSSES = [
+    nn.MSE(),
+    nn.MAE(),
+    nn.Huber(0.4),
+    nn.Quantile([0.1, 0.5, 0.8]),
+    nn.Poisson(),
+    nn.BinaryCrossEntropy(),
+    nn.BinaryCrossEntropy([0.5, 1, 3]),
+    nn.CrossEntropy(),
+    nn.CrossEntropy(0.2, [1, 2, 0.5]),
+]
+
+
+def assert_follows(model, twin, tolerance):
+    state = model.state_dict()
+    for key, expected in twin.state.items():
+        assert_close(state[key], expected, tolerance, floor=0.1)
+
+
+def check_fit(model, x, y, loss, optimizer, batch, weight=None, frozen=False):
+    """Two epochs in order, beside the reference."""
+    twin, tolerance = reference.Model(model), TOLERANCE[model.precision]
+    history = model.fit(
+        x, y, loss=loss, optimizer=optimizer, epochs=2, batch_size=batch, shuffle=False,
+        sample_weight=weight, recalibrate=False, freeze_statistics=frozen,
+    )  # fmt: skip
+    w = np.ones(len(x)) if weight is None else weight
+    w = w / np.mean(w * reference.row_losses(loss, twin.predict(x), y)[2])
+    batches = [slice(i, i + batch) for i in range(0, len(x), batch)]
+    expected = [
+        sum(len(x[b]) * twin.train_step(x[b], y[b], loss, optimizer, w[b], not frozen) for b in batches)
+        for _ in range(2)
+    ]
+    assert_close(np.array(history.loss), np.array(expected) / len(x), tolerance)
+    assert_follows(model, twin, tolerance)
+    assert_close(model.predict(x), twin.predict(x), tolerance, floor=1)
+    final = np.mean(w * reference.row_losses(loss, twin.predict(x), y)[0])
+    assert model.evaluate(x, y, loss=loss, sample_weight=weight) == pytest.approx(final, tolerance)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_layers(device, dtype, stack, frozen):
+    model = nn.Sequential(*STACKS[stack], seed=0, device=device, precision=dtype)
+    check_fit(model, *table(50), nn.CrossEntropy(), nn.SGD(0.05), 21, frozen=frozen)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(device, name):
+    model = nn.mlp([5, 20, 3], activation=name, seed=0, device=device)
+    check_fit(model, *table(50), nn.CrossEntropy(), nn.SGD(0.1), 32)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=range(len(OPTIMIZERS)))
+@pytest.mark.parametrize("stack", ["plain", "normed"])
+def test_optimizers(device, dtype, optimizer, stack):
+    model = nn.Sequential(*STACKS[stack], seed=0, device=device, precision=dtype)
+    check_fit(model, *table(50), nn.CrossEntropy(), optimizer, 20)
+
+
+@pytest.mark.parametrize("loss", LOSSES, ids=range(len(LOSSES)))
+@pytest.mark.parametrize("weighted", [False, True])
+def test_losses(device, dtype, loss, weighted):
+    rng, (x, labels) = np.random.default_rng(0), table(50)
+    weight = rng.uniform(0.1, 5, 50) if weighted else None
+    soft = rng.dirichlet(np.ones(3), 50).astype(dtype)
+    for y in [soft, labels] if isinstance(loss, nn.CrossEntropy) else [soft]:
+        model = nn.Sequential(*STACKS["plain"], seed=0, device=device, precision=dtype)
+        check_fit(model, x, y, loss, nn.SGD(0.1), 21, weight)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes(device, seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.choice([1, 2, 7, 16, 33, 64, 100, 129, 256, 530], rng.integers(2, 6))
+    batch = int(rng.choice([5, 8, 17, 60, 200, 700]))
+    x, y = table(2 * batch + int(rng.choice([0, 4])), sizes[0], sizes[-1], seed)
+    loss, norm = nn.CrossEntropy() if sizes[-1] > 1 else nn.MSE(), [None, "batch"][seed % 2]
+    precision = "float64" if seed % 4 == 3 or (norm and batch < 60) else "float32"
+    model = nn.mlp(sizes, activation="tanh", norm=norm, seed=0, device=device, precision=precision)
+    check_fit(model, x, y, loss, nn.SGD(0.002, 0.5, clip_norm=None if seed % 3 else 0.5), batch)
+
+
+@pytest.mark.parametrize("stack", ["plain", "normed", "residual"])
+def test_bfloat16_stays_close(device, stack):
+    model = nn.Sequential(*STACKS[stack], seed=0, device=device, precision="bfloat16")
+    check_fit(model, *table(128), nn.CrossEntropy(), nn.SGD(0.05), 64)
+    assert model.predict(table(3)[0]).dtype == np.float32
+
+
+def test_a_batch_of_many_rows(device):
+    model = nn.mlp([5, 8, 3], activation="tanh", norm="batch", seed=0, device=device)
+    check_fit(model, *table(70000), nn.CrossEntropy(), nn.SGD(0.1), 70000)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_forward_backward_and_step(device, dtype, stack):
+    model = nn.Sequential(*STACKS[stack], seed=0, device=device, precision=dtype)
+    twin, x, optimizer = reference.Model(model), table(23)[0], nn.Adam(0.01, eps=1e-2)
+    for dy in np.random.default_rng(1).standard_normal((2, 23, 3)).astype(dtype):
+        (y, backward), gradients = twin.forward(x), {}
+        assert_close(model.forward(x), y, TOLERANCE[dtype])
+        model.predict(x[:5])
+        assert_close(model.backward(dy), backward(dy, gradients), TOLERANCE[dtype])
+        found = model.gradients()
+        assert set(found) == set(gradients)
+        for key, expected in gradients.items():
+            assert_close(found[key], expected, TOLERANCE[dtype], floor=1)
+        model.step(optimizer)
+        twin.step(gradients, optimizer)
+    assert_follows(model, twin, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("stack", ["plain", "odd order", "residual"])
+def test_gradients_match_finite_differences(device, stack):
+    """Each copy of the model starts at the same dropout mask."""
+    layers = [nn.Dropout(0.2), *STACKS[stack][:-1], nn.Dropout(0.3), STACKS[stack][-1]]
+    rng = np.random.default_rng(2)
+    x, dy = rng.standard_normal((9, 5)), rng.standard_normal((9, 3))
+
+    def fresh():
+        return nn.Sequential(*layers, seed=0, device=device, precision="float64")
+
+    def total(key, change):
+        model = fresh()
+        state = model.state_dict() | {"x": x}
+        state[key] = state[key] + change
+        moved = state.pop("x")
+        model.load_state_dict(state)
+        return (model.forward(moved) * dy).sum()
+
+    model = fresh()
+    model.forward(x)
+    for key, gradient in ({"x": model.backward(dy)} | model.gradients()).items():
+        h = 1e-6 * rng.standard_normal(gradient.shape)
+        difference = (total(key, h) - total(key, -h)) / 2
+        assert (gradient * h).sum() == pytest.approx(difference, rel=1e-5, abs=1e-13), key
+
+
+def test_the_three_ways_to_train_agree(device):
+    """With dropout, whose masks must be the same for each."""
+    x, y = np.random.default_rng(3).standard_normal((2, 40, 5))
+    options = {"norm": "batch", "dropout": 0.3, "seed": 0, "device": device, "precision": "float64"}
+    fitted, stepped, manual = (nn.mlp([5, 20, 20, 5], **options) for _ in range(3))
+    fitted.fit(x, y, loss="mse", epochs=2, batch_size=20, shuffle=False, recalibrate=False)
+    for _, rows in itertools.product(range(2), [slice(20), slice(20, 40)]):
+        stepped.train_step(x[rows], y[rows], loss="mse")
+        manual.backward(2 * (manual.forward(x[rows]) - y[rows]) / y[rows].size)
+        manual.step()
+    assert_same_state(fitted.state_dict(), stepped.state_dict())
+    for key, value in manual.state_dict().items():
+        assert_close(value, fitted.state_dict()[key], 1e-10)
+
+
+@pytest.mark.parametrize("norm", [None, "batch"])
+def test_shuffles_and_masks_are_the_same_everywhere(device, norm):
+    x, y = table(300)
+    models = [nn.mlp([5, 40, 3], activation="tanh", norm=norm, dropout=0.3, seed=4) for _ in "ab"]
+    models[1].to(device)
+    for model in models:
+        model.fit(x, y, loss="cross_entropy", epochs=2, batch_size=64, optimizer=nn.SGD(0.1))
+    assert_close(models[1].predict(x), models[0].predict(x), 2e-5)

@@ -1,0 +1,112 @@
+"""What every op does with the arrays that it is given, and with `out`."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fastnn import ops
+from tests.helpers import assert_close, host, on
+
+SQUARE = np.random.default_rng(0).integers(-9, 9, (34, 34)).astype(np.float32)
+OPS = {
+    "matmul": lambda x, **out: ops.matmul(x, x, **out),
+    "linear": lambda x, **out: ops.linear(x, x, **out),
+    "linear_backward": lambda x, **out: ops.linear_backward(x, x, x, **out)[0],
+    "gelu": ops.gelu,
+    "gelu_backward": lambda x, **out: ops.gelu_backward(x, x, **out),
+    "batch_norm": lambda x, **out: ops.batch_norm(x, **out)[0],
+    "batch_norm_backward": lambda x, **out: ops.batch_norm_backward(
+        x, x, None, ops.batch_norm(x, eps=9)[1], **out
+    )[0],
+}
+
+
+@pytest.fixture(params=OPS)
+def op(request):
+    return OPS[request.param]
+
+
+def read_only(x):
+    x = x.copy()
+    x.flags.writeable = False
+    return x
+
+
+def unaligned(x):
+    moved = np.empty(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
+    moved[:] = x
+    return moved
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.asfortranarray,
+        lambda x: np.repeat(x[::-1], 2, 0)[::-2],
+        read_only,
+        unaligned,
+        lambda x: x.astype(">f4"),
+        lambda x: x.astype(np.float16),
+        pd.DataFrame,
+    ],
+)
+def test_any_layout_gives_the_same_bits(op, form):
+    np.testing.assert_array_equal(op(form(SQUARE)), op(SQUARE), strict=True)
+
+
+@pytest.mark.parametrize("form", [np.ndarray.tolist, np.int64, lambda x: x.astype(object)])
+def test_other_numbers_become_float64(op, form):
+    np.testing.assert_array_equal(op(form(SQUARE)), op(np.float64(SQUARE)), strict=True)
+
+
+def test_out_is_written_and_returned(device, op):
+    x = on(device, SQUARE)
+    for out in (on(device, np.zeros_like(SQUARE)), on(device, np.zeros_like(SQUARE)).T):
+        assert op(x, out=out) is out
+        np.testing.assert_array_equal(host(out), host(op(x)))
+
+
+def test_a_strided_out_leaves_its_neighbours_alone(op):
+    buffer = np.full((68, 34), 7, np.float32)
+    op(SQUARE, out=buffer[::2])
+    np.testing.assert_array_equal(buffer[::2], op(SQUARE))
+    assert (buffer[1::2] == 7).all()
+
+
+def test_out_may_be_an_input(device, op):
+    x = on(device, SQUARE.copy())
+    expected = host(op(x))
+    op(x, out=x)
+    assert_close(x, expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("out", "error", "message"),
+    [
+        (np.zeros((34, 33), np.float32), ValueError, "out must have shape"),
+        (np.zeros((34, 34)), TypeError, "dtype, float32, got float64"),
+        (read_only(SQUARE), ValueError, "writable"),
+        (np.lib.stride_tricks.as_strided(SQUARE.copy(), strides=(0, 4)), ValueError, "broadcast"),
+        ([0.0], TypeError, "got list"),
+    ],
+)
+def test_a_bad_out_is_refused(op, out, error, message):
+    with pytest.raises(error, match=message):
+        op(SQUARE, out=out)
+
+
+@pytest.mark.parametrize("x", [[[1j]], [["a"]], [[1, 2], [3]], {}])
+def test_what_is_not_real_numbers_is_refused(x):
+    with pytest.raises((TypeError, ValueError), match=r"x must (hold real|be a rectangular array of) num"):
+        ops.relu(x)
+
+
+def test_offsets_past_32_bits(tmp_path):
+    """A sparse file of 2**31 + 2**27 floats, of which only the pages in use take up memory."""
+    pitch = 2**27
+    whole = np.memmap(tmp_path / "sparse", np.float32, "w+", shape=(17, pitch))
+    x = whole[:, -34:]
+    x[:] = SQUARE[:17]
+    np.testing.assert_array_equal(ops.matmul(x, SQUARE), SQUARE[:17] @ SQUARE)
+    np.testing.assert_array_equal(ops.matmul(x.T, x), SQUARE[:17].T @ SQUARE[:17])
+    np.testing.assert_array_equal(ops.matmul(x, x.T), SQUARE[:17] @ SQUARE[:17].T)
