@@ -47,7 +47,8 @@ def batch_norm(x, weight, bias, eps=1e-5, statistics=None):
     """The result, the mean, the biased variance, and a function from dy to the three gradients."""
     x = np.asarray(x, np.float64)
     axes, along = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
-    mean, var = statistics or (x.mean(axes), x.var(axes))
+    rough = x.mean(axes, keepdims=True)  # NumPy sums down a column one by one, and drifts
+    mean, var = statistics or (rough.ravel() + (x - rough).mean(axes), x.var(axes))
     rstd = 1 / np.sqrt(var + eps).reshape(along)
     unit, weight = (x - mean.reshape(along)) * rstd, np.reshape(weight, along)
 
@@ -131,7 +132,9 @@ class Model:
             y, backward = x @ weight.T + bias, lambda dy: (dy @ weight, dy.T @ x, dy.sum(0))
         else:
             stored = state[key + "running_mean"], state[key + "running_var"]
-            y, mean, var, backward = batch_norm(x, weight, bias, layer.eps, None if tracks else stored)
+            y, mean, var, backward = batch_norm(
+                x, weight, bias, layer.eps, None if tracks else stored
+            )
             if tracks:
                 for old, new in zip(stored, (mean, var * len(x) / (len(x) - 1))):
                     old += layer.momentum * (new - old)

@@ -77,8 +77,7 @@ class Kernel(dict[np.dtype, int]):
 
     def __init__(self, function: Any, records: tuple[type, type], variant: tuple[Any, ...]) -> None:
         self.function, self.records = function, records
-        parts = [getattr(part, "__qualname__", part) for part in (function, *variant)]
-        self.name = "-".join(map(str, parts)).replace(".<locals>", "")
+        self.name = "-".join(map(_name, (function, *variant)))
         self._libraries: list[Any] = []
 
     @global_compiler_lock
@@ -97,6 +96,12 @@ class Kernel(dict[np.dtype, int]):
         pointers = [types.CPointer(numba_type(record, dtype)) for record in self.records]
         compiled = numba.cfunc(types.void(*pointers), **OPTIONS)(self.function)
         return compiled.native_name, compiled._library
+
+
+def _name(thing: Any) -> str:
+    if not hasattr(thing, "__qualname__"):
+        return str(thing)
+    return f"{thing.__module__.rpartition('.')[2]}.{thing.__qualname__.replace('.<locals>', '')}"
 
 
 def folder() -> Path:

@@ -113,7 +113,11 @@ def cross_entropy(step: Ref, part: Ref) -> None:
         log_odds, mass_per_odds = lanewise(_row_terms, all_odds, all_mass, zero)
         share, losses = weight * (1.0 / p.rows), widen(zero)
         for at in range(0, s.width * vector, vector):
-            gap, odd, mass = load(gaps, at, vector), load(odds, at, vector), load(masses, at, vector)
+            gap, odd, mass = (
+                load(gaps, at, vector),
+                load(odds, at, vector),
+                load(masses, at, vector),
+            )
             value, slope = cross_entropy_terms(gap, odd, mass, log_odds, mass_per_odds)
             losses += widen(value)
             store(gaps, at, vector, slope * share)

@@ -257,7 +257,9 @@ class Schedule:
                 gradient = affine.slices.first.data, affine.slices.spacing, affine.slices.cuts
             travels = self._parts > 1 and not (affine and affine.resident)
             state = (_at(array, slot) for array in arrays)
-            apply = update.Apply(*state, *gradient, slot.pitch, slot is not vectors, travels, squares)
+            apply = update.Apply(
+                *state, *gradient, slot.pitch, slot is not vectors, travels, squares
+            )
             routine.add(update.update(step.rule), apply, slot.rows)
 
 

@@ -68,7 +68,10 @@ while True:
 def test_thread_limits_are_respected():
     show = "import fastnn; print(fastnn.get_num_threads())"
     assert run_python(show, NUMBA_NUM_THREADS="1") == "1"
-    assert run_python(f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); {show}") == "1"
+    assert (
+        run_python(f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); {show}")
+        == "1"
+    )
     quota = "import joblib.externals.loky.backend.context as c; c._cpu_count_cgroup = lambda *_: 1"
     assert run_python(f"{quota}; {show}") == "1"
 
@@ -143,4 +146,13 @@ for sizes in ([64, 3, 64], [64, 700, 33, 129, 64]):
 def test_the_command_prints_the_setup():
     shown = run_python("import runpy; runpy.run_module('fastnn', run_name='__main__')")
     labels = [line.split(":")[0] for line in shown.splitlines()]
-    assert labels == ["fastnn", "Python", "Numba", "NumPy", "vector unit", "threads", "GPU", "cache"]
+    assert labels == [
+        "fastnn",
+        "Python",
+        "Numba",
+        "NumPy",
+        "vector unit",
+        "threads",
+        "GPU",
+        "cache",
+    ]

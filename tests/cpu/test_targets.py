@@ -19,7 +19,9 @@ AVX2 = "+avx,+avx2,+fma,+bmi,+bmi2,+sse4.2"
 
 
 @pytest.mark.skipif(not host.X86, reason="needs x86")
-@pytest.mark.parametrize(("unit", "name", "features"), [("AVX2", "haswell", AVX2), ("baseline", "generic", "")])
+@pytest.mark.parametrize(
+    ("unit", "name", "features"), [("AVX2", "haswell", AVX2), ("baseline", "generic", "")]
+)
 def test_narrower_vectors(unit, name, features):
     if unit == "AVX2" and "+avx2" not in host.FEATURES:
         pytest.skip("needs AVX2")

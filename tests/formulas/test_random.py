@@ -8,7 +8,9 @@ from fastnn.formulas.random import IN_ORDER, shuffled
 
 @numba.njit
 def shuffles(count, first_key, keys):
-    return np.array([[shuffled(i, count, first_key + key) for i in range(count)] for key in range(keys)])
+    return np.array(
+        [[shuffled(i, count, first_key + key) for i in range(count)] for key in range(keys)]
+    )
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 17, 1000, 65537])

@@ -68,7 +68,10 @@ def check_fit(model, x, y, loss, optimizer, batch, weight=None, frozen=False):
     w = w / np.mean(w * reference.row_losses(loss, twin.predict(x), y)[2])
     batches = [slice(i, i + batch) for i in range(0, len(x), batch)]
     expected = [
-        sum(len(x[b]) * twin.train_step(x[b], y[b], loss, optimizer, w[b], not frozen) for b in batches)
+        sum(
+            len(x[b]) * twin.train_step(x[b], y[b], loss, optimizer, w[b], not frozen)
+            for b in batches
+        )
         for _ in range(2)
     ]
     assert_close(np.array(history.loss), np.array(expected) / len(x), tolerance)

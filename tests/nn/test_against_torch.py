@@ -37,7 +37,9 @@ def torch_mlp(activation):
 def test_ten_steps(device, case):
     activation, loss, optimizer, their_activation, their_loss, their_kind = case
     theirs = torch_mlp(their_activation)
-    ours = fastnn.mlp([5, 20, 3], activation=activation, norm="batch", device=device, precision="float64")
+    ours = fastnn.mlp(
+        [5, 20, 3], activation=activation, norm="batch", device=device, precision="float64"
+    )
     ours.load_state_dict(theirs.state_dict())
     options = {k: v for k, v in vars(optimizer).items() if k != "clip_norm"}
     groups = [
@@ -54,7 +56,9 @@ def test_ten_steps(device, case):
         if optimizer.clip_norm:
             nn.utils.clip_grad_norm_(theirs.parameters(), optimizer.clip_norm)
         their_optimizer.step()
-        assert ours.train_step(x, y, loss=loss, optimizer=optimizer) == pytest.approx(expected.item(), 1e-10)
+        assert ours.train_step(x, y, loss=loss, optimizer=optimizer) == pytest.approx(
+            expected.item(), 1e-10
+        )
     state = ours.state_dict()
     assert list(state) == list(theirs.state_dict())
     for key, value in theirs.state_dict().items():

@@ -40,7 +40,10 @@ BAD_FITS = [
     ({"loss": "hinge"}, "loss must be one of 'mse'"),
     ({"loss": nn.MSE}, "loss must be a name or a loss"),
     ({"loss": nn.CrossEntropy(class_weight=[1, 2])}, "2 values, but there are 3 outputs"),
-    ({"sample_weight": spoiled(Y, np.inf)}, "sample_weight must hold finite numbers, got inf at row 1050"),
+    (
+        {"sample_weight": spoiled(Y, np.inf)},
+        "sample_weight must hold finite numbers, got inf at row 1050",
+    ),
     ({"sample_weight": spoiled(Y, -1)}, "got -1.0 at row 1050"),
     ({"sample_weight": 0 * Y}, "every row has a weight of 0"),
     ({"sample_weight": [1, 2]}, "each of 1100 rows, got 2"),
@@ -60,7 +63,9 @@ BAD_FITS = [
 @pytest.mark.parametrize(("change", "message"), BAD_FITS, ids=range(len(BAD_FITS)))
 def test_a_bad_fit_changes_nothing(device, change, message):
     good = {"X": X, "y": Y, "loss": "cross_entropy", "epochs": 1}
-    model, twin = (nn.mlp([5, 8, 3], norm="batch", dropout=0.1, seed=0, device=device) for _ in "ab")
+    model, twin = (
+        nn.mlp([5, 8, 3], norm="batch", dropout=0.1, seed=0, device=device) for _ in "ab"
+    )
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         model.fit(**good | change)
     assert model.fit(**good).loss == twin.fit(**good).loss

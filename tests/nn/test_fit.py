@@ -45,12 +45,16 @@ def test_each_epoch_visits_each_row_once_in_a_new_order(device):
     np.testing.assert_allclose(history.loss, np.mean(y**2), 1e-6)
     last = []
     watch = [lambda model, _: last.append(model.state_dict()["0.bias"][0])]
-    model.fit(0 * y, y, loss="mse", epochs=6, batch_size=100, optimizer=nn.SGD(0.5), callbacks=watch)
+    model.fit(
+        0 * y, y, loss="mse", epochs=6, batch_size=100, optimizer=nn.SGD(0.5), callbacks=watch
+    )
     assert len(set(np.round(last))) == 6
 
 
 @pytest.mark.parametrize("recalibrate", [True, False])
-@pytest.mark.parametrize("carry", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize(
+    "carry", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
 def test_resuming_is_the_same_run(device, recalibrate, carry):
     options = {"optimizer": nn.AdamW(nn.schedules.Cosine(0.01, 40, 5)), "recalibrate": recalibrate}
     whole, halves = normed(device, dropout=0.2), normed(device, dropout=0.2)
@@ -81,7 +85,9 @@ def test_moments_restart_with_another_kind_or_a_reset(device):
         return model.state_dict()["0.weight"]
 
     def step(optimizer):
-        return lambda model: model.train_step(X[:9], Y[:9], loss="cross_entropy", optimizer=optimizer)
+        return lambda model: model.train_step(
+            X[:9], Y[:9], loss="cross_entropy", optimizer=optimizer
+        )
 
     fresh = last_step()
     assert not np.allclose(last_step(step(nn.Adam(0.1))), fresh, rtol=0, atol=1e-5)
@@ -162,7 +168,9 @@ def test_the_best_epoch_is_restored(device, epochs, patience, run):
     def steer(model, _):
         """Sets the next epoch's validation loss, and marks its statistics."""
         states.append(model.state_dict())
-        model.load_state_dict(states[-1] | {"0.bias": [next(biases)], "0.running_mean": [len(states)]})
+        model.load_state_dict(
+            states[-1] | {"0.bias": [next(biases)], "0.running_mean": [len(states)]}
+        )
 
     model.load_state_dict(model.state_dict() | {"0.weight": [0], "0.bias": [3]})
     history = model.fit(
@@ -201,7 +209,9 @@ def test_only_linear_weights_decay(device):
     model.backward(0 * model.forward(X))
     model.step(nn.AdamW(0.5, weight_decay=0.5))
     for key in model.gradients():
-        assert_close(model.state_dict()[key], before[key] * (0.75 if before[key].ndim == 2 else 1), 1e-7)
+        assert_close(
+            model.state_dict()[key], before[key] * (0.75 if before[key].ndim == 2 else 1), 1e-7
+        )
 
 
 def test_a_far_wrong_logit_keeps_its_gradient(device):

@@ -14,7 +14,9 @@ from tests.helpers import assert_close, assert_same_state, table
 
 @pytest.fixture
 def trained(device):
-    model = nn.mlp([5, 70, 33, 3], activation="gelu", norm="batch", dropout=0.2, seed=0, device=device)
+    model = nn.mlp(
+        [5, 70, 33, 3], activation="gelu", norm="batch", dropout=0.2, seed=0, device=device
+    )
     model.fit(*table(300), loss="cross_entropy", epochs=1)
     return model
 
@@ -36,7 +38,9 @@ def test_print_shows_shapes_and_counts():
 
 
 def test_initial_weights_follow_the_seed_and_pytorch(device):
-    first, again, other = (nn.mlp([400, 300], seed=seed, device=device).state_dict() for seed in (1, 1, 2))
+    first, again, other = (
+        nn.mlp([400, 300], seed=seed, device=device).state_dict() for seed in (1, 1, 2)
+    )
     assert_same_state(first, again)
     assert not np.array_equal(first["0.weight"], other["0.weight"])
     for values in first.values():
@@ -47,7 +51,9 @@ def test_initial_weights_follow_the_seed_and_pytorch(device):
 @pytest.mark.parametrize("rows", [0, 1, 2, 33, 129, 5000])
 def test_a_prediction_does_not_depend_on_the_batch(trained, rows):
     x, before = table(5000)[0], trained.state_dict()
-    assert_close(trained.predict(x[:rows]), reference.Model(trained).predict(x)[:rows], 3e-6, floor=1)
+    assert_close(
+        trained.predict(x[:rows]), reference.Model(trained).predict(x)[:rows], 3e-6, floor=1
+    )
     assert_same_state(trained.state_dict(), before)
 
 
@@ -79,7 +85,9 @@ def test_predict_follows_every_change_of_state(trained):
 def test_nan_in_a_row_stays_in_that_row(trained):
     x = table(40)[0]
     x[17, 1] = np.nan
-    assert np.array_equal(np.isnan(trained.predict(x)), np.broadcast_to(np.arange(40)[:, None] == 17, (40, 3)))
+    assert np.array_equal(
+        np.isnan(trained.predict(x)), np.broadcast_to(np.arange(40)[:, None] == 17, (40, 3))
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,7 +99,10 @@ def test_nan_in_a_row_stays_in_that_row(trained):
         lambda x: pd.DataFrame(x).convert_dtypes(),
         lambda x: np.repeat(x[::-1], 2, 0)[::-2],
         lambda x: np.broadcast_to(x, x.shape),
-        *(lambda x, code=code: x.astype(code) for code in ["?", "u1", "i2", "i4", "i8", "f2", "f8", ">f4"]),
+        *(
+            lambda x, code=code: x.astype(code)
+            for code in ["?", "u1", "i2", "i4", "i8", "f2", "f8", ">f4"]
+        ),
     ],
 )
 def test_data_as_users_have_it_gives_the_same_bits(device, form):
@@ -108,7 +119,9 @@ def test_rows_past_32_bits(tmp_path):
     x = np.memmap(tmp_path / "sparse", np.float32, "w+", shape=(17, 2**27))[:, -5:]
     x[:], y = table(17)
     far, near = (nn.mlp([5, 8, 3], seed=0) for _ in "ab")
-    assert far.train_step(x, y, loss="cross_entropy") == near.train_step(x.copy(), y, loss="cross_entropy")
+    assert far.train_step(x, y, loss="cross_entropy") == near.train_step(
+        x.copy(), y, loss="cross_entropy"
+    )
     np.testing.assert_array_equal(far.predict(x), near.predict(x.copy()))
 
 

@@ -1,5 +1,7 @@
+import functools
 import inspect
 
+import mpmath as mp
 import numpy as np
 import pytest
 
@@ -17,22 +19,39 @@ def value_and_slope(name, device, x, **options):
     return host(getattr(ops, name)(x, **options)), host(backward(ones, x, **options))
 
 
+EXACT = {  # float64 is too coarse a reference for itself
+    "sigmoid": lambda x: 1 / (1 + mp.exp(-x)),
+    "tanh": mp.tanh,
+    "gelu": lambda x: x * mp.ncdf(x),
+    "silu": lambda x: x / (1 + mp.exp(-x)),
+    "mish": lambda x: x * mp.tanh(mp.log1p(mp.exp(x))),
+    "softplus": lambda x: mp.log1p(mp.exp(x)),
+}
+
+
+@functools.cache
+def known_values(name, dtype):
+    rng, count = np.random.default_rng(0), 20000 if dtype == "float32" else 250
+    sizes = np.concatenate([rng.uniform(0, 6, count), 10 ** rng.uniform(-30, 0, count // 5)])
+    sizes = np.concatenate([sizes, rng.uniform(6, 100, count // 5 + 1)])
+    x = (sizes * rng.choice([-1, 1], len(sizes))).astype(dtype)
+    if dtype == "float32" or name not in EXACT:
+        return x, *reference.ACTIVATIONS[name](x.astype(float))
+    with mp.workdps(130):
+        pairs = [(EXACT[name](value), mp.diff(EXACT[name], value)) for value in map(mp.mpf, x)]
+    return x, *np.array(pairs, float).T
+
+
 @each_activation
 def test_within_a_few_ulp(device, dtype, name):
-    rng = np.random.default_rng(0)
-    sizes = np.concatenate([rng.uniform(0, 6, 20000), 10 ** rng.uniform(-30, 2.5, 20001)])
-    x = (sizes * rng.choice([-1, 1], len(sizes))).astype(dtype)
+    x, exact, exact_slope = known_values(name, dtype)
     value, slope = value_and_slope(name, device, x)
-    exact, exact_slope = reference.ACTIVATIONS[name](x.astype(float))
     info = np.finfo(dtype)
-    ulps = np.full(len(x), 8.0)
-    if dtype == "float64" and name in ("gelu", "mish"):
-        ulps += np.square(x) if name == "gelu" else 2 * abs(x)  # the reference's own rounding
-    # Results within a factor of 1,000 of the smallest normal number may be flushed to 0.
-    assert (abs(value - exact) <= ulps * info.eps / 2 * abs(exact) + 1000 * info.tiny).all()
+    flushed = 1000 * info.tiny  # results this near to the subnormal numbers may be 0
+    assert (abs(value - exact) <= 4 * info.eps * abs(exact) + flushed).all()
     # These slopes cross 0, and near there only the absolute error can be small.
     scale = abs(exact_slope) + (abs(x) < 3) * (name in ("gelu", "silu", "mish")) * 0.25
-    assert (abs(slope - exact_slope) <= ulps * info.eps * scale + 1000 * info.tiny).all()
+    assert (abs(slope - exact_slope) <= 6 * info.eps * scale + flushed).all()
 
 
 @each_activation

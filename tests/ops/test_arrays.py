@@ -97,7 +97,9 @@ def test_a_bad_out_is_refused(op, out, error, message):
 
 @pytest.mark.parametrize("x", [[[1j]], [["a"]], [[1, 2], [3]], {}])
 def test_what_is_not_real_numbers_is_refused(x):
-    with pytest.raises((TypeError, ValueError), match=r"x must (hold real|be a rectangular array of) num"):
+    with pytest.raises(
+        (TypeError, ValueError), match=r"x must (hold real|be a rectangular array of) num"
+    ):
         ops.relu(x)
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks of fastnn beside its peers. `python -m bench` runs them and prints the tables."""
