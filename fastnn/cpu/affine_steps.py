@@ -41,7 +41,7 @@ class AffineSteps:
             self._project(routine, gemm.Product(a, b, out, bias, BATCH_ROWS, n, k, *cuts, 1))
             return
         if not self.gathers_columns:
-            self._space.shared(x)
+            self._space.share(x)
             routine.barrier()
         slices, spacing = self._space.slices(self._parts, self._rows, out.pitch)
         product = gemm.Product(a, b, slices, bias, BATCH_ROWS, n, k, 1, 1, self._parts, spacing)
@@ -72,9 +72,9 @@ class AffineSteps:
         else:
             cuts = (parts, 1) if self.resident else sharing.grid(m, n, parts)
             product = gemm.Product(a, b, out, 0, m, n, BATCH_ROWS, *cuts, 1)
-            self._space.shared(dz)
+            self._space.share(dz)
             if not self.gathers_columns:
-                self._space.shared(x)
+                self._space.share(x)
             self.by_rows, held = cuts[1] == 1, parts > 1 and not (self.resident and dx)
             if held:
                 routine.defer(gemm.multiply, product, parts)
@@ -91,8 +91,8 @@ class AffineSteps:
     def _project(self, routine: Routine, product: gemm.Product, waits: bool = True) -> None:
         """A product with the batch's rows. Cut by columns, it touches other parts' rows."""
         if product.n_cuts > 1:
-            self._space.shared(product.a)
-            self._space.shared(product.c)
+            self._space.share(product.a)
+            self._space.share(product.c)
             if waits:
                 routine.barrier()
         routine.add(gemm.multiply, product, self._parts)

@@ -16,6 +16,7 @@ from fastnn.cpu.pointers import (
     Strided,
     advance,
     pointer_like,
+    prefetch,
     prefetch_to_write,
     present,
     row,
@@ -24,7 +25,7 @@ from fastnn.cpu.simd import lanes, load, splat, store, widen
 from fastnn.cpu.walker import BATCH_ROWS, kernel, span
 from fastnn.formulas.elementary import formula
 
-KC = 512 if UNIT.size == 64 else 256  # processors with narrower vectors have smaller caches too
+KC = 256
 NC_BYTES = 1024
 MC = 48  # whole tiles of every height
 _PANEL_BYTES = VECTORS * UNIT.size
@@ -36,6 +37,7 @@ _ZEROS_AT = _FLIPPED_AT + 8 * NC_BYTES
 SCRATCH_BYTES = _ZEROS_AT + _PANEL_BYTES
 
 _CONSUME_AHEAD = 32  # vectors
+_PACK_AHEAD = 8  # rows
 _REUSE = 32  # packing an operand pays once the other one has this many rows or columns
 _NEAR_BYTES = 512  # rows this close together stream as well as a packed panel
 
@@ -67,23 +69,33 @@ def _corner(x: Strided, i: int, j: int) -> Strided:
 
 
 @formula
-def _pack(x: Strided, rows: int, columns: int, out: Matrix) -> None:
-    """Copies `x` to `out`, which has room for whole squares of a register's width."""
+def _pack(x: Strided, rows: int, columns: int, out: Matrix, spacing: int) -> None:
+    """Copies `x` to panels of `out.pitch` columns, `spacing` elements apart, in the order it lies.
+
+    The panels have room for whole squares of a register's width.
+    """
     step = lanes(out.data)
     if x.across == 1:
         for i in range(rows):
-            source, target = advance(x.data, i * x.down), row(out, i)
+            source, target, room = advance(x.data, i * x.down), row(out, i), out.pitch
             for j in range(0, columns, step):
+                prefetch(source, j + _PACK_AHEAD * x.down)
                 store(target, j, step, load(source, j, columns - j))
-    elif x.down == 1:
-        for j in range(0, columns, step):
+                room -= step
+                if room == 0:
+                    target, room = advance(target, spacing - out.pitch), out.pitch
+        return
+    for j in range(0, columns, step):
+        panel, place = divmod(j, out.pitch)
+        strip = Matrix(advance(out.data, panel * spacing + place), out.pitch)
+        if x.down == 1:
             for i in range(0, rows, step):
-                source, target = _corner(x, i, j).data, advance(row(out, i), j)
-                transpose_square(source, x.across, columns - j, rows - i, target, out.pitch)
-    else:
-        for i in range(rows):
-            for j in range(columns):
-                row(out, i)[j] = x.data[i * x.down + j * x.across]
+                source = _corner(x, i, j).data
+                transpose_square(source, x.across, columns - j, rows - i, row(strip, i), out.pitch)
+        else:
+            for i in range(rows):
+                for lane in range(min(step, columns - j)):
+                    row(strip, i)[lane] = _corner(x, i, j + lane).data[0]
 
 
 @formula
@@ -91,29 +103,28 @@ def _multiply_block(
     m: int, n: int, k: int, a: Strided, b: Strided, c: Matrix, addend: Matrix, scratch: int
 ) -> None:
     """`c = a @ b + addend` for one block of B."""
-    itemsize = UNIT.size // lanes(c.data)
-    width = _PANEL_BYTES // itemsize
+    vector = lanes(c.data)
+    itemsize, width = UNIT.size // vector, VECTORS * vector
     panels = Matrix(pointer_like(c.data, scratch), width)
     columns = Matrix(pointer_like(c.data, scratch + _A_AT), MC)
     zeros = Matrix(pointer_like(c.data, scratch + _ZEROS_AT), 0)
-    depth = (k + lanes(c.data) - 1) // lanes(c.data) * lanes(c.data)
+    spacing = (k + vector - 1) // vector * vector * width
     pack_b = b.across != 1 or (m >= _REUSE and abs(b.down) * itemsize > _NEAR_BYTES)
     pack_a = n > width and abs(a.across) * itemsize > _NEAR_BYTES and a.across * itemsize % 256 == 0
+    if pack_b:
+        _pack(b, k, n, panels, spacing)
     for i in range(0, m, MC):
         rows, left = min(MC, m - i), _corner(a, i, 0)
         if pack_a:
-            _pack(Strided(left.data, a.across, a.down), k, rows, columns)
+            _pack(Strided(left.data, a.across, a.down), k, rows, columns, 0)
             left = Strided(columns.data, 1, MC)
         for j in range(0, n, width):
-            count, source = min(width, n - j), _corner(b, 0, j)
-            right = Matrix(source.data, b.down)
+            right = Matrix(_corner(b, 0, j).data, b.down)
             if pack_b:
-                right = Matrix(advance(panels.data, j * depth if m > MC else 0), width)
-                if i == 0:
-                    _pack(source, k, count, right)
+                right = Matrix(advance(panels.data, j // width * spacing), width)
             d = Matrix(advance(row(addend, i), j), addend.pitch) if present(addend.data) else zeros
             out = Matrix(advance(row(c, i), j), c.pitch)
-            multiply_panel(rows, count, k, left, right, out, d)
+            multiply_panel(rows, min(width, n - j), k, left, right, out, d)
 
 
 @formula

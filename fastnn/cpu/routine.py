@@ -10,7 +10,7 @@ from fastnn.cpu import team
 from fastnn.cpu.kernel import Kernel, encoder
 from fastnn.cpu.pointers import address
 from fastnn.cpu.walker import BATCH_ROWS, STEP_HEADER
-from fastnn.cpu.workspace import GAP, Workspace
+from fastnn.cpu.workspace import Workspace
 
 _header = struct.Struct(f"{STEP_HEADER}q").pack
 
@@ -57,8 +57,8 @@ class Routine:
         table = struct.pack(f"{entries}q", *[entries + start // 8 for start in self._phases])
         code, spacing = np.frombuffer(bytearray(table) + self._steps, np.int64), 0
         self._copies = [code[entries:].data]
-        if parts > 1 and self.space.private:
-            moves = GAP * np.isin(code, list(self.space.private))
+        if parts > 1 and self.space.moves:
+            moves = [self.space.moves.get(word, 0) for word in code.tolist()]
             code, spacing = code + np.arange(parts)[:, None] * moves, len(code)
             self._copies = [copy[entries:].data for copy in code]
         self._code = code

@@ -14,7 +14,7 @@ from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Matrix, address
 from fastnn.cpu.processor import FLUSH_SUBNORMALS
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.walker import BATCH_ROWS
-from fastnn.cpu.workspace import GAP, Workspace
+from fastnn.cpu.workspace import Workspace
 from fastnn.formulas import random
 from fastnn.formulas.losses import CrossEntropy
 from fastnn.plan import steps
@@ -96,13 +96,11 @@ class Schedule:
 
     def _load(self, tensor: Tensor) -> int:
         width, by_columns = tensor.width, tensor is self._by_columns
-        if by_columns:  # room for the parts' columns to lie a gap apart
-            spread = self._parts * GAP // self._space.dtype.itemsize
-            matrix = self._matrices[tensor] = self._space.matrix(self._rows, width + spread)
-            self._pinned.add(matrix)
-        elif width == 1:  # a column is kept as one run
-            matrix = self._matrices[tensor] = Matrix(self._space.matrix(1, self._rows).data, 1)
-            self._pinned.add(matrix)
+        if by_columns or width == 1:
+            space, rows = self._space, self._rows
+            matrix = space.columns(rows, width) if by_columns else space.run(rows)
+            self._matrices[tensor] = matrix
+            self._pinned.add(matrix)  # it has a layout of its own
         else:
             matrix = self._define(tensor)
         gather = transfer.Gather(0, 0, 0, *self._selected, matrix, width, by_columns)

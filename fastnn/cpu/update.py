@@ -11,7 +11,7 @@ from fastnn.cpu.walker import kernel
 from fastnn.formulas.optimizers import Rule, clip_factor
 from fastnn.plan.network import ALIGNMENT
 
-_PIECE = 4096  # elements
+_PIECE = 2048  # elements
 
 
 class Squares(NamedTuple):
@@ -70,18 +70,20 @@ def update(rule: Rule) -> Kernel:
                 squares += row(s.squares, other)[0]
             factor = clip_factor(squares, p.batch[0].clip_norm)
         poison = zero = splat(s.parameters, 0)
-        own = p.number if s.cuts > 1 else 0
+        gradients = advance(s.gradients, p.number * s.spacing)
         end, scratch = p.last * s.pitch, pointer_like(s.parameters, p.scratch)
         for start in range(p.first * s.pitch, end, _PIECE):
             stop = min(start + _PIECE, end)
-            # memcpy replaces whole cache lines, and need not wait for their readers to give them up.
+            for cut in range(s.cuts):
+                if s.cuts > 1 and cut != p.number:
+                    theirs = advance(s.gradients, cut * s.spacing)
+                    for j in range(start, stop, vector):
+                        total = load(gradients, j, vector) + consume(theirs, j, end)
+                        store(gradients, j, vector, total)
+            # memcpy replaces whole cache lines, without waiting for their readers to give them up.
             out = advance(scratch, -start) if s.travels else s.parameters
             for j in range(start, stop, vector):
-                gradient = load(s.gradients, own * s.spacing + j, vector)
-                for cut in range(s.cuts):
-                    if cut != own:
-                        gradient += consume(advance(s.gradients, cut * s.spacing), j, end)
-                value = load(s.parameters, j, vector)
+                value, gradient = load(s.parameters, j, vector), load(gradients, j, vector)
                 first = load(s.first_moment, j, vector) if moments > 0 else zero
                 second = load(s.second_moment, j, vector) if moments > 1 else zero
                 value, first, second = lanewise(

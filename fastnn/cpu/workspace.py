@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cpu.pointers import DoubleMatrix, Matrix, address, aligned_zeros
-from fastnn.plan.network import padded
+from fastnn.cpu.pointers import DoubleMatrix, Matrix, Strided, address, aligned_zeros
+from fastnn.plan.network import ALIGNMENT, padded
 
 DOUBLE = np.dtype(np.float64)
 
-# A core's prefetcher runs on past the end of its rows. This many bytes between two parts' rows keep
-# it from taking lines that the other core is about to write.
-GAP = 4096
+# A core's prefetchers run on past the end of what it reads, along a row and down a column. A gap of
+# this much between two parts' data keeps them from taking lines that the other core will write.
+_GAP_BYTES = 4096
+_GAP_ROWS = 40
 
 
 class Workspace:
@@ -19,7 +20,7 @@ class Workspace:
 
     def __init__(self, dtype: np.dtype, parts: int) -> None:
         self.dtype, self.parts = dtype, parts
-        self.private: set[int] = set()  # addresses that are one `GAP` further on for each part
+        self.moves: dict[int, int] = {}  # how much further on each part has a private matrix
         self._arrays: list[np.ndarray] = []
 
     def allocate(self, size: int, dtype: np.dtype) -> int:
@@ -34,21 +35,36 @@ class Workspace:
         return location
 
     def matrix(self, rows: int, width: int) -> Matrix:
-        """A matrix of which each part touches only its own rows, unless it is then `shared`."""
+        """A matrix of which each part touches only its own rows, unless it is then shared."""
         # With a pitch of a multiple of 512 bytes, a column would crowd into a few cache sets.
         pitch = padded(width) if padded(width) * self.dtype.itemsize % 512 else padded(width + 16)
-        start = self.allocate(rows * pitch + self.parts * GAP // self.dtype.itemsize, self.dtype)
-        self.private.add(start)
+        return self._private(rows, pitch, self._gap(pitch))
+
+    def columns(self, rows: int, width: int) -> Matrix:
+        """A matrix of which each part touches only its own columns."""
+        gap = self._gap(0)
+        return self._private(rows, padded(width + self.parts * gap) | ALIGNMENT, gap)
+
+    def run(self, rows: int) -> Matrix:
+        """A matrix of one column, with no padding."""
+        return self._private(rows, 1, self._gap(0))
+
+    def _private(self, rows: int, pitch: int, gap: int) -> Matrix:
+        start = self.allocate(rows * pitch + self.parts * gap, self.dtype)
+        self.moves[start] = gap * self.dtype.itemsize
         return Matrix(start, pitch)
 
-    def shared(self, matrix: Any) -> Any:
-        """`matrix`, which parts may now read and write in each other's rows."""
-        self.private.discard(matrix.data)
-        return matrix
+    def _gap(self, pitch: int) -> int:
+        """In elements."""
+        return max(_GAP_BYTES // self.dtype.itemsize, _GAP_ROWS * pitch) if self.parts > 1 else 0
+
+    def share(self, matrix: Matrix | Strided) -> None:
+        """Lets parts read and write each other's rows of `matrix`."""
+        self.moves.pop(matrix.data, None)
 
     def slices(self, count: int, rows: int, pitch: int) -> tuple[Matrix, int]:
         """The first of `count` matrices, and the elements from each to the next."""
-        spacing = rows * pitch + GAP // self.dtype.itemsize
+        spacing = rows * pitch + self._gap(pitch)
         return Matrix(self.allocate(count * spacing, self.dtype), pitch), spacing
 
     def per_part(self, width: int, count: int) -> list[Matrix]:
@@ -60,6 +76,6 @@ class Workspace:
 
     def _interleaved(self, kind: Any, dtype: np.dtype, width: int, count: int) -> list[Any]:
         width = padded(width)
-        pitch = count * width + (GAP // dtype.itemsize if self.parts > 1 else 0)
+        pitch = count * width + (_GAP_BYTES // dtype.itemsize if self.parts > 1 else 0)
         start = self.allocate(self.parts * pitch, dtype)
         return [kind(start + i * width * dtype.itemsize, pitch) for i in range(count)]

@@ -12,7 +12,7 @@ from fastnn.plan.backend import BATCH, Feed, Program
 from fastnn.plan.steps import Update
 from fastnn.schedules import Schedule
 
-_SNAPSHOT_STEPS = 64  # a snapshot costs less than one update, so this keeps it under 2%
+_SNAPSHOT_STEPS = 128  # a snapshot costs about one update, so this keeps it under 1%
 
 
 def batch_table(

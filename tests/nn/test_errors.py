@@ -127,7 +127,7 @@ def test_late_divergence_loses_little(device):
     model = nn.mlp([5, 8, 5], seed=0, device=device)
     for _ in range(200):
         model.train_step(X[:32], X[:32], loss="mse")
-    with pytest.raises(nn.DivergenceError, match="after step 192"):
+    with pytest.raises(nn.DivergenceError, match="after step 128"):
         model.train_step(X[:32], 1e30 * X[:32], loss="mse")
 
 
