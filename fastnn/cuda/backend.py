@@ -20,6 +20,7 @@ class CudaBackend:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.name = f"cuda:{device.index}"
+        self.description = "{} (sm_{}{})".format(device.driver.name, *device.capability)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         dtype = np.dtype(dtype)

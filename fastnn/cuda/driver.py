@@ -85,6 +85,7 @@ class Driver:
                 f'"cuda:{index}" has compute capability {self.capability}, but fastnn needs '
                 f'{_OLDEST} (Turing) or later; use device="cpu"'
             )
+        self.name = _checked(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
         self.processors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_limit = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.total_memory = _checked(cu.cuDeviceTotalMem(device))

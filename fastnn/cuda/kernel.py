@@ -32,7 +32,6 @@ class Kernel:
     function: Callable[..., None]
     threads: int  # in a block
     blocks: int | None = None  # that must fit on a multiprocessor; this caps the registers
-    registers: int | None = None  # for each thread at launch, as a cap of its own
     shared: int = 0  # bytes of dynamic shared memory
     cluster: int = 1  # blocks that are scheduled together, along x (sm_90 and later)
     cooperative: bool = False  # whether all blocks must run at once
@@ -57,8 +56,6 @@ class Kernel:
     def ptx(self, capability: Capability) -> str:
         bounds = (self.threads, self.blocks) if self.blocks else (self.threads,)
         code = toolchain.to_ptx(self.function, self.parameters, bounds, capability)
-        if self.registers:
-            code = toolchain.with_register_cap(code, self.registers)
         for position, scalar in enumerate(self.scalars):
             if scalar is TensorMap:
                 code = toolchain.with_tensor_map(code, position)

@@ -297,10 +297,6 @@ def with_tensor_map(code: str, position: int) -> str:
     return re.sub(rf"ld\.param\.[ub]64\s+(%\w+), \[{name}\];", address, code)
 
 
-def with_register_cap(code: str, registers: int) -> str:
-    return re.sub(r"\.maxntid .*", f".maxnreg {registers}", code)
-
-
 def with_quick_division(code: str) -> str:
     """Lets float32 quotients and roots be 2 ulp off, which spares a branch to a slow path."""
     return re.sub(r"\b(sqrt|rcp)\.rn\.f32", r"\1.approx.f32", code).replace(

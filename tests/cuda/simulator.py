@@ -213,7 +213,7 @@ class ExactPool(Pool):
 class SimulatedDriver:
     """The methods of `fastnn.cuda.driver.Driver`. Work runs as soon as it is queued."""
 
-    index, default_stream = 0, 1
+    index, name, default_stream = 0, "Simulator", 1
 
     def __init__(self, capability, processors, total_memory, builtins):
         self.capability, self.processors, self.total_memory = capability, processors, total_memory

@@ -17,7 +17,7 @@ def _swizzled(addresses, row_bytes):
 
 
 @plain_stand_in(r"^cp\.async\.bulk\.tensor\.3d")
-def _copy_box(target, tensor, x, y, plane, barrier, mask=None):
+def _copy_box(target, tensor, x, y, plane, barrier):
     width, height, _ = tensor.box
     if target % 1024 or not 0 <= plane < tensor.shape[2]:
         raise KernelError(f"a box of plane {plane} cannot go to {target:#x}")
@@ -27,11 +27,8 @@ def _copy_box(target, tensor, x, y, plane, barrier, mask=None):
         address = tensor.address + np.dot((x, y + row, plane), tensor.strides)
         box[row, :inside] = memory.span(address, 2 * inside).view(np.uint16)
     places = _swizzled(np.arange(0, box.nbytes, 2), 2 * width) // 2
-    own = current().block
-    for block in [own] if mask is None else [b for b in own.cluster.blocks if mask >> b.rank & 1]:
-        block.shared.span(target, box.nbytes).view(np.uint16)[places] = box.ravel()
-        landed: MBarrier = block.state["mbarrier", barrier]
-        landed.update(landed=box.nbytes)
+    current().block.shared.span(target, box.nbytes).view(np.uint16)[places] = box.ravel()
+    MBarrier.at(barrier).update(landed=box.nbytes)
 
 
 def _operand(descriptor, across, transposed):

@@ -39,7 +39,7 @@ def launch(
 
 @functools.cache
 def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) -> Kernel:
-    columns, depth, _ = tile
+    columns, depth = tile
     itemsize = np.dtype(real).itemsize
     a_pitch, b_pitch = (ROWS + _PADDING) * itemsize, (columns + _PADDING) * itemsize
     read_a, put_a = _mover(real, ROWS, depth, layout.a_along_k)

@@ -13,11 +13,11 @@ from fastnn.cuda.gemm.conversion import convert
 from fastnn.cuda.gemm.epilogues import Epilogue, Output, RaggedOutput, store, store_ragged
 from fastnn.cuda.gemm.operands import Form, Operand, Stored
 from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.toolchain import cuda, unroll
+from fastnn.cuda.toolchain import cuda, tabulated, unroll
 
 _LONGEST_AXIS = 2**31 - 1024  # tensor-core kernels count rows, columns and K in 32 bits
 _THREADS = 256
-_SHARERS = 4  # lanes that share the slices of four values
+_AT_ONCE = 4  # slices that a thread loads before it adds them
 
 
 def matmul(
@@ -76,9 +76,13 @@ def multiply(device: Device, a: Operand, b: Operand, epilogue: Epilogue, argumen
         scratch = device.scratch(work.slices * m * pitch)
         slices = Stored(scratch.address, pitch, m * pitch)
         family.launch(device, a, b, tile, work, store(sums), Output(slices))
-        blocks = -(-m * -(-n // 4) * _SHARERS // _THREADS)
+        # Several lanes share the slices of a group of four values, if the card has lanes to spare.
+        groups = -(-n // 4)
+        spare = min(1024 * device.processors // (m * groups), work.slices // _AT_ONCE, 8)
+        shift = max(spare.bit_length() - 1, 0)
+        blocks = -(-(m * groups << shift) // _THREADS)
         chosen = slices_kernel(form.real, epilogue)
-        device.launch(chosen, blocks, slices, work.slices, m, -(-n // 4), arguments)
+        device.launch(chosen, blocks, slices, work.slices, m, groups, shift, arguments)
 
 
 @functools.cache
@@ -86,25 +90,38 @@ def slices_kernel(real: Any, epilogue: Epilogue) -> Kernel:
     load, group_bytes = ptx.loader(real, 4), 4 * np.dtype(real).itemsize
     Arguments: Any = epilogue.Arguments
     _, fetch, emit = epilogue
-    neighbours = 32 // _SHARERS  # lanes that read adjacent groups of one slice
+
+    def load_slice(i: int, at: tuple[int, int, int]) -> Any:
+        address, stride, left = at
+        return load(address + i * stride) if i < left else (real(0), real(0), real(0), real(0))
+
+    load_slices = tabulated(_AT_ONCE, load_slice)
 
     @kernel(_THREADS, overlaps=True)
-    def add_slices(slices: Stored, count: int, rows: int, groups: int, out: Arguments) -> None:
+    def add_slices(
+        slices: Stored, count: int, rows: int, groups: int, shift: int, out: Arguments
+    ) -> None:
         lane, warp = cuda.threadIdx.x & 31, (cuda.blockIdx.x * _THREADS + cuda.threadIdx.x) >> 5
-        index, sharer = warp * neighbours + lane % neighbours, lane // neighbours
+        neighbours = 32 >> shift  # lanes that read adjacent groups of one slice
+        index, sharer = warp * neighbours + (lane & neighbours - 1), lane >> 5 - shift
+        inside, row = index < rows * groups, index // groups
+        address, stride = slices.address + index * group_bytes, slices.plane << shift
+        address += sharer * slices.plane
+        left = (count - 1 - sharer >> shift) + 1 if inside else 0
         sums = cuda.local.array(4, np.float64)
         for i in unroll(4):
             sums[i] = 0
         ptx.await_predecessor()
-        for part in range(sharer, count if index < rows * groups else 0, _SHARERS):
-            values = load(slices.address + part * slices.plane + index * group_bytes)
+        while left > 0:
+            loaded = load_slices((address, stride, left))
+            for i in unroll(4 * _AT_ONCE):
+                sums[i & 3] += loaded[i >> 2][i & 3]
+            address, left = address + _AT_ONCE * stride, left - _AT_ONCE
+        for level in range(shift):
             for i in unroll(4):
-                sums[i] += values[i]
-        for distance in (neighbours, 2 * neighbours):
-            for i in unroll(4):
-                sums[i] += cuda.shfl_xor_sync(-1, sums[i], distance)
-        if sharer == 0 and index < rows * groups:
-            row, column = index // groups, index % groups * 4
+                sums[i] += cuda.shfl_xor_sync(-1, sums[i], neighbours << level)
+        if inside and sharer == 0:
+            column = 4 * (index - row * groups)
             totals = real(sums[0]), real(sums[1]), real(sums[2]), real(sums[3])
             emit(out, fetch(out, row, column), row, column, totals)
 

@@ -1,4 +1,4 @@
-"""How a product is cut into tiles and slices of K, and how a tile's operands lie in shared memory."""
+"""How a product is cut into tiles, and into slices of K."""
 
 import functools
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from fastnn.cuda.toolchain import device_function
 
 ROWS = 128  # of every tile
 STRIP = 64  # rows of A or columns of B: one copy's worth, and 128 bytes of bfloat16
-_BAND = 8  # row tiles; those that run together then cover about a square, which the L2 cache holds
+_BAND = 16  # row tiles; those that run together then cover about a square, and share its operands
+_WAVES = (0, 0.25, 0.5, 1, 2, 3)  # how many times over the slices may fill the card
 
 # The pairs of planes whose products make up a float32 product; the other three are below its
 # rounding. The small ones come first, since tensor cores cut off low bits as they accumulate.
@@ -21,7 +22,6 @@ class Tile(NamedTuple):
 
     columns: int
     depth: int
-    cluster: int = 1  # tiles, one above the other, that share their copies of B
 
     @property
     def strip_bytes(self) -> int:
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A product in `units`: one for each slice of K and each cluster of tiles.
+    """A product in `units`: one for each slice of K and each tile.
 
     The slices' results go one below the other, as the rows of a `(slices * m, n)` matrix.
     """
@@ -61,7 +61,7 @@ class Work(NamedTuple):
 
 @device_function
 def locate(work: Work, unit: int) -> tuple[int, int, int]:
-    """A unit's row tile, column tile and slice. Units go down a band, along it, then to the next."""
+    """A unit's row tile, column tile and slice. Units fill one band after another, by columns."""
     part, tile = _divided(unit, work.row_tiles * work.column_tiles)
     band, within = _divided(tile, _BAND * work.column_tiles)
     column, row = _divided(within, min(_BAND, work.row_tiles - _BAND * band))
@@ -87,16 +87,14 @@ def candidates(capability: tuple[int, int], form: Form) -> list[Tile]:
         return [Tile(128, depth)]
     # Split float32 needs a second set of sums, so half as many columns fill the registers.
     widest = 256 if form.planes == 1 else 128
-    narrow = [Tile(columns, depth) for columns in (64, 128, 256) if columns <= widest]
-    return [*narrow, Tile(widest, depth, 2)]
+    return [Tile(columns, depth) for columns in (64, 128, 256) if columns <= widest]
 
 
 def divide(tile: Tile, m: int, n: int, k: int, slices: int) -> Work:
     span = _ceiling(_ceiling(k, slices), tile.depth) * tile.depth
-    row_tiles, column_tiles = _ceiling(m, ROWS * tile.cluster), _ceiling(n, tile.columns)
-    return Work(
-        m, n, k, span, row_tiles, column_tiles, row_tiles * column_tiles * _ceiling(k, span)
-    )
+    row_tiles, column_tiles = _ceiling(m, ROWS), _ceiling(n, tile.columns)
+    units = row_tiles * column_tiles * _ceiling(k, span)
+    return Work(m, n, k, span, row_tiles, column_tiles, units)
 
 
 @functools.lru_cache(4096)
@@ -109,25 +107,20 @@ def choose(
     longest = max(4096, 4 * min(m, n)) * (8 if form.planes == 1 else 1)
     fewest, options = _ceiling(k, longest), []
     for tile in candidates(capability, form):
-        tiles = divide(tile, m, n, k, 1).units * tile.cluster
-        filling = (waves * processors // (share * tiles) for waves, share in _FILLINGS)
-        for slices in {fewest, *(max(count, fewest) for count in filling)}:
-            options.append((tile, divide(tile, m, n, k, slices)))
-    return min(sorted(options), key=lambda option: _cycles(processors, form, *option))
-
-
-_FILLINGS = ((1, 4), (1, 2), (1, 1), (2, 1), (3, 1))  # fractions of the card for the slices to fill
+        tiles = divide(tile, m, n, k, 1).units
+        counts = {max(int(waves * processors / tiles), fewest) for waves in _WAVES}
+        options += [(tile, divide(tile, m, n, k, slices)) for slices in sorted(counts)]
+    return min(options, key=lambda option: _cycles(processors, form, *option))
 
 
 def _cycles(processors: int, form: Form, tile: Tile, work: Work) -> float:
-    """A rough model of the time, with constants measured on an H100."""
+    """A rough model of the time, with constants from an H100."""
     if form.planes:
         products = len(SPLIT_PRODUCTS) if form.planes == 3 else 1
         computing = products * tile.depth / 16 * (tile.columns + 16)
-        loading = form.planes * 2 * tile.depth * (ROWS + tile.columns / tile.cluster) / 40
-        step = max(computing, loading)
+        step = max(computing, form.planes * tile.plane_bytes / 56)
     else:
         step = ROWS * tile.columns * tile.depth / 64
-    unit = step * work.span / tile.depth + 12 * tile.columns + 500 * tile.cluster
-    adding = 4000 + work.slices * work.m * work.n / 250 if work.slices > 1 else 0
-    return _ceiling(work.units, max(processors // tile.cluster, 1)) * unit + adding
+    unit = step * work.span / tile.depth + 14 * tile.columns + 300
+    adding = 3500 + work.slices * work.m * work.n / 350 if work.slices > 1 else 0
+    return _ceiling(work.units, processors) * unit + adding
