@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, pointer
+from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, unroll
 
 WARP = 32
 ALL_LANES = 0xFFFFFFFF
@@ -22,20 +22,31 @@ def larger(a: Any, b: Any) -> Any:
 
 
 @functools.cache
+def among_lanes(combine: DeviceFunction) -> DeviceFunction:
+    """`across` for `lanes` up to a warp, which needs only that warp. Any more count as a warp."""
+
+    @device_function
+    def combined(value: Any, lanes: int) -> Any:
+        for bit in unroll(5):
+            if 1 << bit < lanes:
+                value = combine(value, cuda.shfl_xor_sync(ALL_LANES, value, 1 << bit))
+        return value
+
+    return combined
+
+
+@functools.cache
 def across(combine: DeviceFunction, real: type, threads: int) -> DeviceFunction:
     """`across(value, lanes)` combines the values of `lanes` adjacent threads, and tells them all.
 
     `lanes` is a power of two up to a warp, or the block's `threads`. The whole block must call it.
     """
-    warps = threads // WARP
+    warps, within_warp = threads // WARP, among_lanes(combine)
 
     @device_function
     def combined(value: Any, lanes: int) -> Any:
         by_warp = cuda.shared.array(warps, real)
-        distance = 1
-        while distance < lanes and distance < WARP:
-            value = combine(value, cuda.shfl_xor_sync(ALL_LANES, value, distance))
-            distance *= 2
+        value = within_warp(value, lanes)
         if lanes > WARP:
             cuda.syncthreads()  # the readers of an earlier call are done
             if cuda.threadIdx.x % WARP == 0:
