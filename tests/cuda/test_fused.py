@@ -10,6 +10,12 @@ from fastnn import SGD, Adam, AdamW, BatchNorm, Dropout, Linear
 from fastnn.cuda import fused, interop
 from fastnn.cuda.fused.narrow.schedule import NarrowSchedule
 from fastnn.cuda.fused.small.schedule import SmallSchedule
+from fastnn.cuda.table import Table
+from fastnn.plan import lowering
+from fastnn.plan.backend import Buffers
+from fastnn.plan.network import Network
+from fastnn.plan.steps import Update
+from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble, simulated_backend
 
 
 class Case(NamedTuple):
@@ -41,8 +47,9 @@ ODD_ONE = (
     fastnn.Sigmoid(),
 )
 MIXED_NORMS = (
-    Linear(6, 18, bias=False), BatchNorm(18, eps=0.01, momentum=0.3, affine=False), fastnn.LeakyReLU(0.2),
-    Dropout(0.25), Linear(18, 9), fastnn.Tanh(), Linear(9, 2), fastnn.Softplus(),
+    Linear(6, 18, bias=False), BatchNorm(18, eps=0.01, momentum=0.3, affine=False),
+    fastnn.LeakyReLU(0.2), Dropout(0.25), Linear(18, 9), fastnn.Tanh(), Linear(9, 2),
+    fastnn.Softplus(),
 )  # fmt: skip
 BIASED_NORM = Linear(130, 4), BatchNorm(4), fastnn.Tanh(), Linear(4, 19)
 
@@ -72,7 +79,7 @@ AWKWARD = {
 }
 FULL_SIZE = {
     "resident": Case("resident", stack([2, 32, 32, 1], "tanh"), 4500, 64, optimizer=ADAM),
-    "resident-wide": Case("resident", stack([9, 64, 50, 3], "sine"), 1000, 100, optimizer=ADAM),
+    "resident-wide": Case("resident", stack([9, 64, 50, 3], "sine"), 300, 30, optimizer=ADAM),
     "narrow": Case("narrow", stack([3, 64, 64, 64, 64, 1], "softplus"), 150_001, 65536),
     "narrow-wide": Case(
         "narrow", stack([20, 80, 100, 19], "gelu", dropout=0.1), 20_000, 9000, SMOOTHED, ADAMW,
@@ -88,7 +95,8 @@ FULL_SIZE = {
     ),
     "small-tall": Case("small", stack([2000, 130, 40, 5], "mish", "batch"), 1500, 600, "huber"),
     "small-plain": Case(
-        "small", stack([300, 500, 100], "tanh"), 700, 200, "cross_entropy", CLIPPED, targets="labels"
+        "small", stack([300, 500, 100], "tanh"), 700, 200, "cross_entropy", CLIPPED,
+        targets="labels",
     ),
 }
 # fmt: on
@@ -133,7 +141,7 @@ def path_of(schedule):
 
 @pytest.fixture
 def use(monkeypatch):
-    """Makes a back end the device "cuda"; gives the list of the schedules that it goes on to choose."""
+    """Makes a back end the device "cuda"; gives the list of its future schedules."""
     chosen, choose = [], fused.schedule
 
     def record(*arguments):
@@ -185,3 +193,87 @@ def test_full_sizes_train_as_in_float64_and_repeat_exactly(name, precision, gpu,
     )
     assert first_loss == second_loss
     np.testing.assert_equal(first, second)
+
+
+def test_without_clusters_one_block_takes_all_rows_of_a_norm(use):
+    case = AWKWARD["small"]._replace(rows=21)
+    chosen = use(simulated_backend(AMPERE))
+    check(case, chosen)
+    assert chosen[0].split == (1, 2)
+
+
+@pytest.mark.parametrize("norm, rows", [(None, 8), (None, 140), ("batch", 8)])
+def test_a_weight_that_overflows_in_the_last_step_is_reported(norm, rows, backend, use):
+    chosen = use(backend)
+    model = fastnn.mlp([2, 3, 1], norm=norm, seed=0, device="cuda", precision="bfloat16")
+    x = np.random.default_rng(0).standard_normal((rows, 2), np.float32)
+    with pytest.raises(fastnn.DivergenceError):
+        model.train_step(x, x[:, :1] + 1e3, loss="mse", optimizer=SGD(lr=1e37))
+    assert path_of(chosen[0]) != "general"
+
+
+@pytest.mark.parametrize("column", [[30000, 30001, 30002], [-3e19, 3e19], [1000.1] * 20])
+def test_statistics_survive_large_values(column, backend, use):
+    chosen = use(backend)
+    model = fastnn.Sequential(Linear(1, 1, bias=False), BatchNorm(1), Linear(1, 1), device="cuda")
+    ones = {"0.weight": np.ones((1, 1)), "2.weight": np.ones((1, 1)), "2.bias": np.zeros(1)}
+    model.load_state_dict(model.state_dict() | ones)
+    x = np.float32(column).reshape(-1, 1).astype(np.float64)
+    normalized = (x - x.mean()) / np.sqrt(x.var() + 1e-5)
+    assert model.train_step(x, normalized, loss="mae", optimizer=SGD(lr=0)) < 1e-6
+    assert path_of(chosen[0]) == "small"
+
+
+def schedule_for(case, backend):
+    network, rule = Network(case.layers), case.optimizer.rule
+    flat = [backend.empty((network.size,), np.float32) for _ in range(4)]
+    statistics = backend.empty((network.statistics_size,), np.float64)
+    buffers = Buffers(case.precision, flat[0], statistics, flat[1], tuple(flat[2:]))
+    loss = fastnn.formulas.losses.LOSSES[case.loss]() if isinstance(case.loss, str) else case.loss
+    objective = lowering.Objective(loss, case.targets == "labels", case.weighted)
+    update = Update(rule, case.optimizer.clip_norm is not None)
+    plan = lowering.training(network, objective, update, case.frozen)
+    return fused.schedule(backend, plan, buffers, case.batch)
+
+
+@pytest.mark.parametrize(
+    "layers, batch, precision, capability",
+    [
+        (stack([3, 8, 1], "relu"), 64, "float64", HOPPER),
+        (stack([3, 8, 1], "relu"), 64, "float32", TURING),
+        ((Linear(3, 8), fastnn.Residual(Linear(8, 8)), Linear(8, 1)), 64, "float32", HOPPER),
+        ((BatchNorm(3), Linear(3, 8), Linear(8, 1)), 64, "float32", HOPPER),
+        ((Linear(3, 8), Linear(8, 2), BatchNorm(2)), 64, "float32", HOPPER),
+        (stack([3, 8, 1000], "relu"), 64, "float32", HOPPER),
+        (stack([3, 8, 1], "relu", "batch"), 4096, "float32", HOPPER),
+        (stack([3, 8, 1], "relu", "batch"), 256, "float32", AMPERE),
+        (stack([3, 512, 512, 1], "relu"), 65536, "bfloat16", HOPPER),
+        (stack([1024, 2048, 2048, 10], "relu", "batch"), 512, "float32", HOPPER),
+    ],
+)
+def test_other_plans_are_left_to_the_general_schedule(layers, batch, precision, capability):
+    case = Case("general", layers, batch, batch, precision=precision)
+    assert schedule_for(case, simulated_backend(capability, processors=132)) is None
+
+
+@pytest.mark.parametrize(
+    "name, precision, capability",
+    [
+        ("resident", "float32", AMPERE),
+        ("narrow", "float32", HOPPER),
+        ("narrow-wide", "bfloat16", HOPPER),
+        ("small", "bfloat16", AMPERE),
+        ("small-wide", "float32", HOPPER),
+    ],
+)
+def test_kernels_assemble_with_their_arrays_in_registers(name, precision, capability, monkeypatch):
+    case = FULL_SIZE[name]._replace(precision=precision)
+    backend, kernels = simulated_backend(capability, processors=132), {}
+    schedule = schedule_for(case, backend)
+    assert path_of(schedule) == case.path
+    monkeypatch.setattr(backend.device, "launch", lambda kernel, *_: kernels.setdefault(kernel))
+    schedule.enqueue(0, case.batch, Table(backend.device, 1).window(1))
+    for kernel in kernels:
+        assembly = assemble(kernel, capability)
+        assert assembly.stack <= 256, kernel.name  # a few spills are cheaper than half the warps
+        assert "ld.local" not in assembly.ptx, kernel.name

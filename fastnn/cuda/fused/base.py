@@ -35,6 +35,6 @@ class FusedSchedule(abc.ABC):
         """Launches each of the staged steps."""
 
     def clip(self, window: Window, step: int) -> None:
-        """Ends a step whose kernels have only stored the gradients, since they are to be clipped."""
+        """Ends a step whose kernels have only stored the gradients, to be clipped."""
         if self._updater:
             self._updater.enqueue(window.batch(step), window.result(step))

@@ -8,8 +8,9 @@ import numpy as np
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.staging import Step, pitch_of
 from fastnn.cuda.fused.tiles import SIDE, ZERO, lane_sum
-from fastnn.cuda.reductions import WARP, across, larger
+from fastnn.cuda.reductions import among_lanes, larger
 from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, unroll
+from fastnn.formulas.elementary import Real
 from fastnn.formulas.losses import (
     CrossEntropy,
     ElementwiseLoss,
@@ -19,7 +20,7 @@ from fastnn.formulas.losses import (
 from fastnn.plan.lowering import Objective
 
 _ONE, _LOWEST = np.float32(1), np.float32(-np.inf)
-_lane_max = across(larger, np.float32, WARP)
+_lane_max = among_lanes(larger)
 
 
 class Scorer(NamedTuple):
@@ -79,7 +80,7 @@ def _elementwise(
     formula, share = type(loss).evaluate, np.float32(1 / outputs)
 
     @device_function
-    def evaluate(x: np.ndarray, wanted: np.ndarray) -> float:
+    def evaluate(x: np.ndarray, wanted: np.ndarray) -> Real:
         total = ZERO
         for i in unroll(values):
             value, slope = formula(x[i], wanted[i], wanted[values + i])
@@ -101,7 +102,7 @@ def _cross_entropy(
     smoothing, classes = np.float32(loss.label_smoothing), np.float32(outputs)
 
     @device_function
-    def terms(gap: float, wanted: np.ndarray, i: int) -> tuple[float, float]:
+    def terms(gap: Real, wanted: np.ndarray, i: int) -> tuple[Real, Real]:
         target = wanted[i]
         if labels:
             target = _ONE if target == np.float32(column_of(i)) else ZERO
@@ -109,7 +110,7 @@ def _cross_entropy(
         return (odds, mass) if column_of(i) < outputs else (ZERO, ZERO)
 
     @device_function
-    def evaluate(x: np.ndarray, wanted: np.ndarray) -> float:
+    def evaluate(x: np.ndarray, wanted: np.ndarray) -> Real:
         largest = _LOWEST
         for i in unroll(values):
             largest = larger(x[i] if column_of(i) < outputs else _LOWEST, largest)

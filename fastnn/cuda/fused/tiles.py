@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.cuda import ptx
-from fastnn.cuda.reductions import WARP, across, plus
+from fastnn.cuda.reductions import among_lanes, plus
 from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, instruction, shared_memory
 
 SIDE = 16
@@ -31,8 +31,9 @@ _load_shared_pair = ptx.loader(np.float32, 2, "shared")
 _settled = instruction("mov.b64 $0, $1;", "l", "l", pure=True)
 _settled_shared = instruction("mov.b32 $0, $1;", "r", "r", pure=True)
 
+
 # `lane_sum(x, lanes)` adds up `x` over each group of adjacent lanes.
-lane_sum, wide_lane_sum = across(plus, np.float32, WARP), across(plus, np.float64, WARP)
+lane_sum = among_lanes(plus)
 
 
 def count(size: int) -> int:

@@ -121,13 +121,14 @@ def train_kernel(layout: Layout, objective: Objective, update: Update | None) ->
                     break
 
             if group == 0:
-                loss = tiles.wide_lane_sum(loss, 32)
+                loss = tiles.lane_sum(loss, 32)
                 if cuda.threadIdx.x & 31 == 0:
                     shared_pointer(tiles.origin() + losses, np.float64)[index] = loss
             if resident:
                 learn(sums, jobs, flat, step)
             else:
-                store(sums, jobs, parts + 4 * size * cuda.blockIdx.x)
+                # Reading the jobs again spares the loop above some registers.
+                store(sums, read_jobs(tables), parts + 4 * size * cuda.blockIdx.x)
             cuda.syncthreads()
             if cuda.threadIdx.x == 0:
                 loss = 0.0

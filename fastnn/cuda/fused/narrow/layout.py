@@ -8,19 +8,24 @@ import numpy as np
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.chain import Chain
 from fastnn.cuda.fused.tiles import SIDE
+from fastnn.cuda.reductions import power_of_two
 from fastnn.plan.network import Block
 
 MAX_BANDS = 8
 _MAX_ROWS = 1 << 30  # rows are counted in 32 bits
+_SLABS = (8, 4, 2)
+_RESIDENT_TURNS = 3  # each takes registers for the optimizer's state
 _MAX_LAYERS = 12  # the kernel has code for each
 _MAX_OUTPUT_TILES = 4  # one warp holds all of a row's outputs
-_RESIDENT_TILES = 32  # of weights: more are quicker to update on many multiprocessors
+# One block runs whole steps if its forward pass reads at most these bytes of weights. Past that,
+# sharing the rows saves more than two launches for each step cost.
+_RESIDENT_BYTES = 48 << 10
 # For each count of warps, the tiles of gradients that one warp has the registers for.
-_GRADIENT_TILES = {16: 8, 8: 20}
+_GRADIENT_TILES = {16: 4, 8: 20}
 
 
 class Layer(NamedTuple):
-    """A block's place. Widths are in tiles, and `x`, `y` and `dz` are columns of the slab's tiles."""
+    """A block's place. Widths are in tiles, and `x`, `y` and `dz` are columns of tiles."""
 
     block: Block
     inputs: int
@@ -115,20 +120,22 @@ class Layout(NamedTuple):
 
 
 def fit(chain: Chain, precision: str, rows: int, processors: int, limit: int) -> Layout | None:
-    """The layout for batches of `rows` rows within `limit` bytes, or None if there is no good one."""
+    """The layout for batches of `rows` rows within `limit` bytes, or None if none is good."""
     blocks = chain.blocks
     if any(block.norm for block in blocks) or len(blocks) > _MAX_LAYERS:
         return None
     if tiles.count(blocks[-1].outputs) > _MAX_OUTPUT_TILES or rows > _MAX_ROWS:
         return None
-    resident = _weight_tiles(blocks) <= _RESIDENT_TILES and not chain.update.clip
+    slab, size = power_of_two(tiles.count(rows)), tiles.FORMATS[precision].size
+    if slab <= MAX_BANDS and slab * _weight_tiles(blocks) * size <= _RESIDENT_BYTES:
+        layout = arrange(blocks, precision, slab, max(_GRADIENT_TILES), resident=True)
+        if layout.size <= limit and len(layout.jobs()) <= _RESIDENT_TURNS and not chain.update.clip:
+            return layout
     # Slabs as low as will still go round the multiprocessors once; failing that, as high as fit.
-    needed = tiles.count(rows if resident and rows <= SIDE * MAX_BANDS else -(-rows // processors))
-    for slab in (8, 4, 2):
-        if slab > 2 and slab >= 2 * needed:
-            continue
+    needed = power_of_two(tiles.count(-(-rows // processors)))
+    for slab in (s for s in _SLABS if s <= max(needed, min(_SLABS))):
         for warps, capacity in _GRADIENT_TILES.items():
-            layout = arrange(blocks, precision, slab, warps, resident and rows <= SIDE * slab)
+            layout = arrange(blocks, precision, slab, warps, resident=False)
             if layout.size <= limit and len(layout.jobs()) * layout.span**2 <= capacity:
                 return layout
     return None

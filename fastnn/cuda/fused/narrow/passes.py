@@ -4,7 +4,7 @@ Only the band's own warps wait for each other, so one band's products overlap an
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from fastnn.cuda.fused.narrow.layout import Layer, Layout
 from fastnn.cuda.fused.neurons import Neuron, firing
 from fastnn.cuda.fused.scoring import Scorer
 from fastnn.cuda.fused.staging import Step
-from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, get, put
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, unroll
+from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, Patch, get, put
+from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, tabulated, unroll
 
 
 class Band(NamedTuple):
@@ -91,20 +91,26 @@ def _stride(layout: Layout, count: int) -> int:
     return next(n for n in (4, 2, 1) if n == 1 or (count % n == 0 and count >= n * layout.groups))
 
 
-def _activation(layer: Layer) -> DeviceFunction:
-    """`activate(sums, slopes, index, noise, top, left)` for one patch of `sums`, in place."""
+def _activation(layer: Layer, height: int, width: int) -> DeviceFunction:
+    """`activate((sums, band, first))` works in place, and returns a tuple of patches of slopes."""
     fire, neuron = firing(layer.block), Neuron.of(layer.block)
 
-    @device_function
-    def activate(sums: Any, slopes: Any, index: int, noise: int, top: int, left: int) -> None:
-        row, column = tiles.corner()
+    def activate(n: int, arguments: tuple[np.ndarray, Band, int]) -> Patch:
+        (sums, band, first), slopes = arguments, cuda.local.array(PATCH, np.float32)
+        top, left = tiles.corner()
+        top, left = top + band.top + SIDE * (n // width), left + SIDE * (first + n % width)
         for e in unroll(PATCH):
-            at = PATCH * index + e
-            sums[at], slopes[at] = fire(
-                sums[at], neuron, noise, top + row + e // 4, left + column + e % 4
-            )
+            at, row, column = PATCH * n + e, top + e // 4, left + e % 4
+            sums[at], slopes[e] = fire(sums[at], neuron, band.noise, row, column)
+        return get(slopes, 0)
 
-    return activate
+    return tabulated(height * width, activate)  # too long a loop for `unroll`, with some formulas
+
+
+@device_function
+def _scale(patches: np.ndarray, n: int, factors: Patch) -> None:
+    for e in unroll(PATCH):
+        patches[PATCH * n + e] *= factors[e]
 
 
 def forward(layout: Layout, layer: Layer) -> DeviceFunction:
@@ -112,23 +118,25 @@ def forward(layout: Layout, layer: Layer) -> DeviceFunction:
     form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
     size, pack, store = form.size, form.pack, form.store
     outputs, y, dz, width = layer.outputs, layer.y, layer.dz, _stride(layout, layer.outputs)
-    product, activate = _product(layout, layer, width, backward=False), _activation(layer)
+    product, activate = (
+        _product(layout, layer, width, backward=False),
+        _activation(layer, height, width),
+    )
     sync, stride, values = band_barrier(layout), width * layout.groups, PATCH * height * width
     rounds = -(-outputs // stride)
 
     @device_function
     def run(band: Band) -> None:
-        sums, slopes = cuda.local.array(values, np.float32), cuda.local.array(values, np.float32)
+        sums = cuda.local.array(values, np.float32)
         for turn in range(rounds):
             first = width * band.group + turn * stride
             if first < outputs:
                 product(sums, band, first)
+                slopes = activate((sums, band, first))
                 for n in unroll(height * width):
-                    i, j = n // width, first + n % width
-                    activate(sums, slopes, n, band.noise, band.top + SIDE * i, SIDE * j)
-                    tile = band.tiles + size * (i * columns + j)
+                    tile = band.tiles + size * (n // width * columns + first + n % width)
                     store(tile + size * y, pack(get(sums, n)))
-                    store(tile + size * dz, pack(get(slopes, n)))
+                    store(tile + size * dz, pack(slopes[n]))
         sync(band)
 
     return run
@@ -154,9 +162,7 @@ def backward(layout: Layout, layer: Layer, below: Layer) -> DeviceFunction:
                 product(sums, band, first)
                 for n in unroll(height * width):
                     tile = band.tiles + size * (n // width * columns + dz + first + n % width)
-                    slopes = unpack(load(tile))
-                    for e in unroll(PATCH):
-                        sums[PATCH * n + e] *= slopes[e]
+                    _scale(sums, n, unpack(load(tile)))
                     store(tile, pack(get(sums, n)))
 
     return run
@@ -170,25 +176,27 @@ def output(layout: Layout, scorer: Scorer) -> DeviceFunction:
     form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
     size, pack, store, layer = form.size, form.pack, form.store, layout.layers[-1]
     width, dz, score, per_row = layer.outputs, layer.dz, scorer.score, scorer.values
-    product, activate = _product(layout, layer, width, backward=False), _activation(layer)
+    product, activate = (
+        _product(layout, layer, width, backward=False),
+        _activation(layer, height, width),
+    )
     values = PATCH * height * width
 
     @device_function
     def run(band: Band, step: Step, wanted: np.ndarray) -> float:
-        sums, slopes = cuda.local.array(values, np.float32), cuda.local.array(values, np.float32)
+        sums = cuda.local.array(values, np.float32)
         row, loss = cuda.local.array(per_row, np.float32), 0.0
         product(sums, band, 0)
-        for n in unroll(height * width):
-            activate(sums, slopes, n, 0, 0, 0)
+        slopes = activate((sums, band, 0))
         for r in unroll(2 * height):
             first = PATCH * (r // 2 * width) + 4 * (r % 2)
             for e in unroll(per_row):
                 row[e] = sums[first + e // 4 * PATCH + e % 4]
             loss += score(row, wanted[r], step, row_of(band, r))
             for e in unroll(per_row):
-                at = first + e // 4 * PATCH + e % 4
-                sums[at] = row[e] * slopes[at]
+                sums[first + e // 4 * PATCH + e % 4] = row[e]
         for n in unroll(height * width):
+            _scale(sums, n, slopes[n])
             store(band.tiles + size * (n // width * columns + dz + n % width), pack(get(sums, n)))
         return loss
 
@@ -202,7 +210,10 @@ def row_of(band: Band, index: int) -> int:
 
 
 class Input(NamedTuple):
-    """`fetch(patches, band, x, top)` loads rows into `values` floats; `place(patches, band)` stores them."""
+    """A band's rows come to shared memory by way of a local array of `values` floats.
+
+    `fetch(patches, group, x, top)` starts to load them, and `place(patches, band)` stores them.
+    """
 
     values: int
     fetch: DeviceFunction

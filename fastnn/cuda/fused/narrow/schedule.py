@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from fastnn.cuda.fused.base import FusedSchedule
 from fastnn.cuda.fused.chain import Chain
 from fastnn.cuda.fused.narrow import kernels
 from fastnn.cuda.fused.narrow.layout import Layout
-from fastnn.cuda.fused.base import FusedSchedule
 from fastnn.cuda.fused.staging import Staged
 from fastnn.plan.backend import Buffers
 

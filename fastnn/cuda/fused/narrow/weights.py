@@ -140,21 +140,22 @@ def summing(layout: Layout) -> DeviceFunction:
     depth, pitch = layout.bands * layout.height, form.size * layout.columns
 
     @device_function
+    def add_square(sums: np.ndarray, first: int, job: Job) -> None:
+        x, dz = tiles.origin() + size * job.x, tiles.origin() + size * job.dz
+        for k in unroll(depth):
+            upper = load_x(x + k * pitch)
+            lower = load_x(x + k * pitch + size) if span > 1 else upper
+            for j in unroll(span):
+                gradient = load_dz(dz + k * pitch + j * size)
+                for i in unroll(span):
+                    n = first + i * span + j
+                    put(sums, n, multiply(lower if i else upper, gradient, get(sums, n)))
+
+    @device_function
     def accumulate(sums: Sums, jobs: Jobs) -> None:
         for turn in unroll(turns):
-            job = jobs.weights[turn]
-            if job.rows == 0:
-                continue
-            x, dz = tiles.origin() + size * job.x, tiles.origin() + size * job.dz
-            for k in unroll(depth):
-                upper = load_x(x + k * pitch)
-                lower = load_x(x + k * pitch + size) if span > 1 else upper
-                for j in unroll(span):
-                    gradient = load_dz(dz + k * pitch + j * size)
-                    for i in unroll(span):
-                        n = (turn * span + i) * span + j
-                        patch = multiply(lower if i else upper, gradient, get(sums.weights, n))
-                        put(sums.weights, n, patch)
+            if jobs.weights[turn].rows:
+                add_square(sums.weights, turn * span * span, jobs.weights[turn])
         for turn in unroll(bias_turns):
             column = jobs.biases[turn].dz
             if column:

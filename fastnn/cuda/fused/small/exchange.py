@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.cuda import ptx
-from fastnn.cuda.fused.tiles import SIDE, wide_lane_sum
+from fastnn.cuda.fused.tiles import SIDE, lane_sum
 from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, instruction, unroll
 
 MAX_PEERS = 8  # the largest cluster that every card with clusters can run
@@ -46,7 +46,7 @@ def exchange(peers: int) -> Exchange:
 
     @device_function
     def add_up(mailbox: int, a: float, b: float) -> tuple[float, float]:
-        a, b = wide_lane_sum(a, SIDE), wide_lane_sum(b, SIDE)
+        a, b = lane_sum(a, SIDE), lane_sum(b, SIDE)
         if peers > 1:
             slots, peer = mailbox + _PAIR * peers * (cuda.threadIdx.x >> 4), cuda.threadIdx.x & 15
             if peer < peers:

@@ -14,7 +14,7 @@ from fastnn.cuda.fused import scoring, tiles
 from fastnn.cuda.fused.neurons import Neuron
 from fastnn.cuda.fused.small import products
 from fastnn.cuda.fused.small.exchange import MAILBOX_BYTES, exchange
-from fastnn.cuda.fused.small.products import RESIDENTS, THREADS, WARPS, Side
+from fastnn.cuda.fused.small.products import THREADS, WARPS, Side
 from fastnn.cuda.fused.staging import Staged, pitch_of, step_of
 from fastnn.cuda.fused.tiles import SIDE, ZERO, Matrix
 from fastnn.cuda.kernel import Kernel, kernel
@@ -27,6 +27,7 @@ from fastnn.cuda.toolchain import (
     unroll,
 )
 from fastnn.formulas import norms
+from fastnn.formulas.elementary import Real
 from fastnn.plan.lowering import Objective
 from fastnn.plan.network import padded
 from fastnn.plan.steps import Statistics
@@ -79,7 +80,7 @@ class Layer(NamedTuple):
 
 
 @device_function
-def _entry(vector: int, feature: int, default: float) -> float:
+def _entry(vector: int, feature: int, default: Real) -> Real:
     return _load(vector + 4 * feature) if vector else default
 
 
@@ -124,7 +125,7 @@ def forward_kernel(variant: Variant, fire: DeviceFunction, inputs: int, first: b
 
     @kernel(
         threads=THREADS,
-        blocks=RESIDENTS,
+        blocks=products.residents(height),
         shared=mailbox + MAILBOX_BYTES,
         cluster=peers if measures else 1,
         overlaps=True,
@@ -184,8 +185,8 @@ def forward_kernel(variant: Variant, fire: DeviceFunction, inputs: int, first: b
 class _Retreat(NamedTuple):
     """The way back from a layer's `dy` to its `dz`.
 
-    `recall(layer, saved, rows)` starts to load what the forward pass left, partly into a local array of
-    `2 * height` floats. `finish(layer, dy, saved, recalled, rows, mailbox)` writes the gradients.
+    `recall(layer, saved, rows)` starts to load what the forward pass left, partly into a local
+    array of `2 * height` floats. `finish(layer, dy, saved, recalled, rows, mailbox)` stores `dz`.
     """
 
     cluster: int
@@ -202,7 +203,7 @@ def _retreat(variant: Variant) -> _Retreat:
     (open_mailbox, add_up), place = exchange(cluster), _place(height)
 
     @device_function
-    def recall(layer: Layer, saved: np.ndarray, rows: int) -> tuple[float, float, float, float]:
+    def recall(layer: Layer, saved: np.ndarray, rows: int) -> tuple[Real, ...]:
         (feature, row), norm = place(), layer.norm
         for i in unroll(height):
             at = 4 * (feature * pitch + row + SIDE * i)
@@ -253,7 +254,7 @@ def backward_kernel(variant: Variant, outputs: int) -> Kernel:
 
     @kernel(
         threads=THREADS,
-        blocks=RESIDENTS,
+        blocks=products.residents(height),
         shared=mailbox + MAILBOX_BYTES,
         cluster=cluster,
         overlaps=True,
@@ -299,7 +300,7 @@ def turning_kernel(
 
     @kernel(
         threads=THREADS,
-        blocks=RESIDENTS if height * width <= 8 else 1,
+        blocks=products.residents(height * width),
         shared=turning_bytes(height, outputs),
         cluster=cluster,
         overlaps=True,
@@ -353,7 +354,7 @@ def turning_kernel(
                 )
         finish(layer, dy, saved, recalled, step.rows, tiles.origin() + mailbox)
         if cuda.blockIdx.y == 0:
-            loss = tiles.wide_lane_sum(loss, 32)
+            loss = tiles.lane_sum(loss, 32)
             if cuda.threadIdx.x & 31 == 0:
                 slot = WARPS * cuda.blockIdx.x + (cuda.threadIdx.x >> 5)
                 pointer(step.result, np.float64)[slot] = loss

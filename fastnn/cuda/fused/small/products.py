@@ -1,4 +1,4 @@
-"""A few tiles of a product, by a whole block. Its warps share the depth, to have all loads in flight."""
+"""A few tiles of a product, by a whole block. Its warps share the depth, and so the loads."""
 
 import functools
 from typing import NamedTuple
@@ -18,16 +18,23 @@ from fastnn.cuda.toolchain import (
 
 WARPS = 8
 THREADS = 32 * WARPS  # one for each element of a tile
-RESIDENTS = 2  # blocks on a multiprocessor, so that the next kernel can start beside this one
 TILE_BYTES = 4 * SIDE * SIDE
-_IN_FLIGHT = 8  # patches that a warp has the registers to load at once
+_PATCHES = {1: 24, 2: 15}  # that a warp has the registers for, by `residents`
 
 
 class Side(NamedTuple):
-    """One factor: how many of its tiles the block takes, and whether memory has the depth as rows."""
+    """One factor: how many of its tiles the block takes, and whether it is stored transposed."""
 
     tiles: int
     transposed: bool
+
+
+def residents(count: int) -> int:
+    """The blocks on a multiprocessor, for a product of `count` tiles.
+
+    Where the registers allow it there are two, so that the next kernel can start beside this one.
+    """
+    return 2 if count <= 4 else 1
 
 
 def scratch_bytes(count: int) -> int:
@@ -44,7 +51,8 @@ def product(precision: str, a: Side, b: Side, depth: int, awaits: bool) -> Devic
     form, down, across = tiles.FORMATS[precision], a.tiles, b.tiles
     pack, multiply_tiles = form.pack, form.multiply
     needed = -(-tiles.count(depth) // WARPS)
-    rounds = -(-needed // max(_IN_FLIGHT // (down + across), 1))
+    spare = _PATCHES[residents(down * across)] - down * across
+    rounds = -(-needed // max(spare // (down + across), 1))
     turns = -(-needed // rounds)
     (view_a, fetch_a), (view_b, fetch_b) = _fetcher(a, turns), _fetcher(b, turns)
     a_values, b_values, values = PATCH * down * turns, PATCH * across * turns, PATCH * down * across
@@ -94,7 +102,7 @@ def _fetcher(side: Side, turns: int) -> tuple[DeviceFunction, DeviceFunction]:
 
 @device_function
 def position(element: int) -> tuple[int, int]:
-    """The row and column of one of a tile's elements, in the order in which `multiply` stores them."""
+    """The row and column of one of a tile's elements, in the order that they are stored in."""
     return (element >> 3 & 14) + (element >> 7 & 1), element & 15
 
 

@@ -17,6 +17,7 @@ from fastnn.cuda.fused.small.layers import Layer, Norm, Variant
 from fastnn.cuda.fused.small.weights import SQUARE, Job, weights_kernel
 from fastnn.cuda.fused.staging import Staged
 from fastnn.cuda.fused.tiles import SIDE
+from fastnn.cuda.pool import Memory
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Block, Slot, padded
 
@@ -70,7 +71,8 @@ class SmallSchedule(FusedSchedule):
         self, backend: "CudaBackend", chain: Chain, buffers: Buffers, rows: int, split: Split
     ) -> None:
         super().__init__(backend, chain, buffers, rows)
-        self.split, self._buffers, self._memory = split, buffers, []
+        self.split, self._buffers = split, buffers
+        self._memory: list[Memory] = []
         *hidden, last = chain.blocks
         self._layers = [self._lay_out(block) for block in chain.blocks]
         self._ones = backend.from_host(np.ones(split.rows, np.float32))
@@ -122,14 +124,18 @@ class SmallSchedule(FusedSchedule):
         norm = Norm(0, 0, 0, 0, 0, 0, 0, 0, 0.0, 0.0)
         if block.norm:
             _, gain, offset, mean, var, eps, momentum = block.norm
+            statistics = self._buffers.statistics.address
             norm = Norm(
-                *(_address(self.flat.parameters, slot) for slot in (gain, offset)),
-                *(_address(self.flat.gradients, slot) for slot in (gain, offset)),
-                *(self._buffers.statistics.address + 8 * slot.offset for slot in (mean, var)),
-                self._allocate(8 * features),
-                self._allocate(8 * features),
-                eps,
-                momentum,
+                weight=_address(self.flat.parameters, gain),
+                bias=_address(self.flat.parameters, offset),
+                dweight=_address(self.flat.gradients, gain),
+                dbias=_address(self.flat.gradients, offset),
+                stored_mean=statistics + 8 * mean.offset,
+                stored_var=statistics + 8 * var.offset,
+                mean=self._allocate(8 * features),
+                rstd=self._allocate(8 * features),
+                eps=eps,
+                momentum=momentum,
             )
         return Layer(
             weight=_address(self.flat.parameters, weight),

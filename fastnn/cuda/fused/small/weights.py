@@ -3,17 +3,17 @@
 import functools
 from typing import NamedTuple
 
+import numpy as np
+
 from fastnn.cuda import ptx, table
 from fastnn.cuda.fused import learning
 from fastnn.cuda.fused.learning import NO_STATE, Flat
 from fastnn.cuda.fused.small import products
-from fastnn.cuda.fused.small.products import RESIDENTS, THREADS, Side
+from fastnn.cuda.fused.small.products import THREADS, Side
 from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO, Matrix
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.toolchain import cuda, pointer, tabulated
 from fastnn.plan.steps import Update
-
-import numpy as np
 
 SQUARE = 2 * SIDE
 
@@ -45,7 +45,7 @@ def weights_kernel(precision: str, update: Update, depth: int) -> Kernel:
 
     @kernel(
         threads=THREADS,
-        blocks=RESIDENTS,
+        blocks=products.residents(4),
         shared=products.scratch_bytes(4),
         overlaps=True,
         quick_division=True,
