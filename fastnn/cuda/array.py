@@ -1,6 +1,7 @@
 """The array that results on a GPU come in, and how other libraries take it without a copy."""
 
 import ctypes
+import functools
 import math
 import sys
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+@functools.lru_cache(1024)
 def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     strides = []
     for extent in shape[::-1]:

@@ -20,16 +20,18 @@ from fastnn.cuda.driver import Driver, Grid, Handle
 from fastnn.cuda.kernel import Kernel
 from fastnn.cuda.pool import Memory, Pool
 
+_LANES = 3  # branches of a graph that can run side by side
+
 
 @dataclass
 class _Recording:
     """The work for a graph. It is captured once complete, when no kernel is left to compile."""
 
-    stream: Handle
+    lane: int = -1  # where work goes now; -1 is the trunk
     calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
-    scratch: dict[bool, Memory] = field(default_factory=dict)  # by whether it is the branch's
-    forked: bool = False
+    scratch: dict[int, Memory] = field(default_factory=dict)  # by lane
+    forked: set[int] = field(default_factory=set)
 
     def enqueue(self) -> None:
         for function, arguments in self.calls:
@@ -58,7 +60,7 @@ class Device:
         self._followers: collections.deque[weakref.ref[Follower]] = collections.deque()
         self._retired: collections.deque[tuple[Callable[[Any], None], Any]] = collections.deque()
         with self:
-            self._trunk, self._branch = driver.new_stream(), driver.new_stream()
+            self._streams = [driver.new_stream() for _ in range(_LANES + 1)]  # for capturing
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -118,7 +120,8 @@ class Device:
 
     def _submit(self, function: Callable[..., None], *arguments: Any) -> None:
         if self._recording:
-            self._recording.calls.append((function, (self._recording.stream, *arguments)))
+            stream = self._streams[self._recording.lane]
+            self._recording.calls.append((function, (stream, *arguments)))
         else:
             function(self.driver.default_stream, *arguments)
 
@@ -148,10 +151,10 @@ class Device:
         with self:
             if not self._recording:
                 return self.allocate(size)
-            kept, on_branch = self._recording.scratch, self._recording.stream is self._branch
-            if on_branch not in kept or kept[on_branch].size < size:
-                kept[on_branch] = self.allocate(size)
-            return kept[on_branch]
+            kept, lane = self._recording.scratch, self._recording.lane
+            if lane not in kept or kept[lane].size < size:
+                kept[lane] = self.allocate(size)
+            return kept[lane]
 
     def free_memory(self) -> int:
         with self:
@@ -200,36 +203,39 @@ class Device:
     def capture(self, enqueue: Callable[[], object]) -> "Graph":
         """The launches and copies that `enqueue` makes, as a graph. They do not run yet."""
         with self:
-            recording = self._recording = _Recording(self._trunk)
+            recording = self._recording = _Recording()
             try:
                 enqueue()
                 self.join()
             finally:
                 self._recording = None
-            graph = self.driver.capture(self._trunk, recording.enqueue)
+            graph = self.driver.capture(self._streams[-1], recording.enqueue)
             return Graph(self, graph, recording.memory)
 
     @contextlib.contextmanager
-    def branch(self) -> Iterator[None]:
+    def branch(self, lane: int = 0) -> Iterator[None]:
         """In a graph, lets the work inside run beside what follows it, up to the next `join`.
 
-        It comes after all earlier work, on the branch or not. Outside a graph, work is serial.
+        It comes after the earlier work of the trunk and of its own lane, which is 0, 1 or 2.
+        Outside a graph, all work is serial.
         """
         with self:
             recording = self._recording
             if not recording:
                 yield
                 return
-            recording.calls.append((self.driver.order, (self._trunk, self._branch)))
-            recording.stream, recording.forked = self._branch, True
+            recording.calls.append((self.driver.order, (self._streams[-1], self._streams[lane])))
+            recording.forked.add(lane)
+            recording.lane = lane
             yield
-            recording.stream = self._trunk
+            recording.lane = -1
 
     def join(self) -> None:
+        """Makes the trunk of a graph wait for all its branches."""
         with self:
-            if self._recording and self._recording.forked:
-                self._recording.calls.append((self.driver.order, (self._branch, self._trunk)))
-                self._recording.forked = False
+            while self._recording and self._recording.forked:
+                streams = self._streams[self._recording.forked.pop()], self._streams[-1]
+                self._recording.calls.append((self.driver.order, streams))
 
 
 class Event:

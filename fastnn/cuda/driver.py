@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.cuda.kernel import Kernel
-from fastnn.cuda.toolchain import INSTALL, TensorMap
+from fastnn.cuda.toolchain import INSTALL, TensorMap, members
 from fastnn.errors import DeviceError
 
 from cuda.bindings import driver as cu  # isort: skip (`toolchain` explains a missing package)
@@ -207,10 +207,12 @@ class _Function:
         module = _checked(cu.cuModuleLoadData(kernel.cubin(driver.capability)))
         self._handle = _checked(cu.cuModuleGetFunction(module, kernel.name.encode()))
         self._shared_allowed = 0
+        self._last: tuple[Any, ...] = ()  # what the configuration holds
         formats = [_format(scalar) for scalar in kernel.scalars]
-        self._pack = struct.Struct("=" + "".join(formats)).pack_into
         offsets = np.cumsum([0, *(struct.calcsize("=" + f) for f in formats)], dtype=np.int64)
         self._buffer = np.zeros(offsets[-1] + 8, np.uint8)
+        pack_into = struct.Struct("=" + "".join(formats)).pack_into
+        self._pack = _packer(kernel, functools.partial(pack_into, self._buffer.data, 0))
         self._table = offsets + self._buffer.ctypes.data
         self._table_address = self._table.ctypes.data
         self._config = _configuration(kernel, driver.capability >= (9, 0))
@@ -220,30 +222,41 @@ class _Function:
             self._set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
 
     def launch(self, stream: Handle, grid: Grid, shared: int, arguments: tuple[Any, ...]) -> None:
+        if (stream, grid, shared) != self._last:
+            self._configure(stream, grid, shared)
+        self._pack(*arguments)
+        _checked(cu.cuLaunchKernelEx(self._config, self._handle, self._table_address, 0))
+
+    def _configure(self, stream: Handle, grid: Grid, shared: int) -> None:
+        config, self._last = self._config, ()
         if shared > self._shared_allowed:
             self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", shared)
             self._shared_allowed = shared
-        config = self._config
         axes = (*grid, 1, 1)[:3] if isinstance(grid, tuple) else (grid, 1, 1)
         config.gridDimX, config.gridDimY, config.gridDimZ = axes
         config.sharedMemBytes, config.hStream = shared, stream
-        self._pack(self._buffer, 0, *flattened(arguments))
-        _checked(cu.cuLaunchKernelEx(config, self._handle, self._table_address, 0))
+        self._last = stream, grid, shared
 
     def _set(self, name: str, value: int) -> None:
         attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
         _checked(cu.cuFuncSetAttribute(self._handle, attribute, value))
 
 
-def flattened(arguments: tuple[Any, ...]) -> list[Any]:
-    """The scalars within nested tuples."""
-    scalars = []
-    for argument in arguments:
-        if isinstance(argument, tuple):
-            scalars += flattened(argument)
-        else:
-            scalars.append(argument)
-    return scalars
+def _packer(kernel: Kernel, pack: Callable[..., None]) -> Callable[..., None]:
+    """Calls `pack` with the scalars in the kernel's arguments.
+
+    It is generated, as `namedtuple` is, since a walk through the tuples costs more than a launch.
+    """
+
+    def paths(name: str, annotation: Any) -> list[str]:
+        inner = members(annotation)
+        if inner is None:
+            return [name]
+        return [path for i, member in enumerate(inner) for path in paths(f"{name}[{i}]", member)]
+
+    names = [f"argument{i}" for i in range(len(kernel.parameters))]
+    scalars = [path for pair in zip(names, kernel.parameters) for path in paths(*pair)]
+    return eval(f"lambda {', '.join(names)}: pack({', '.join(scalars)})", {"pack": pack})
 
 
 def _format(scalar: Any) -> str:

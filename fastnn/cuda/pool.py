@@ -1,6 +1,7 @@
 """Device memory, reused: the driver takes longer to allocate than most kernels take to run."""
 
 import collections
+import functools
 
 from fastnn.cuda.driver import Driver, OutOfMemoryError
 
@@ -36,10 +37,11 @@ class Pool:
 
     def take(self, size: int) -> Memory:
         size = self._rounded(size)
-        self.collect()
-        if self._idle[size]:
+        if self._returned:
+            self.collect()
+        if idle := self._idle[size]:
             self.idle_bytes -= size
-            return Memory(self._idle[size].pop(), size, self._returned)
+            return Memory(idle.pop(), size, self._returned)
         try:
             address = self._driver.allocate(size)
         except OutOfMemoryError:
@@ -77,7 +79,9 @@ class Pool:
             wanted, free = size / 2**20, self._driver.free_memory() / 2**20
             raise OutOfMemoryError(f"{wanted:,.0f} MiB needed, {free:,.0f} free: {error}") from None
 
-    def _rounded(self, size: int) -> int:
+    @staticmethod
+    @functools.lru_cache(1024)
+    def _rounded(size: int) -> int:
         """One of eight sizes in each doubling, so that similar requests share blocks."""
         step = max(_SMALLEST, 1 << max(size.bit_length() - 4, 0))
         return max(_SMALLEST, -(-size // step) * step)

@@ -29,9 +29,10 @@ def convert(device: Device, *pairs: tuple[DeviceArray, Operand]) -> None:
     """Fills one or two operands of one form in a single launch. The arrays have its `real` type."""
     jobs, blocks = [], []
     for array, operand in pairs:
-        order = -1 if operand.transposed else 1
-        (rows, columns), (row_stride, column_stride) = array.shape[::order], array.strides[::order]
-        jobs.append(_Job(array.address, row_stride, column_stride, rows, columns, operand.stored))
+        (rows, columns), (down, along) = array.shape, array.strides
+        if operand.transposed:
+            rows, columns, down, along = columns, rows, along, down
+        jobs.append(_Job(array.address, down, along, rows, columns, operand.stored))
         blocks.append(-(-rows * -(-columns // _GROUP) // _THREADS))
     device.launch(conversion_kernel(pairs[0][1].form), sum(blocks), jobs[0], blocks[0], jobs[-1])
 

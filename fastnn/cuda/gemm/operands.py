@@ -29,6 +29,11 @@ class Form(NamedTuple):
     def itemsize(self) -> int:
         return 2 if self.planes else np.dtype(self.real).itemsize
 
+    def pitch(self, columns: int) -> int:
+        """Whole cache lines for all but narrow rows, so that no tile straddles an extra one."""
+        step = 64 if columns > 32 else 16
+        return -(-columns // step) * step * self.itemsize
+
 
 def form(device: Device, precision: str) -> Form:
     """The form in which `device` multiplies fastest at this precision."""
@@ -59,9 +64,7 @@ class Operand(NamedTuple):
 
     @staticmethod
     def allocate(device: Device, form: Form, rows: int, columns: int) -> "Operand":
-        # Whole cache lines for all but narrow rows, so that no tile straddles an extra one.
-        step = 64 if columns > 32 else 16
-        pitch = -(-columns // step) * step * form.itemsize
+        pitch = form.pitch(columns)
         memory = device.allocate(max(form.planes, 1) * rows * pitch)
         stored = Stored(memory.address, pitch, rows * pitch)
         return Operand(form, stored, rows, columns, False, memory)

@@ -38,11 +38,10 @@ def matmul(
             rows = DeviceArray(out.backend, bias, bias.address, (m, n), bias.dtype, strides)
             strided.copy(device, rows, out)
         return
-    form = operands.form(device, precision)
-    if max(m, n, k) > _LONGEST_AXIS:
-        form = Form(form.real, 0)
+    form, size, places = _arrange(device, precision, a.shape, a.strides, b.shape, b.strides)
     with device:
-        left, right = _operand_for(device, form, a), _operand_for(device, form, b)
+        memory = device.allocate(size)
+        left, right = _operands_at(memory.address, places)
         convert(device, (a, left), (b, right))
         added = 0 if bias is None else bias.address
         if n % 4 or out.address % 16:
@@ -50,16 +49,30 @@ def matmul(
             multiply(device, left, right, store_ragged(form.real), ragged)
         else:
             aligned = Output(Stored(out.address, n * out.dtype.itemsize, 0), added)
-            multiply(device, left, right, store(Form(form.real, 0)), aligned)
+            multiply(device, left, right, store(form), aligned)
 
 
-def _operand_for(device: Device, form: Form, matrix: DeviceArray) -> Operand:
-    """Stored the way that the matrix is, unless such rows would be mostly padding."""
-    (rows, columns), (down, along) = matrix.shape, matrix.strides
-    transposed = rows > columns if min(rows, columns) < 8 else abs(down) < abs(along)
-    if transposed:
-        return Operand.allocate(device, form, columns, rows).T
-    return Operand.allocate(device, form, rows, columns)
+@functools.lru_cache(1024)
+def _arrange(
+    device: Device, precision: str, *geometry: tuple[int, ...]
+) -> tuple[Form, int, tuple[Operand, ...]]:
+    """From two matrices' shapes and strides: the result's form, and room for the operands."""
+    shapes, form = geometry[::2], operands.form(device, precision)
+    plain_form = Form(form.real, 0)
+    form = plain_form if max(map(max, shapes)) > _LONGEST_AXIS else form
+    size, places = 0, []
+    for (rows, columns), (down, along) in zip(shapes, geometry[1::2]):
+        # Stored the way that the matrix is, unless such rows would be mostly padding.
+        transposed = rows > columns if min(rows, columns) < 8 else abs(down) < abs(along)
+        height, pitch = (columns, form.pitch(rows)) if transposed else (rows, form.pitch(columns))
+        places.append(Operand(form, Stored(size, pitch, height * pitch), rows, columns, transposed))
+        size += -(-max(form.planes, 1) * height * pitch // 256) * 256
+    return plain_form, size, tuple(places)
+
+
+@functools.lru_cache(1024)
+def _operands_at(base: int, places: tuple[Operand, ...]) -> list[Operand]:
+    return [p._replace(stored=p.stored._replace(address=base + p.stored.address)) for p in places]
 
 
 def multiply(device: Device, a: Operand, b: Operand, epilogue: Epilogue, arguments: Any) -> None:
