@@ -67,7 +67,8 @@ def launch(
     planes, layout = a.form.planes, Layout(not a.transposed, b.transposed)
     a_map = _tensor_map(device, a.stored, work.m, work.k, planes, layout.a_along_k, tile.depth)
     b_map = _tensor_map(device, b.stored, work.n, work.k, planes, layout.b_along_k, tile.depth)
-    blocks = min(work.units, device.processors)
+    turns = -(-work.units // device.processors)
+    blocks = -(-work.units // turns)  # more would finish no sooner
     device.launch(product_kernel(tile, planes, layout, epilogue), blocks, a_map, b_map, work, out)
 
 
