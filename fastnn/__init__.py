@@ -12,12 +12,15 @@ from fastnn.formulas.optimizers import *  # noqa: F403
 from fastnn.nn.fitting import History
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
-from fastnn.plan.layers import BatchNorm, Dropout, Linear, Residual
+from fastnn.plan import fixed_layers as _fixed_layers
+from fastnn.plan import norm_layers as _norm_layers
+from fastnn.plan.fixed_layers import *  # noqa: F403
+from fastnn.plan.layers import Dropout, Linear, Residual
+from fastnn.plan.norm_layers import *  # noqa: F403
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "BatchNorm",
     "DeviceError",
     "DivergenceError",
     "Dropout",
@@ -32,5 +35,7 @@ __all__ = [
     "set_num_threads",
 ]
 __all__ += _activations.__all__
+__all__ += _fixed_layers.__all__
+__all__ += _norm_layers.__all__
 __all__ += _losses.__all__
 __all__ += _optimizers.__all__

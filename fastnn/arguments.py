@@ -14,6 +14,12 @@ def integer(name: str, value: object, minimum: int = 1) -> int:
     return int(value)
 
 
+def integer_fields(description: object, **minimums: int) -> None:
+    """Checks these fields of a frozen dataclass, and makes each a plain int."""
+    for name, minimum in minimums.items():
+        object.__setattr__(description, name, integer(name, getattr(description, name), minimum))
+
+
 def number(name: str, value: object, interval: str = "(-inf, inf)") -> float:
     """`value` as a finite float within `interval`, which is written like "[0, 1)"."""
     if isinstance(value, bool) or not isinstance(value, Real):

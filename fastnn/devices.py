@@ -1,5 +1,6 @@
 """Finds the back end for a device name or an array, and takes arrays as users have them."""
 
+import functools
 import importlib
 import re
 from typing import Any
@@ -20,7 +21,7 @@ def backend_named(device: object) -> Backend:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
     if match[0] == "cpu":
         return CPU
-    return importlib.import_module("fastnn.cuda").backend(int(match[1] or 0))
+    return _cuda().backend(int(match[1] or 0))
 
 
 def backend_of(array: Array) -> Backend:
@@ -28,16 +29,25 @@ def backend_of(array: Array) -> Backend:
     return CPU if isinstance(array, np.ndarray) else array.backend
 
 
+@functools.cache
+def _cuda() -> Any:
+    """The CUDA back end, which is imported only once a GPU is asked for."""
+    return importlib.import_module("fastnn.cuda")
+
+
+def on_gpu(data: object) -> bool:
+    # `is_cuda` comes first because reading the interface takes PyTorch several microseconds.
+    return getattr(data, "is_cuda", None) is True or hasattr(data, "__cuda_array_interface__")
+
+
 def as_array(name: str, data: Any) -> Array:
-    """`data` as an array of real numbers that kernels can read, on its device, and uncopied if it can be."""
+    """`data` as real numbers that kernels can read: on its own device, and uncopied if possible."""
     if type(data) is np.ndarray and data.dtype in _NATIVE and data.flags.aligned:
         return data
-    if getattr(data, "requires_grad", False) is True:
+    if getattr(data, "requires_grad", None) is True:
         data = data.detach()
-    if hasattr(type(data), "__cuda_array_interface__") and hasattr(
-        data, "__cuda_array_interface__"
-    ):
-        return importlib.import_module("fastnn.cuda").adopt(data)
+    if on_gpu(data):
+        return _cuda().adopt(data)
     if hasattr(type(data), "toarray"):
         raise TypeError(f"{name} must be dense, got a sparse matrix; convert it with .toarray()")
     try:

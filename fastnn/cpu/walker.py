@@ -29,6 +29,7 @@ class Batch(NamedTuple):
     noise: int
     clip_norm: float
     coefficients: tuple[float, float, float, float, float, float, float, float]
+    tracked: int
 
 
 class Part(NamedTuple):

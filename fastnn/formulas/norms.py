@@ -79,3 +79,56 @@ def normalize_backward(
     dy: Real, x: Real, center: Real, scale: Real, offset: Real, tilt: Real
 ) -> Real:
     return (dy - offset - (x - center) * tilt) * scale
+
+
+@formula
+def ghost_count(rows: int, ghost_size: int) -> int:
+    """How many ghost batches there are. Number `i` starts at row `rows * i // count`."""
+    return max(1, rows // ghost_size)
+
+
+@formula
+def renorm_terms(
+    mean: float,
+    var: float,
+    stored_mean: float,
+    stored_var: float,
+    eps: float,
+    opening: float,
+    r_max: float,
+    d_max: float,
+) -> tuple[float, float]:
+    """Batch Renormalization's `r` and `d`, within limits that are `opening` of the way open.
+
+    The layer is then a batch norm with `weight * r` and `bias + weight * d`, in which `r` and `d`
+    are constants. So the weight's gradient is `r * dweight + d * dbias` of that batch norm.
+    """
+    r_limit, d_limit = 1.0 + opening * (r_max - 1.0), opening * d_max
+    stored_rstd = inverse_deviation(stored_var, eps)
+    r, d = math.sqrt(var + eps) * stored_rstd, (mean - stored_mean) * stored_rstd
+    return min(max(r, 1.0 / r_limit), r_limit), min(max(d, -d_limit), d_limit)
+
+
+@formula
+def renorm_schedule(tracked: int, warmup: int, momentum: float) -> tuple[float, float]:
+    """The `opening` of `renorm_terms`, and the momentum for `track`, after `tracked` batches.
+
+    The first batches get a plain average, which leaves nothing of the initial 0 and 1.
+    """
+    opening = 1.0 if tracked >= 2 * warmup else max(0.0, (tracked - warmup) / warmup)
+    return opening, max(momentum, 1.0 / (tracked + 1))
+
+
+@formula
+def weight_norm_scale(squares: float, magnitude: float) -> float:
+    """What turns a column `v`, with this sum of squares, into its weights. Zeros stay zeros."""
+    return magnitude / math.sqrt(squares) if squares != 0.0 else 0.0
+
+
+@formula
+def weight_norm_backward(
+    squares: float, magnitude: float, dot: float
+) -> tuple[float, float, float]:
+    """From `dot`, the sum of `dw * v`: the magnitude's gradient, and `a, b` of `dv = a dw - b v`."""
+    inverse = weight_norm_scale(squares, 1.0)
+    return dot * inverse, magnitude * inverse, magnitude * inverse * dot * inverse * inverse

@@ -1,13 +1,42 @@
 """The usual stack of layers, from its widths."""
 
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 
 from fastnn import arguments
 from fastnn.formulas.activations import ACTIVATIONS, ActivationLayer
 from fastnn.nn.model import Sequential
 from fastnn.plan.backend import Precision
-from fastnn.plan.layers import BatchNorm, Dropout, Layer, Linear
+from fastnn.plan.layers import Dropout, Layer, Linear
+from fastnn.plan.norm_layers import (
+    BatchNorm,
+    BatchRenorm,
+    BatchWhitening,
+    GroupNorm,
+    LayerNorm,
+    NormLayer,
+    RMSNorm,
+)
+
+_GROUP_SIZE = 32
+
+
+def _group_norm(width: int) -> GroupNorm:
+    """Equal groups, as near to `_GROUP_SIZE` features as they can be without having under 8."""
+    sizes = [size for size in range(8, width) if width % size == 0] + [width]
+    return GroupNorm(width // min(sizes, key=lambda s: abs(math.log(s / _GROUP_SIZE))), width)
+
+
+_NORMS: dict[str, Callable[[int], NormLayer] | None] = {
+    "batch": BatchNorm,
+    "renorm": BatchRenorm,
+    "whiten": BatchWhitening,
+    "layer": LayerNorm,
+    "rms": RMSNorm,
+    "group": _group_norm,
+    "weight": None,
+}
 
 
 def mlp(
@@ -22,20 +51,21 @@ def mlp(
 ) -> Sequential:
     """`Linear, [norm], activation, [Dropout]` for each hidden layer, and a last `Linear`.
 
-    `sizes` is `[inputs, *hidden widths, outputs]`. With `norm="batch"` the hidden layers have no
-    bias, which the norm would cancel.
+    `sizes` is `[inputs, *hidden widths, outputs]`. `norm` is "batch", "renorm", "whiten", "layer",
+    "rms", "group" or "weight". With the first three a hidden `Linear` has no bias, which the norm
+    would cancel.
     """
     widths = [arguments.integer("each of sizes", size) for size in sizes]
     if len(widths) < 2:
         raise ValueError(f"sizes must have at least the inputs and the outputs, got {widths}")
     if not isinstance(activation, ActivationLayer):
         activation = ACTIVATIONS[arguments.choice("activation", activation, ACTIVATIONS)]()
-    if norm is not None:
-        arguments.choice("norm", norm, ["batch"])
+    make_norm = None if norm is None else _NORMS[arguments.choice("norm", norm, _NORMS)]
+    bias = norm not in ("batch", "renorm", "whiten")
     dropped = [Dropout(dropout)] if arguments.number("dropout", dropout, "[0, 1)") else []
     layers: list[Layer] = []
     for inputs, outputs in itertools.pairwise(widths[:-1]):
-        layers.append(Linear(inputs, outputs, bias=norm is None))
-        layers += [BatchNorm(outputs)] if norm else []
+        layers.append(Linear(inputs, outputs, bias, weight_norm=norm == "weight"))
+        layers += [make_norm(outputs)] if make_norm else []
         layers += [activation, *dropped]
     return Sequential(*layers, Linear(*widths[-2:]), seed=seed, device=device, precision=precision)

@@ -80,7 +80,7 @@ def summary(network: Network, title: str) -> str:
     for key, slot in network.parameters.items():
         counts[key.rpartition(".")[0]] += slot.rows * slot.width
     rows = [("", "layer", "output", "parameters")]
-    for key, layer, width in network.layers:
+    for key, layer, width, _ in network.layers:
         name = "Residual" if f"{key}.0" in counts else repr(layer)
         rows.append((key, "  " * key.count(".") + name, f"(rows, {width})", f"{counts[key]:,}"))
     rows.append(("", "total", "", f"{sum(counts.values()):,}"))

@@ -65,7 +65,7 @@ class Call:
         """
         if out is None:
             return self.new(*shape)
-        if not (isinstance(out, np.ndarray) or hasattr(out, "__cuda_array_interface__")):
+        if not (isinstance(out, np.ndarray) or devices.on_gpu(out)):
             raise TypeError(f"out must be a NumPy or device array, got {type(out).__name__}")
         target = self._target = out if isinstance(out, np.ndarray) else devices.as_array("out", out)
         expect_shape("out", target, shape)
@@ -73,7 +73,7 @@ class Call:
             raise TypeError(f"out must have the result's dtype, {self.dtype}, got {target.dtype}")
         if devices.backend_of(target) is not self.backend:
             raise ValueError(f"out must be on the inputs' device, {self.backend.name}")
-        if isinstance(target, np.ndarray) and not target.flags.writeable:
+        if not target.flags.writeable if isinstance(target, np.ndarray) else target.readonly:
             raise ValueError("out must be writable")
         if (
             any(stride == 0 and size > 1 for stride, size in zip(target.strides, shape))

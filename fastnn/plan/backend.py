@@ -30,6 +30,7 @@ BATCH = np.dtype(
         ("noise", np.int64),  # the key of `random.row_key`, for dropout
         ("clip_norm", np.float64),
         ("coefficients", np.float64, COEFFICIENTS),  # for the optimizer's rule
+        ("tracked", np.int64),  # the batches that the stored statistics have seen before this one
     ]
 )
 
@@ -45,7 +46,7 @@ class Feed(NamedTuple):
     y: Array | None = None
     weight: Array | None = None  # (n, 1)
     index: Array | None = None  # (rows,) contiguous int64; None for every row
-    out: Array | None = None  # contiguous, in the model's dtype
+    out: Array | None = None  # contiguous, in the dtype of the tensors that are stored
 
 
 @dataclass
@@ -71,14 +72,14 @@ class Program(Protocol):
         """Runs `plan.passes[part]` on each of `batches` in turn; returns their float64 results."""
 
     def sweep(self, feed: Feed) -> float:
-        """Runs an inference plan on all positions in order, in chunks; returns the summed result."""
+        """Runs a plan whose rows are independent on all of them, in chunks; sums the results."""
 
 
 class Backend(Protocol):
     """One device. Results are written to `out` arguments, which are contiguous and overlap nothing.
 
     Kernel inputs are contiguous and share one float dtype unless a method says otherwise. Any
-    array may be empty, except in batch norm.
+    array may be empty, except in the norms.
     """
 
     name: str  # "cpu" or "cuda:N"
@@ -134,9 +135,30 @@ class Backend(Protocol):
     ) -> None:
         """The gradients of `batch_norm` with `measure`. `norm.bias` is not used."""
 
+    def row_norm(self, x: Array, norm: "NormArrays", centered: bool, out: Array) -> None:
+        """Normalizes each `x[n, g]` of `(N, G, C / G, L)`, and writes its mean and variance.
+
+        If not `centered`, the mean is taken to be 0.
+        """
+
+    def row_norm_backward(
+        self,
+        dy: Array,
+        x: Array,
+        norm: "NormArrays",
+        centered: bool,
+        out: Array,
+        dweight: Array,
+        dbias: Array,
+    ) -> None:
+        """The gradients of `row_norm`. `norm.bias` is not used."""
+
 
 class NormArrays(NamedTuple):
-    """The `(C,)` vectors of a batch norm. `mean` and the biased `var` are float64."""
+    """A norm's `(C,)` weight and bias, and its float64 mean and biased variance.
+
+    Those are `(C,)` for a batch norm and `(N * G,)` for a row norm.
+    """
 
     weight: Array | None
     bias: Array | None

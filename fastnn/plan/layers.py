@@ -4,42 +4,25 @@ from dataclasses import dataclass
 
 from fastnn import arguments
 from fastnn.formulas.activations import ActivationLayer
+from fastnn.plan.fixed_layers import FixedLayer
+from fastnn.plan.norm_layers import NormLayer
 
 
 @dataclass(frozen=True)
 class Linear:
     """`y = x @ weight.T + bias`, from `(rows, in_features)` to `(rows, out_features)`.
 
-    Weight and bias start uniform in `±1 / sqrt(in_features)`.
+    Weight and bias start uniform in `±1 / sqrt(in_features)`, except next to a `Sine`. With
+    `weight_norm`, each output's weights are `g * v / |v|`, and `g` and `v` are learned.
     """
 
     in_features: int
     out_features: int
     bias: bool = True
+    weight_norm: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("in_features", "out_features"):
-            object.__setattr__(self, name, arguments.integer(name, getattr(self, name)))
-
-
-@dataclass(frozen=True)
-class BatchNorm:
-    """`y = (x - mean) / sqrt(var + eps) * weight + bias` for each column of `(rows, num_features)`.
-
-    Training uses the batch's mean and biased variance, and moves the stored statistics toward the
-    batch's by `momentum`. Inference uses the stored ones. `affine=False` drops weight and bias.
-    """
-
-    num_features: int
-    eps: float = 1e-5
-    momentum: float = 0.1
-    affine: bool = True
-
-    def __post_init__(self) -> None:
-        features = arguments.integer("num_features", self.num_features)
-        object.__setattr__(self, "num_features", features)
-        arguments.number("eps", self.eps, "(0, inf)")
-        arguments.number("momentum", self.momentum, "[0, 1]")
+        arguments.integer_fields(self, in_features=1, out_features=1)
 
 
 @dataclass(frozen=True)
@@ -62,7 +45,7 @@ class Residual:
         object.__setattr__(self, "layers", checked(layers))
 
 
-Layer = Linear | BatchNorm | Dropout | Residual | ActivationLayer
+Layer = Linear | NormLayer | ActivationLayer | Dropout | Residual | FixedLayer
 
 
 def checked(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:

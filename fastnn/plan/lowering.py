@@ -1,16 +1,23 @@
 """The plans that a model runs: one for each thing that a user can ask of it."""
 
-from typing import NamedTuple
+import itertools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fastnn.formulas.losses import LossFunction
-from fastnn.plan.network import Network, Node, Skip
+from fastnn.plan.network import Network, Node, Norm, Skip, Whitening
 from fastnn.plan.steps import (
     Add,
     Backward,
     Forward,
     Load,
+    Map,
     Plan,
     Score,
+    Seed,
+    Source,
     Statistics,
     Step,
     Store,
@@ -18,7 +25,14 @@ from fastnn.plan.steps import (
     Update,
 )
 
-Tape = list["Forward | Tape"]  # the forward steps in order; a nested tape is a skip connection
+Tape = list["Forward | _Skipped"]  # the forward steps in order
+
+
+class _Skipped(NamedTuple):
+    """The steps that a skip connection from `x` goes around."""
+
+    x: Tensor
+    tape: Tape
 
 
 class Objective(NamedTuple):
@@ -29,10 +43,16 @@ class Objective(NamedTuple):
     weighted: bool
 
 
+def output_is_wide(network: Network) -> bool:
+    """Whether predictions and Jacobians are float64 in any model."""
+    return bool(network.last and network.last.double)
+
+
 def prediction(network: Network) -> Plan:
     """`Feed.x` to `Feed.out`, in inference mode."""
     trace = _Trace(network, Statistics.STORED, training=False)
-    return Plan(network, ((*trace.steps, Store(trace.output)),))
+    trace.store_output()
+    return Plan(network, (tuple(trace.steps),))
 
 
 def evaluation(network: Network, objective: Objective) -> Plan:
@@ -42,10 +62,17 @@ def evaluation(network: Network, objective: Objective) -> Plan:
     return Plan(network, (tuple(trace.steps),))
 
 
+def measured(network: Network) -> list[Norm | Whitening]:
+    """The norms whose statistics are measured again after training: all but Batch Renorm."""
+    return [norm for norm in network.norms if not (isinstance(norm, Norm) and norm.renorm)]
+
+
 def measurement(network: Network) -> Plan:
-    """Replaces the stored statistics with one batch's, with dropout off."""
-    steps = _Trace(network, Statistics.MEASURE, training=False).steps
-    last = max(i for i, step in enumerate(steps) if isinstance(step, Forward) and step.block.norm)
+    """Replaces the statistics of the `measured` norms with one batch's, with dropout off."""
+    steps, norms = _Trace(network, Statistics.STORED, training=False).steps, measured(network)
+    for i, step in enumerate(steps):
+        if isinstance(step, Forward) and step.block.norm in norms:
+            steps[i], last = replace(step, statistics=Statistics.MEASURE), i
     return Plan(network, (tuple(steps[: last + 1]),))
 
 
@@ -61,12 +88,11 @@ def training(network: Network, objective: Objective, update: Update, frozen: boo
 def differentiation(network: Network) -> Plan:
     """Two passes from `Feed.x` to `Feed.out`: input to output, then its gradient to the input's."""
     trace = _Trace(network, Statistics.TRACK, training=True)
-    forward = (*trace.steps, Store(trace.output))
-    gradient = Tensor(network.outputs)
-    trace.steps = [Load("x", gradient)]
-    dx = trace.backward(trace.tape, gradient, needs_dx=True)
-    assert dx is not None
-    return Plan(network, (forward, (*trace.steps, Store(dx))))
+    trace.store_output()
+    forward, trace.steps = tuple(trace.steps), []
+    dy = trace.load("x", network.outputs, (0, network.last.std) if network.last else None)
+    trace.store_input_gradient(trace.backward(trace.tape, dy, needs_dx=True))
+    return Plan(network, (forward, tuple(trace.steps)))
 
 
 def updating(network: Network, update: Update) -> Plan:
@@ -74,51 +100,115 @@ def updating(network: Network, update: Update) -> Plan:
     return Plan(network, ((update,),))
 
 
-class _Trace:
-    """The steps of a forward pass, which a loss and a backward pass can extend."""
+def jacobian(network: Network) -> Plan:
+    """`Feed.x` to `(rows, outputs * inputs)`, in inference mode: a backward pass for each output."""
+    trace = _Trace(network, Statistics.STORED, training=True, learns=False)
+    for column in range(network.outputs):
+        seed = Tensor(network.outputs)
+        trace.steps.append(Seed(column, seed))
+        dx = trace.backward(trace.tape, seed, needs_dx=True)
+        scale = network.last.std[column] if network.last else 1.0
+        trace.store_input_gradient(dx, column * network.inputs, scale)
+    return Plan(network, (tuple(trace.steps),))
 
-    def __init__(self, network: Network, statistics: Statistics, training: bool) -> None:
-        self.statistics, self.training = statistics, training
-        x = Tensor(network.inputs)
-        self.steps: list[Step] = [Load("x", x)]
+
+def probing(network: Network, objective: Objective | None, blocks: tuple[int, ...]) -> Plan:
+    """Stores side by side the inputs of these blocks and then, with a loss, their gradients.
+
+    It tracks statistics as training does, with dropout off.
+    """
+    trace = _Trace(network, Statistics.TRACK, training=True, learns=False)
+    probed = [trace.inputs[block] for block in blocks]
+    if objective:
+        gradient = Tensor(network.outputs)
+        trace.score(objective, gradient)
+        trace.gradients[trace.output] = gradient
+        trace.backward(trace.tape, gradient, needs_dx=True)
+        probed += [trace.gradients[tensor] for tensor in probed]
+    columns = itertools.accumulate((tensor.width for tensor in probed), initial=0)
+    return Plan(network, ((*trace.steps, *map(Store, probed, columns)),))
+
+
+class _Trace:
+    """The steps of a forward pass, which a loss and backward passes can extend.
+
+    With `training` but not `learns`, there is no dropout, and parameters get no gradients.
+    """
+
+    def __init__(
+        self, network: Network, statistics: Statistics, training: bool, learns: bool = True
+    ) -> None:
+        self.network, self.statistics = network, statistics
+        self.training, self.learns = training, learns
+        self.steps: list[Step] = []
+        self.inputs: dict[int, Tensor] = {}  # by block
+        self.gradients: dict[Tensor, Tensor] = {}
+        first = network.first
+        x = self.load("x", network.inputs, (first.mean, first.factor) if first else None)
         self.output, self.tape = self.forward(network.nodes, x)
+
+    def load(self, source: Source, width: int, change: tuple[Any, Any] | None = None) -> Tensor:
+        """`change` is a center and a factor, which apply before the data is rounded."""
+        x = Tensor(width, wide=change is not None)
+        self.steps.append(Load(source, x))
+        return self.map(x, *change, 0, wide=False) if change else x
+
+    def map(self, x: Tensor, center: Any, factor: Any, shift: Any, wide: bool) -> Tensor:
+        out, zeros = Tensor(x.width, wide), np.zeros(x.width)
+        self.steps.append(
+            Map(x, out, zeros + center, np.ascontiguousarray(zeros + factor), zeros + shift)
+        )
+        return out
+
+    def store_output(self) -> None:
+        y, last = self.output, self.network.last
+        self.steps.append(Store(self.map(y, 0, last.std, last.mean, last.double) if last else y))
+
+    def store_input_gradient(self, dx: Tensor, column: int = 0, scale: float = 1.0) -> None:
+        first, last = self.network.first, self.network.last
+        if first or last:
+            factor = first.factor.T if first else 1.0
+            dx = self.map(dx, 0, scale * factor, 0, output_is_wide(self.network))
+        self.steps.append(Store(dx, column))
 
     def forward(self, nodes: tuple[Node, ...], x: Tensor) -> tuple[Tensor, Tape]:
         tape: Tape = []
         for node in nodes:
             if isinstance(node, Skip):
                 inner, inner_tape = self.forward(node.nodes, x)
-                tape.append(inner_tape)
+                tape.append(_Skipped(x, inner_tape))
                 x = self.add(x, inner)
-            elif node.affine or node.norm or node.activation or (node.dropout and self.training):
-                step = Forward(node, x, Tensor(node.outputs), self.statistics, self.training)
+                continue
+            self.inputs[node.index] = x
+            block = node if self.learns else replace(node, dropout=0.0)
+            if block.affine or block.norm or block.activation or (block.dropout and self.training):
+                step = Forward(block, x, Tensor(block.outputs), self.statistics, self.training)
                 self.steps.append(step)
                 tape.append(step)
                 x = step.y
         return x, tape
 
     def score(self, objective: Objective, gradient: Tensor | None) -> None:
-        target = Tensor(1 if objective.labels else self.output.width)
-        weight = Tensor(1) if objective.weighted else None
-        self.steps.append(Load("y", target))
-        if weight:
-            self.steps.append(Load("weight", weight))
-        loss, labels, _ = objective
+        (loss, labels, weighted), last = objective, self.network.last
+        width = 1 if labels else self.output.width
+        target = self.load("y", width, (last.mean, 1 / last.std) if last else None)
+        weight = self.load("weight", 1) if weighted else None
         self.steps.append(Score(loss, self.output, target, labels, weight, gradient))
 
-    def backward(self, tape: Tape, dy: Tensor, needs_dx: bool) -> Tensor | None:
-        """Goes back through `tape`, and stops early where nothing before it learns."""
+    def backward(self, tape: Tape, dy: Tensor, needs_dx: bool) -> Tensor:
+        """Goes back through `tape` to its input's gradient, or only as far as something learns."""
         first = -1 if needs_dx else next((i for i, e in enumerate(tape) if _learns(e)), len(tape))
         for position in reversed(range(max(first, 0), len(tape))):
             entry, goes_on = tape[position], position > first
             if isinstance(entry, Forward):
                 dx = Tensor(entry.x.width) if goes_on else None
-                self.steps.append(Backward(entry, dy, dx))
+                self.steps.append(Backward(entry, dy, dx, self.learns))
+                dy = dx or dy
             else:
-                inner = self.backward(entry, dy, goes_on)
-                dx = self.add(dy, inner) if inner else None
-            dy = dx or dy
-        return dy if needs_dx else None
+                inner = self.backward(entry.tape, dy, goes_on)
+                dy = self.add(dy, inner) if goes_on else dy
+            self.gradients[entry.x] = dy
+        return dy
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         out = Tensor(a.width)
@@ -126,8 +216,8 @@ class _Trace:
         return out
 
 
-def _learns(entry: Forward | Tape) -> bool:
+def _learns(entry: Forward | _Skipped) -> bool:
     if isinstance(entry, Forward):
         block = entry.block
         return bool(block.affine or (block.norm and block.norm.weight))
-    return any(map(_learns, entry))
+    return any(map(_learns, entry.tape))

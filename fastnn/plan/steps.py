@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
+import numpy as np
+
 from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Rule
 from fastnn.plan.network import Block, Network
+
+Source = Literal["x", "y", "weight"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,10 +22,11 @@ class Tensor:
     """A `(batch rows, width)` matrix. Two tensors are the same only if they are one object."""
 
     width: int
+    wide: bool = False  # float64 in any model; only `Load`, `Map` and `Store` touch such a tensor
 
 
 class Statistics(Enum):
-    """What a block's norm normalizes by."""
+    """What a block's norm normalizes by. A `RowNorm` has no stored statistics, and ignores this."""
 
     TRACK = auto()  # the batch's; the stored ones move toward it by the norm's momentum
     MEASURE = auto()  # the batch's; they replace the stored ones
@@ -30,17 +35,40 @@ class Statistics(Enum):
 
 @dataclass(frozen=True)
 class Load:
-    """Gathers the batch's rows from an array of the `Feed`, converted to the model's dtype."""
+    """Gathers the batch's rows from an array of the `Feed`, converted to the tensor's dtype."""
 
-    source: Literal["x", "y", "weight"]
+    source: Source
     out: Tensor
 
 
 @dataclass(frozen=True)
 class Store:
-    """Writes `x` to the batch's rows of `Feed.out`. The batch is not shuffled."""
+    """Writes `x` to the batch's rows of `Feed.out`, from `column` on. They are not shuffled."""
 
     x: Tensor
+    column: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """`out = (x - center) * factor + shift`, in float64 and with float64 constants.
+
+    `center` and `shift` are vectors. `factor` is a vector, or a square matrix to multiply by.
+    """
+
+    x: Tensor
+    out: Tensor
+    center: np.ndarray
+    factor: np.ndarray
+    shift: np.ndarray
+
+
+@dataclass(frozen=True)
+class Seed:
+    """Each row of `out` is 1 in `column` and otherwise 0."""
+
+    column: int
+    out: Tensor
 
 
 @dataclass(frozen=True)
@@ -56,11 +84,16 @@ class Forward:
 
 @dataclass(frozen=True)
 class Backward:
-    """Overwrites the gradients of the block's parameters, and gives `dx` unless it is None."""
+    """Overwrites the gradients of the block's parameters, and gives `dx` unless it is None.
+
+    Without `learns` it gives only `dx` and leaves what `forward` kept, so others may follow it.
+    There may then be no gradient buffer.
+    """
 
     forward: Forward
     dy: Tensor
     dx: Tensor | None
+    learns: bool = True
 
 
 @dataclass(frozen=True)
@@ -101,13 +134,13 @@ class Update:
     clip: bool
 
 
-Step = Load | Store | Forward | Backward | Add | Score | Update
+Step = Load | Store | Map | Seed | Forward | Backward | Add | Score | Update
 
 
 def inputs(step: Step) -> tuple[Tensor, ...]:
     """The tensors that a step reads."""
     match step:
-        case Store(x) | Forward(x=x):
+        case Store(x) | Map(x) | Forward(x=x):
             return (x,)
         case Backward(forward, dy):
             return forward.x, dy
