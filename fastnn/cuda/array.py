@@ -106,9 +106,9 @@ class DeviceArray:
     def __getitem__(self, index: Any) -> "DeviceArray":
         """A view, by integers and slices."""
         parts = index if isinstance(index, tuple) else (index,)
-        if not all(p is None or p is ... or type(p) in (int, slice) for p in parts):
+        if not all(map(_is_basic, parts)):
             raise TypeError(f"a DeviceArray takes only integers and slices, got {index!r}")
-        view = self.layout()[parts if ... in parts else (*parts, ...)]
+        view = mirage(self)[parts if ... in parts else (*parts, ...)]
         return self._view(view.ctypes.data if view.size else self.address, view.shape, view.strides)
 
     def __len__(self) -> int:
@@ -131,10 +131,6 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
-
-    def layout(self) -> np.ndarray:
-        """A NumPy array at the same address, for its arithmetic on strides. Never read it."""
-        return np.asarray(_Layout(self))
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -170,9 +166,9 @@ class DeviceArray:
             array._share_with(stream)
         # NumPy makes the capsule, since its deleter is safe to call at any time, even at exit.
         # The device comes right after the data pointer, which is first in the struct.
-        capsule = array.layout().__dlpack__()
+        capsule = mirage(array).__dlpack__()
         place = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
-        place[:] = self.__dlpack_device__()
+        place[0], place[1] = self.__dlpack_device__()
         return capsule
 
     def _share_with(self, stream: int) -> None:
@@ -187,6 +183,21 @@ class DeviceArray:
         return DeviceArray(
             self.backend, self.owner, address, shape, self.dtype, strides, self.readonly
         )
+
+
+def _is_basic(index: Any) -> bool:
+    """Whether NumPy answers this index with a view."""
+    return (
+        index is None
+        or index is ...
+        or type(index) in (int, slice)
+        or isinstance(index, np.integer)
+    )
+
+
+def mirage(array: DeviceArray) -> np.ndarray:
+    """A NumPy array at the same address, for its arithmetic on strides. Reading it would crash."""
+    return np.asarray(_Layout(array))
 
 
 class _Layout:

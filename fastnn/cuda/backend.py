@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fastnn.cuda import gemm, ops, program, strided
-from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.array import DeviceArray, mirage
 from fastnn.cuda.device import Device
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.backend import Array, Buffers, NormArrays, Program
@@ -64,7 +64,7 @@ class CudaBackend:
         strided.copy(self.device, source, out)
 
     def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
-        return np.may_share_memory(a.layout(), b.layout())
+        return np.may_share_memory(mirage(a), mirage(b))
 
     def find_invalid(self, x: DeviceArray, low: float, high: float, whole: bool) -> int:
         return strided.find_invalid(self.device, x, low, high, whole)

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import ctypes
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ import numpy as np
 from fastnn.cuda.driver import Driver, Grid, Handle
 from fastnn.cuda.kernel import Kernel
 from fastnn.cuda.pool import Memory, Pool
+from fastnn.errors import DeviceError
 
 _LANES = 3  # branches of a graph that can run side by side
 
@@ -52,7 +54,7 @@ class Device:
         self.driver = driver
         self.index, self.capability = driver.index, driver.capability
         self.processors, self.shared_limit = driver.processors, driver.shared_limit
-        self.pool = Pool(driver)
+        self.pool = Pool(driver, self._tidy_if_free)
         self._lock = threading.RLock()
         self._depth, self._entered = 0, False
         self._functions: dict[Kernel, Callable[..., None]] = {}
@@ -64,21 +66,31 @@ class Device:
 
     def __enter__(self) -> None:
         self._lock.acquire()
-        try:
-            if not self._depth:
+        self._depth += 1
+        if self._depth == 1:
+            try:
                 self._entered = self.driver.enter()
-            self._depth += 1
-        except BaseException:
-            self._lock.release()
-            raise
+            except BaseException:
+                self._depth = 0
+                self._lock.release()
+                raise
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._depth -= 1
-            if not self._depth:
+            if self._depth == 1:
                 self._finish()
         finally:
+            self._depth -= 1
             self._lock.release()
+
+    def _tidy_if_free(self) -> None:
+        """Frees dropped memory now, unless the device is in use: then leaving it will."""
+        if not sys.is_finalizing() and self._lock.acquire(blocking=False):
+            try:
+                with contextlib.suppress(DeviceError), self:
+                    pass
+            finally:
+                self._lock.release()
 
     def _finish(self) -> None:
         try:
@@ -169,7 +181,7 @@ class Device:
             address = self.driver.allocate_pinned(size)
         buffer = (ctypes.c_char * size).from_address(address)
         self.retire_with(buffer, self._free_pinned, address)
-        return np.frombuffer(buffer, dtype, count).reshape(shape)
+        return np.frombuffer(memoryview(buffer), dtype, count).reshape(shape)
 
     def _free_pinned(self, address: int) -> None:
         self.driver.await_all_streams()

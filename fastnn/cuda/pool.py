@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Callable
 
 from fastnn.cuda.driver import Driver, OutOfMemoryError
 
@@ -16,23 +17,24 @@ class Memory:
     may be using the block, set `escaped`.
     """
 
-    __slots__ = ("_returned", "address", "escaped", "size")
+    __slots__ = ("_pool", "address", "escaped", "size")
 
-    def __init__(self, address: int, size: int, returned: collections.deque) -> None:
-        self.address, self.size, self.escaped, self._returned = address, size, False, returned
+    def __init__(self, address: int, size: int, pool: "Pool") -> None:
+        self.address, self.size, self.escaped, self._pool = address, size, False, pool
 
     def __del__(self) -> None:
-        # This can run in any thread and between any two statements, so it only leaves a note.
-        self._returned.append((self.address, self.size, self.escaped))
+        self._pool.give_back(self.address, self.size, self.escaped)
 
 
 class Pool:
-    """Idle blocks by size. The caller holds the device's lock."""
+    """Idle blocks by size. But for `give_back`, the caller holds the device's lock."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, on_overflow: Callable[[], None]) -> None:
+        self._driver, self._on_overflow = driver, on_overflow
+        self._limit = driver.total_memory // _KEPT_SHARE
         self._returned: collections.deque[tuple[int, int, bool]] = collections.deque()
         self._idle: dict[int, list[int]] = collections.defaultdict(list)
+        self._returned_bytes = 0  # an estimate, since no lock guards it
         self.idle_bytes = 0
 
     def take(self, size: int) -> Memory:
@@ -41,16 +43,25 @@ class Pool:
             self.collect()
         if idle := self._idle[size]:
             self.idle_bytes -= size
-            return Memory(idle.pop(), size, self._returned)
+            return Memory(idle.pop(), size, self)
         try:
             address = self._driver.allocate(size)
         except OutOfMemoryError:
             self.shrink(0)
             address = self._allocate_or_explain(size)
-        return Memory(address, size, self._returned)
+        return Memory(address, size, self)
+
+    def give_back(self, address: int, size: int, escaped: bool) -> None:
+        """This can run in any thread and between any two statements, so it only leaves a note."""
+        self._returned.append((address, size, escaped))
+        if self._returned_bytes + self.idle_bytes + size > self._limit:
+            self._on_overflow()
+        else:
+            self._returned_bytes += size
 
     def collect(self) -> None:
         """Takes back the blocks that were dropped."""
+        self._returned_bytes = 0
         while self._returned:
             address, size, escaped = self._returned.popleft()
             if escaped:
@@ -61,8 +72,8 @@ class Pool:
     def tidy(self) -> None:
         """Leaves most of the card to other libraries."""
         self.collect()
-        if self.idle_bytes > self._driver.total_memory // _KEPT_SHARE:
-            self.shrink(self._driver.total_memory // _KEPT_SHARE)
+        if self.idle_bytes > self._limit:
+            self.shrink(self._limit)
 
     def shrink(self, limit: int) -> None:
         """Gives idle blocks back to the driver, largest first, until `limit` bytes are left."""

@@ -19,7 +19,7 @@ INSTALL = (
 )
 
 try:
-    import numba_cuda
+    import numba_cuda  # type: ignore[import-untyped]
     from cuda.bindings import nvjitlink
     from numba import cuda
     from numba.cuda import cgutils, dispatcher, types

@@ -32,7 +32,7 @@ def simulated_backend(capability=HOPPER, processors=4, memory=1 << 30):
     for path in sorted(Path(__file__).parent.glob("stand_ins_*.py")):
         importlib.import_module(f"tests.cuda.{path.stem}")
     device = Device(simulator.SimulatedDriver(capability, processors, memory, stand_ins.built_ins))
-    device.pool = simulator.ExactPool(device.driver)
+    device.pool = simulator.ExactPool(device.driver, lambda: None)
     return CudaBackend(device)
 
 

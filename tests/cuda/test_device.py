@@ -9,8 +9,8 @@ import pytest
 import fastnn.cuda
 from fastnn import DeviceError
 from fastnn.cuda import array, driver, interop, ptx
+from fastnn.cuda.device import Device
 from fastnn.cuda.kernel import kernel
-from fastnn.cuda.pool import Pool
 from fastnn.cuda.toolchain import cuda, pointer
 from tests.cuda.harness import simulated_backend
 
@@ -18,29 +18,29 @@ SIDE = 0x5150  # a stream of the caller's
 
 
 @pytest.fixture
-def pool():
-    return Pool(simulated_backend(memory=1 << 20).device.driver)
+def device():
+    """A simulated card of 1 MiB, with the real pool."""
+    return Device(simulated_backend(memory=1 << 20).device.driver)
 
 
-def test_a_dropped_block_serves_a_similar_request(pool):
-    address = pool.take(10_000).address
-    first, second = pool.take(9_900), pool.take(9_900)
+def test_a_dropped_block_serves_a_similar_request(device):
+    address = device.allocate(10_000).address
+    first, second = device.allocate(9_900), device.allocate(9_900)
     assert first.address == address != second.address
     assert 9_900 <= first.size <= 9_900 * 9 / 8
 
 
-def test_idle_blocks_make_room_before_memory_runs_out(pool):
-    pool.take(600_000)
-    kept = pool.take(700_000)
+def test_idle_blocks_make_room_before_memory_runs_out(device):
+    device.allocate(100_000)
+    kept = device.allocate(980_000)
     with pytest.raises(DeviceError, match="MiB needed"):
-        pool.take(kept.size)
+        device.allocate(kept.size)
 
 
-def test_most_of_the_card_goes_back_to_other_libraries(pool):
-    blocks = [pool.take(size) for size in (1_000, 500_000, 100_000)]
+def test_most_of_the_card_goes_back_to_other_libraries_at_once(device):
+    blocks = [device.allocate(size) for size in (1_000, 500_000, 100_000, 90_000)]
     blocks.clear()
-    pool.tidy()
-    assert 100_000 < pool.idle_bytes <= (1 << 20) / 8
+    assert 7 / 8 <= device.driver.free_memory() / (1 << 20) < 1
 
 
 @kernel(32, overlaps=True)
