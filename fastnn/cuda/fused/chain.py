@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from fastnn.plan.lowering import Objective
-from fastnn.plan.network import Block, Network
-from fastnn.plan.steps import Forward, Plan, Score, Statistics, Update
+from fastnn.plan.network import Block, Network, Norm
+from fastnn.plan.steps import Backward, Forward, Load, Plan, Score, Statistics, Update
 
 
 class Chain(NamedTuple):
@@ -17,6 +17,13 @@ class Chain(NamedTuple):
     update: Update
 
 
+def _is_plain(block: Block) -> bool:
+    """Whether it is a `Linear` with no weight norm, and any norm is an ordinary batch norm."""
+    affine, norm = block.affine, block.norm
+    ordinary = norm is None or (isinstance(norm, Norm) and not norm.ghost_size and not norm.renorm)
+    return affine is not None and affine.magnitude is None and ordinary
+
+
 def recognize(plan: Plan) -> Chain | None:
     """`plan` as a chain, or None if it is anything else."""
     steps, *other_passes = plan.passes
@@ -25,9 +32,11 @@ def recognize(plan: Plan) -> Chain | None:
     update = steps[-1]
     if other_passes or not scores or not isinstance(update, Update):
         return None
-    if not all(isinstance(node, Block) and node.affine for node in plan.network.nodes):
+    if not all(isinstance(step, Load | Forward | Score | Backward) for step in steps[:-1]):
         return None
     blocks = tuple(step.block for step in forwards)
+    if blocks != plan.network.nodes or not all(map(_is_plain, blocks)):
+        return None
     if blocks[-1].norm or blocks[-1].dropout:
         return None
     objective = Objective(scores[0].loss, scores[0].labels, scores[0].weight is not None)

@@ -13,7 +13,6 @@ from fastnn.plan.network import Block
 
 MAX_BANDS = 8
 _MAX_ROWS = 1 << 30  # rows are counted in 32 bits
-_SLABS = (8, 4, 2)
 _RESIDENT_TURNS = 3  # each takes registers for the optimizer's state
 _MAX_LAYERS = 12  # the kernel has code for each
 _MAX_OUTPUT_TILES = 4  # one warp holds all of a row's outputs
@@ -133,7 +132,7 @@ def fit(chain: Chain, precision: str, rows: int, processors: int, limit: int) ->
             return layout
     # Slabs as low as will still go round the multiprocessors once; failing that, as high as fit.
     needed = power_of_two(tiles.count(-(-rows // processors)))
-    for slab in (s for s in _SLABS if s <= max(needed, min(_SLABS))):
+    for slab in (s for s in (8, 4, 2, 1) if s <= needed):
         for warps, capacity in _GRADIENT_TILES.items():
             layout = arrange(blocks, precision, slab, warps, resident=False)
             if layout.size <= limit and len(layout.jobs()) * layout.span**2 <= capacity:

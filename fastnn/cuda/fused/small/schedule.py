@@ -18,6 +18,7 @@ from fastnn.cuda.fused.small.weights import SQUARE, Job, weights_kernel
 from fastnn.cuda.fused.staging import Staged
 from fastnn.cuda.fused.tiles import SIDE
 from fastnn.cuda.pool import Memory
+from fastnn.plan import network
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Block, Slot, padded
 
@@ -119,23 +120,24 @@ class SmallSchedule(FusedSchedule):
 
     def _lay_out(self, block: Block) -> Layer:
         assert block.affine
-        (_, weight, bias), features, pitch = block.affine, padded(block.outputs), self.split.rows
+        weight, bias = block.affine.weight, block.affine.bias
+        features, pitch = padded(block.outputs), self.split.rows
         y, z, slopes, dz = (self._allocate(4 * features * pitch) for _ in range(4))
         norm = Norm(0, 0, 0, 0, 0, 0, 0, 0, 0.0, 0.0)
-        if block.norm:
-            _, gain, offset, mean, var, eps, momentum = block.norm
+        if isinstance(placed := block.norm, network.Norm):
+            gain, offset = placed.weight, placed.bias
             statistics = self._buffers.statistics.address
             norm = Norm(
                 weight=_address(self.flat.parameters, gain),
                 bias=_address(self.flat.parameters, offset),
                 dweight=_address(self.flat.gradients, gain),
                 dbias=_address(self.flat.gradients, offset),
-                stored_mean=statistics + 8 * mean.offset,
-                stored_var=statistics + 8 * var.offset,
+                stored_mean=statistics + 8 * placed.mean.offset,
+                stored_var=statistics + 8 * placed.var.offset,
                 mean=self._allocate(8 * features),
                 rstd=self._allocate(8 * features),
-                eps=eps,
-                momentum=momentum,
+                eps=placed.eps,
+                momentum=placed.momentum,
             )
         return Layer(
             weight=_address(self.flat.parameters, weight),
