@@ -152,8 +152,11 @@ class Device:
 
     def allocate(self, size: int) -> Memory:
         """At least `size` bytes, aligned to 256. A graph keeps what is allocated as it is made."""
-        with self:
-            memory = self.pool.take(int(size))
+        with self._lock:
+            memory = self.pool.reuse(size)  # which needs no context
+            if memory is None:
+                with self:
+                    memory = self.pool.take(size)
             if self._recording:
                 self._recording.memory.append(memory)
             return memory

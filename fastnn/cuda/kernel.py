@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import os
+import sys
 import tempfile
 import types
 import typing
@@ -64,7 +65,7 @@ class Kernel:
     def cubin(self, capability: Capability) -> bytes:
         """The machine code, from the disk cache if it is there."""
         settings = [getattr(self, field.name) for field in dataclasses.fields(self)]
-        identity = _describe((settings, self.parameters, capability))
+        identity = _describe((settings, self.parameters, capability), {})
         name = f"{self.function.__name__}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
         path = cache.folder("cuda", *toolchain.versions()) / name
         code = _read(path)
@@ -87,26 +88,64 @@ def _scalars(annotation: Any) -> Iterator[Any]:
         yield from _scalars(member)
 
 
-def _describe(value: Any) -> str:
-    """A text that is the same in every process, and tells apart what one factory can close over.
+def _describe(value: Any, seen: dict[object, int]) -> str:
+    """A text that is the same in every process, and changes with all that compiles into a kernel.
 
-    The cache folder's name covers the package's sources, and so all that is reached by global name.
+    It follows closures, and the globals of a user's functions. The package's own globals are
+    covered by the name of the cache folder.
     """
+
+    def each(*values: Any) -> str:
+        return f"({', '.join(_describe(member, seen) for member in values)})"
+
     value = getattr(value, "py_func", value)
     if isinstance(value, types.FunctionType):
+        if value in seen:
+            return f"function {seen[value]}"
+        seen[value] = len(seen)
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return _describe((value.__module__, value.__code__, value.__defaults__, cells))
+        used = [*cells, *_user_globals(value)]
+        names = _names(value.__code__)
+        used = [_attributes(v, names) if isinstance(v, types.ModuleType) else v for v in used]
+        return each(value.__module__, value.__code__, value.__defaults__, used)
     if isinstance(value, types.CodeType):
-        return _describe((value.co_qualname, value.co_code, value.co_names, value.co_consts))
+        return each(value.co_qualname, value.co_code, value.co_names, value.co_consts)
     if isinstance(value, frozenset):
-        return str(sorted(map(_describe, value)))
+        return str(sorted(map(each, value)))
     if isinstance(value, tuple | list):
-        return f"({', '.join(map(_describe, value))})"
+        return str(getattr(value, "_fields", "")) + each(*value)
     if isinstance(value, type) and toolchain.members(value):
-        return _describe((repr(value), toolchain.members(value)))
+        return each(repr(value), toolchain.members(value))
     if isinstance(getattr(value, "ptx", None), toolchain.Statement):
         return repr(value.ptx)
     return repr((value.dtype, value.tolist()) if isinstance(value, np.ndarray) else value)
+
+
+def _names(code: types.CodeType) -> list[str]:
+    """The global names and attributes that some code reads, in its inner functions too."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return sorted({*code.co_names, *(name for nested in inner for name in _names(nested))})
+
+
+def _user_globals(function: types.FunctionType) -> list[Any]:
+    if _is_library(function.__globals__.get("__name__", "")):
+        return []
+    known = function.__globals__
+    return [known[name] for name in _names(function.__code__) if name in known]
+
+
+def _attributes(module: types.ModuleType, names: list[str], depth: int = 3) -> list[Any]:
+    """What `module.name`, or `module.inner.name`, may stand for."""
+    found: list[Any] = [module.__name__]
+    if depth and not _is_library(module.__name__):
+        for value in (vars(module)[name] for name in names if name in vars(module)):
+            is_module = isinstance(value, types.ModuleType)
+            found.append(_attributes(value, names, depth - 1) if is_module else value)
+    return found
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in ("fastnn", "numba", "numpy", *sys.stdlib_module_names)
 
 
 def _read(path: Path) -> bytes | None:

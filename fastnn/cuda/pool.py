@@ -37,13 +37,21 @@ class Pool:
         self._returned_bytes = 0  # an estimate, since no lock guards it
         self.idle_bytes = 0
 
-    def take(self, size: int) -> Memory:
+    def reuse(self, size: int) -> Memory | None:
+        """An idle block, if there is one. This makes no call to the driver."""
         size = self._rounded(size)
         if self._returned:
-            self.collect()
+            self.collect(waiting=False)
         if idle := self._idle[size]:
             self.idle_bytes -= size
             return Memory(idle.pop(), size, self)
+        return None
+
+    def take(self, size: int) -> Memory:
+        self.collect()
+        if memory := self.reuse(size):
+            return memory
+        size = self._rounded(size)
         try:
             address = self._driver.allocate(size)
         except OutOfMemoryError:
@@ -59,10 +67,10 @@ class Pool:
         else:
             self._returned_bytes += size
 
-    def collect(self) -> None:
-        """Takes back the blocks that were dropped."""
+    def collect(self, waiting: bool = True) -> None:
+        """Takes back the blocks that were dropped; unless `waiting`, up to one that escaped."""
         self._returned_bytes = 0
-        while self._returned:
+        while self._returned and (waiting or not self._returned[0][2]):
             address, size, escaped = self._returned.popleft()
             if escaped:
                 self._driver.await_all_streams()
@@ -71,7 +79,8 @@ class Pool:
 
     def tidy(self) -> None:
         """Leaves most of the card to other libraries."""
-        self.collect()
+        if self._returned:
+            self.collect()
         if self.idle_bytes > self._limit:
             self.shrink(self._limit)
 
@@ -94,5 +103,5 @@ class Pool:
     @functools.lru_cache(1024)
     def _rounded(size: int) -> int:
         """One of eight sizes in each doubling, so that similar requests share blocks."""
-        step = max(_SMALLEST, 1 << max(size.bit_length() - 4, 0))
-        return max(_SMALLEST, -(-size // step) * step)
+        step = max(_SMALLEST, 1 << max(int(size).bit_length() - 4, 0))
+        return max(_SMALLEST, -(-int(size) // step) * step)

@@ -205,7 +205,7 @@ class ExactPool(Pool):
     def _rounded(self, size):
         return size
 
-    def collect(self):
+    def collect(self, waiting=True):
         while self._returned:
             self._driver.free(self._returned.popleft()[0])
 

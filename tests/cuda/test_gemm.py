@@ -96,7 +96,7 @@ def test_layouts_with_tails_on_every_axis(family, capability, form, layout):
 def test_several_tiles_and_slices(family, capability, form, tile):
     # On Hopper, each block takes several units, and more steps than its ring has stages.
     steps = 3 if family is hopper else 1
-    shape = (tiling.ROWS + 1, steps * tile.depth + 1, tile.columns + 1)
+    shape = (tile.rows + 1, steps * tile.depth + 1, tile.columns + 1)
     backend = simulated_backend(capability, processors=2)
     check_product(backend, family, form, tile, shape, (True, False), slices=2)
 
@@ -146,12 +146,13 @@ def matmul(backend, a, b, bias, precision):
 
 @pytest.mark.parametrize("precision", LIMITS)
 @pytest.mark.parametrize("columns", [12, 13])
-def test_matmul_takes_any_strides_and_a_bias(backend, precision, columns):
+@pytest.mark.parametrize("rows", [slice(1, None, 2), slice(3, 22)], ids=["converted", "in place"])
+def test_matmul_takes_any_strides_and_a_bias(backend, precision, columns, rows):
     rng, dtype = np.random.default_rng(0), np.float64 if precision == "float64" else np.float32
     a, b, bias = (rng.standard_normal(s, dtype) for s in [(41, 20), (columns, 39), columns])
-    left, right = backend.from_host(a)[::-2, 1:], backend.from_host(b).T[1::2]
+    left, right = backend.from_host(a)[::-2, 1:], backend.from_host(b).T[rows]
     actual = matmul(backend, left, right, backend.from_host(bias), precision)
-    expected = a[::-2, 1:].astype(np.float64) @ b.T[1::2] + bias
+    expected = a[::-2, 1:].astype(np.float64) @ b.T[rows] + bias
     assert relative_error(actual, expected) < LIMITS[precision]
 
 
@@ -164,13 +165,34 @@ def test_empty_axes(backend, shape):
     np.testing.assert_array_equal(with_bias, zeros + bias)
 
 
-def test_a_small_result_is_summed_in_slices(backend):
-    device, rng = backend.device, np.random.default_rng(0)
-    a, b, bias = (rng.standard_normal(s, np.float32) for s in [(9, 700), (700, 10), 10])
-    _, work = tiling.choose(device.capability, device.processors, SPLIT, 9, 10, 700)
-    assert work.slices > 1
-    actual = matmul(backend, *map(backend.from_host, (a, b, bias)), "float32")
-    assert relative_error(actual, a.astype(np.float64) @ b + bias) < LIMITS["float32"]
+@pytest.mark.parametrize("slices", [2, 9, 37])
+def test_slices_are_added_up_before_the_epilogue(backend, slices):
+    device, rng, k = backend.device, np.random.default_rng(0), 64 * slices - 3
+    a, b, bias = (rng.standard_normal(s, np.float32) for s in [(9, k), (k, 12), 12])
+    form = gemm.form(device, "bfloat16")
+    a, b, tile = to_bfloat16(a), to_bfloat16(b), tiling.candidates(device.capability, form)[0]
+    choice = tiling.Choice(0, tile, tiling.divide(tile, 9, 12, k, slices))
+    left, right = operand(backend, form, a, False), operand(backend, form, b, False)
+    out, added = backend.empty((9, 12), np.float32), backend.from_host(bias)
+    output = gemm.Output(gemm.Stored(out.address, 48, 0), added.address)
+    gemm.multiply(device, left, right, gemm.store(SINGLE), output, choice)
+    assert relative_error(out.numpy(), a.astype(np.float64) @ b + bias) < LIMITS["float32"]
+
+
+def test_a_small_result_is_sliced_to_fill_the_card():
+    device = simulated_backend(processors=132).device
+    assert 120 <= tiling.choose(device, SPLIT, 200, 200, 50_000).work.units
+
+
+@pytest.mark.parametrize("shape", [(1, 40, 1), (33, 1, 5), (1, 9, 130), (130, 9, 1)])
+def test_vectors_and_broadcasts_are_read_in_place(simulated, shape):
+    (m, k, n), rng = shape, np.random.default_rng(0)
+    a, row = rng.standard_normal((2 * m, k), np.float32), rng.standard_normal(n, np.float32)
+    repeated = simulated.from_host(row[None])
+    repeated.shape, repeated.strides = (k, n), (0, 4)
+    actual = matmul(simulated, simulated.from_host(a)[::2], repeated, None, "float32")
+    np.testing.assert_allclose(actual, np.outer(a[::2].sum(1, np.float64), row), atol=1e-5)
+    assert "fastnn_convert_operands" not in {k.name for k in simulated.device.driver.launched}
 
 
 class Masked(NamedTuple):
@@ -205,15 +227,16 @@ def test_an_epilogue_reads_another_matrix_and_feeds_the_next_product(backend):
 @pytest.mark.parametrize("form", [ROUNDED, SPLIT, DOUBLE])
 @pytest.mark.parametrize("capability", [AMPERE, HOPPER])
 def test_slices_cover_k_and_stay_smaller_than_the_operands(capability, form):
+    device = simulated_backend(capability, processors=132).device
     for m, n, k in itertools.product([1, 129, 70000], [7, 4096, 70000], [1, 4097, 2**27]):
-        tile, work = tiling.choose(capability, 132, form, m, n, k)
+        _, tile, work = tiling.choose(device, form, m, n, k)
         assert work.span % tile.depth == 0
         assert (work.slices - 1) * work.span < k <= work.slices * work.span
         assert work.slices == 1 or work.slices * m * n <= max((m + n) * k, 2**24)
 
 
 @pytest.mark.parametrize("precision", LIMITS)
-@pytest.mark.parametrize("shape", [(70000, 2, 3), (3, 2, 70000), (2, 70000, 2), (70000, 65, 130)])
+@pytest.mark.parametrize("shape", [(70000, 2, 3), (3, 2, 70000), (2, 70000, 2), (70000, 257, 130)])
 def test_long_axes(gpu, precision, shape):
     rng, dtype = np.random.default_rng(0), np.float64 if precision == "float64" else np.float32
     a, b = rng.random(shape[:2], dtype), rng.random(shape[1:], dtype)

@@ -4,6 +4,7 @@ import concurrent.futures
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -47,6 +48,26 @@ def test_kernels_of_one_factory_do_not_share_a_file(folder):
     variants += [(np.float32, 3, TURING)]
     assert len({scaling(real, factor).cubin(target) for real, factor, target in variants}) == 4
     assert len(list(folder.iterdir())) == 4
+
+
+def test_the_key_follows_what_a_users_function_reads(folder):
+    settings, scope = types.ModuleType("settings"), {}
+    source = "def inner(x): return x * GAIN\ndef outer(x): return inner(x) + settings.shift"
+
+    def compile_with(gain, shift):
+        exec(source, scope)
+        settings.shift = shift
+        scope.update(GAIN=gain, settings=settings, inner=device_function(scope["inner"]))
+        outer = device_function(scope["outer"])
+
+        @kernel(1)
+        def apply(x: int) -> None:
+            pointer(x, np.float64)[0] = outer(pointer(x, np.float64)[0])
+
+        return apply.cubin(AMPERE)
+
+    assert len({compile_with(*values) for values in [(3, 1), (5, 1), (3, 2), (3, 1)]}) == 3
+    assert len(list(folder.iterdir())) == 3
 
 
 def test_a_damaged_file_is_replaced(folder, monkeypatch):

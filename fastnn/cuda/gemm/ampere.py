@@ -10,7 +10,14 @@ import numpy as np
 
 from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
-from fastnn.cuda.gemm.epilogues import PATCH_ROWS, Epilogue, patch_finisher
+from fastnn.cuda.gemm.epilogues import (
+    PATCH_BYTES,
+    PATCH_COLUMNS,
+    PATCH_ROWS,
+    PATCH_VALUES,
+    Epilogue,
+    patch_finisher,
+)
 from fastnn.cuda.gemm.operands import Operand, Stored
 from fastnn.cuda.gemm.tiling import ROWS, SPLIT_PRODUCTS, STRIP, Layout, Tile, Work, locate
 from fastnn.cuda.kernel import Kernel, kernel
@@ -26,8 +33,6 @@ from fastnn.cuda.toolchain import (
 
 _THREADS = 256
 _RING_BYTES = 96 * 1024  # what every card since Ampere allows a block
-PATCH_COLUMNS = 32
-PATCH_VALUES, PATCH_BYTES = PATCH_ROWS * PATCH_COLUMNS // 32, 4 * PATCH_ROWS * PATCH_COLUMNS
 _PATCHES = STRIP // PATCH_ROWS  # of each warp, one above the other
 _SUMS = _PATCHES * PATCH_VALUES
 
@@ -41,11 +46,11 @@ def launch(
 
 @functools.cache
 def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) -> Kernel:
-    columns, depth = tile
+    columns, depth, _ = tile
     stage_bytes, b_offset = planes * tile.plane_bytes, ROWS // STRIP * tile.strip_bytes
     stages = _RING_BYTES // stage_bytes
     copy_a, copy_b = (_copier(tile, planes, along_k) for along_k in layout)
-    multiply, finish = _multiplier(tile, planes, layout), patch_finisher(epilogue, PATCH_COLUMNS)
+    multiply, finish = _multiplier(tile, planes, layout), patch_finisher(epilogue)
     copy_wait = ptx.copy_wait(stages - 2)
     Arguments: Any = epilogue.Arguments
 

@@ -16,7 +16,10 @@ from fastnn.cuda.toolchain import (
     unroll,
 )
 
-PATCH_ROWS = 16  # a warp hands over its tensor-core sums by patches, through its own shared memory
+# A warp hands over its tensor-core sums by patches, through shared memory of its own.
+PATCH_ROWS, PATCH_COLUMNS = 16, 32
+PATCH_BYTES = 4 * PATCH_ROWS * PATCH_COLUMNS
+PATCH_VALUES = PATCH_ROWS * PATCH_COLUMNS // 32  # in each lane
 
 _store_pair, _load_four = ptx.storer(np.float32, 2, "shared"), ptx.loader(np.float32, 4, "shared")
 
@@ -85,8 +88,14 @@ def store_ragged(real: Any) -> Epilogue:
     return Epilogue(RaggedOutput, fetch, emit)
 
 
+@device_function
+def _place(row: int, column: int) -> int:
+    """Swizzled, so that neither the pairs going in nor the rows coming out share a bank."""
+    return 4 * (row * PATCH_COLUMNS + (column ^ (row & 3) << 3))
+
+
 @functools.cache
-def patch_finisher(epilogue: Epilogue, width: int) -> DeviceFunction:
+def patch_finisher(epilogue: Epilogue) -> DeviceFunction:
     """`finish(arguments, sums, first, staging, corner, ends)` emits the patch at `sums[first:]`.
 
     `corner` is its first row and column, and `ends` are the first ones past the result. In the
@@ -94,39 +103,31 @@ def patch_finisher(epilogue: Epilogue, width: int) -> DeviceFunction:
     gives it four, and gives each row to adjacent lanes.
     """
     _, fetch, emit = epilogue
-    row_lanes = width // 4
-    step = 32 // row_lanes  # the rows that the warp emits at once
-    turns = PATCH_ROWS // step
-
-    @device_function
-    def place(row: int, column: int) -> int:
-        # Swizzled, so that neither the pairs going in nor the rows coming out share a bank.
-        return 4 * (row * width + (column ^ (row & 3) << 3))
 
     def fetch_row(i: int, at: Any) -> Any:
         arguments, row, column, rows = at
-        return fetch(arguments, min(row + step * i, rows - 1), column)
+        return fetch(arguments, min(row + 4 * i, rows - 1), column)
 
     def load_row(i: int, at: Any) -> Any:
         staging, row, column = at
-        return _load_four(staging + place(row + step * i, column))
+        return _load_four(staging + _place(row + 4 * i, column))
 
-    fetch_rows, load_rows = tabulated(turns, fetch_row), tabulated(turns, load_row)
+    fetch_rows, load_rows = tabulated(4, fetch_row), tabulated(4, load_row)
 
     @device_function
     def finish(arguments: Any, sums: Any, first: int, staging: int, corner: Any, ends: Any) -> None:
         lane, (rows, columns) = cuda.threadIdx.x & 31, ends
-        my_row, my_column = lane // row_lanes, lane % row_lanes * 4
+        my_row, my_column = lane >> 3, (lane & 7) * 4
         row, column = corner[0] + my_row, corner[1] + my_column
         fetched = fetch_rows((arguments, row, min(column, (columns - 1) & -4), rows))
         cuda.syncwarp()  # the last patch has been read
-        for i in unroll(2 * turns):
-            pair = place((lane >> 2) + 8 * (i & 1), 8 * (i >> 1) + 2 * (lane & 3))
+        for i in unroll(PATCH_VALUES // 2):
+            pair = _place((lane >> 2) + 8 * (i & 1), 8 * (i >> 1) + 2 * (lane & 3))
             _store_pair(staging + pair, sums[first + 2 * i], sums[first + 2 * i + 1])
         cuda.syncwarp()
         values = load_rows((staging, my_row, my_column))
-        for i in unroll(turns):
-            if (row + step * i < rows) & (column < columns):
-                emit(arguments, fetched[i], row + step * i, column, values[i])
+        for i in unroll(4):
+            if (row + 4 * i < rows) & (column < columns):
+                emit(arguments, fetched[i], row + 4 * i, column, values[i])
 
     return finish

@@ -11,7 +11,14 @@ import numpy as np
 
 from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
-from fastnn.cuda.gemm.epilogues import PATCH_ROWS, Epilogue, patch_finisher
+from fastnn.cuda.gemm.epilogues import (
+    PATCH_BYTES,
+    PATCH_COLUMNS,
+    PATCH_ROWS,
+    PATCH_VALUES,
+    Epilogue,
+    patch_finisher,
+)
 from fastnn.cuda.gemm.operands import Operand, Stored
 from fastnn.cuda.gemm.tiling import ROWS, SPLIT_PRODUCTS, STRIP, Layout, Tile, Work, locate
 from fastnn.cuda.kernel import Kernel, kernel
@@ -28,7 +35,6 @@ from fastnn.cuda.toolchain import (
 
 _CONSUMERS = 8  # warps
 _RING_BYTES, _MOST_STAGES = 192 * 1024, 8
-PATCH_COLUMNS = 32
 
 _copy_box = instruction(
     "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -57,7 +63,7 @@ def _ring(tile: Tile, planes: int) -> _Ring:
     stage_bytes = planes * tile.plane_bytes
     stages = min(_RING_BYTES // stage_bytes, _MOST_STAGES)
     staging = stages * stage_bytes
-    full = staging + 4 * ROWS * PATCH_COLUMNS
+    full = staging + _CONSUMERS * PATCH_BYTES
     return _Ring(stages, stage_bytes, staging, full, full + 8 * stages, full + 16 * stages)
 
 
@@ -85,18 +91,17 @@ def _tensor_map(
 
 @functools.cache
 def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) -> Kernel:
-    columns, depth = tile
+    columns, depth, _ = tile
     stages, _, staging, full, empty, end = _ring(tile, planes)
     produce, accumulate = _producer(tile, planes, layout), _accumulator(tile, planes, layout)
-    patch_columns = PATCH_COLUMNS
-    count, patches = columns // 2, columns // patch_columns
-    finish = patch_finisher(epilogue, patch_columns)
+    count, patches = columns // 2, columns // PATCH_COLUMNS
+    finish = patch_finisher(epilogue)
     Arguments: Any = epilogue.Arguments
 
     @device_function
     def consume(work: Work, arguments: Any, warp: int) -> None:
         sums = cuda.local.array(count, np.float32)
-        patch = shared_memory() + staging + warp * 4 * PATCH_ROWS * patch_columns
+        patch = shared_memory() + staging + warp * PATCH_BYTES
         unit, stage, phase = int32(cuda.blockIdx.x), int32(0), int32(0)
         while unit < work.units:
             row_tile, column_tile, part = locate(work, unit)
@@ -104,9 +109,9 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
             stage, phase = accumulate(sums, warp >> 2, steps, stage, phase)
             row, rows = part * work.m + row_tile * ROWS + PATCH_ROWS * warp, (part + 1) * work.m
             for i in unroll(patches):
-                column = column_tile * columns + i * patch_columns
+                column = column_tile * columns + i * PATCH_COLUMNS
                 if (row < rows) & (column < work.n):
-                    first = i * patch_columns // 2
+                    first = i * PATCH_VALUES
                     finish(arguments, sums, first, patch, (row, column), (rows, work.n))
             unit = int32(unit + cuda.gridDim.x)
 
@@ -139,7 +144,7 @@ def _advanced(stage: int, phase: int, stages: int) -> tuple[int, int]:
 
 def _producer(tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
     """`produce(a, b, work)` copies the steps of all the block's units. TMA pads with zeros."""
-    (columns, depth), (a_along_k, b_along_k) = tile, layout
+    (columns, depth, _), (a_along_k, b_along_k) = tile, layout
     stages, stage_bytes, _, full, empty, _ = _ring(tile, planes)
     strip_bytes, plane_bytes = tile.strip_bytes, tile.plane_bytes
     a_strips, b_strips = ROWS // STRIP, columns // STRIP

@@ -45,7 +45,7 @@ def form(device: Device, precision: str) -> Form:
 
 
 class Stored(NamedTuple):
-    """Where a row-major matrix lies. All three are in bytes, and multiples of 16."""
+    """Where a row-major matrix lies. All three are in bytes; `writer` needs multiples of 16."""
 
     address: int
     pitch: int  # from a row to the next

@@ -1,6 +1,7 @@
-"""The product without tensor cores, for float64 and for cards before Ampere.
+"""The product without tensor cores, for float64, cards before Ampere, and thin matrices.
 
-Each thread sums 8 x 4 of the tile in registers. All its indices have 64 bits.
+Each thread sums four columns of a few rows in registers. Indices have 64 bits, and the operands
+need no alignment.
 """
 
 import functools
@@ -12,7 +13,7 @@ from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
 from fastnn.cuda.gemm.epilogues import Epilogue
 from fastnn.cuda.gemm.operands import Operand, Stored
-from fastnn.cuda.gemm.tiling import ROWS, Layout, Tile, Work, locate
+from fastnn.cuda.gemm.tiling import Layout, Tile, Work, locate
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.toolchain import (
     DeviceFunction,
@@ -26,7 +27,6 @@ from fastnn.cuda.toolchain import (
 )
 
 _THREADS = 256
-_MY_ROWS, _SUMS = 8, 32
 _PADDING = 4  # elements after each row in shared memory, which spread a column over the banks
 
 
@@ -39,36 +39,39 @@ def launch(
 
 @functools.cache
 def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) -> Kernel:
-    columns, depth = tile
+    columns, depth, rows = tile
+    count, row_threads = rows * columns // _THREADS, columns // 4
+    my_rows = count // 4
     itemsize = np.dtype(real).itemsize
-    a_pitch, b_pitch = (ROWS + _PADDING) * itemsize, (columns + _PADDING) * itemsize
-    read_a, put_a = _mover(real, ROWS, depth, layout.a_along_k)
+    a_pitch, b_pitch = (rows + _PADDING) * itemsize, (columns + _PADDING) * itemsize
+    read_a, put_a = _mover(real, rows, depth, layout.a_along_k)
     read_b, put_b = _mover(real, columns, depth, layout.b_along_k)
-    load_rows, load_columns = ptx.loader(real, _MY_ROWS, "shared"), ptx.loader(real, 4, "shared")
+    load_rows, load_columns = ptx.loader(real, my_rows, "shared"), ptx.loader(real, 4, "shared")
     Arguments: Any = epilogue.Arguments
     _, fetch, emit = epilogue
 
     @device_function
     def add_step(sums: Any, a: int, b: int) -> None:
         # A sum of short sums: one long float32 sum would be several times less accurate.
-        partial = cuda.local.array(_SUMS, real)
-        for i in unroll(_SUMS):
+        partial = cuda.local.array(count, real)
+        for i in unroll(count):
             partial[i] = sums[i] if itemsize == 8 else real(0)
         for k in unroll(depth):
             left, right = load_rows(a + k * a_pitch), load_columns(b + k * b_pitch)
-            for i in unroll(_SUMS):
+            for i in unroll(count):
                 partial[i] += left[i >> 2] * right[i & 3]
-        for i in unroll(_SUMS):
+        for i in unroll(count):
             sums[i] = partial[i] if itemsize == 8 else sums[i] + partial[i]
 
     @kernel(_THREADS, blocks=1, shared=depth * (a_pitch + b_pitch), overlaps=True)
     def product_plain(a: Stored, b: Stored, work: Work, arguments: Arguments) -> None:
         row_tile, column_tile, part = locate(work, cuda.blockIdx.x)
-        row, column = row_tile * ROWS, column_tile * columns
-        my_row, my_column = (cuda.threadIdx.x >> 4) * _MY_ROWS, (cuda.threadIdx.x & 15) * 4
+        row, column = row_tile * rows, column_tile * columns
+        thread = cuda.threadIdx.x & _THREADS - 1
+        my_row, my_column = thread // row_threads * my_rows, thread % row_threads * 4
         a_step, b_step = shared_memory(), shared_memory() + depth * a_pitch
-        sums = cuda.local.array(_SUMS, real)
-        for i in unroll(_SUMS):
+        sums = cuda.local.array(count, real)
+        for i in unroll(count):
             sums[i] = 0
         ptx.await_predecessor()
 
@@ -84,7 +87,7 @@ def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) ->
             cuda.syncthreads()
 
         row, column = row + my_row, column + my_column
-        for i in unroll(_MY_ROWS):
+        for i in unroll(my_rows):
             if row + i < work.m and column < work.n:
                 values = sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]
                 below = part * work.m + row + i

@@ -5,80 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cuda import ptx, strided
-from fastnn.cuda.array import DeviceArray
+from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
-from fastnn.cuda.gemm import ampere, hopper, operands, plain, tiling
-from fastnn.cuda.gemm.conversion import convert
-from fastnn.cuda.gemm.epilogues import Epilogue, Output, RaggedOutput, store, store_ragged
+from fastnn.cuda.gemm import ampere, hopper, plain, tiling
+from fastnn.cuda.gemm.epilogues import Epilogue, Output, store
 from fastnn.cuda.gemm.operands import Form, Operand, Stored
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.toolchain import cuda, tabulated, unroll
 
-_LONGEST_AXIS = 2**31 - 1024  # tensor-core kernels count rows, columns and K in 32 bits
 _THREADS = 256
 _AT_ONCE = 4  # slices that a thread loads before it adds them
 
 
-def matmul(
+def multiply(
     device: Device,
-    a: DeviceArray,
-    b: DeviceArray,
-    bias: DeviceArray | None,
-    out: DeviceArray,
-    precision: str,
+    a: Operand,
+    b: Operand,
+    epilogue: Epilogue,
+    arguments: Any,
+    choice: tiling.Choice | None = None,
 ) -> None:
-    """`out = a @ b + bias`. `a` and `b` have any strides."""
-    (m, k), n = a.shape, b.shape[1]
-    if not (m and n and k):
-        if bias is None:
-            device.zero(out.address, out.nbytes)
-        else:
-            strides = (0, bias.dtype.itemsize)
-            rows = DeviceArray(out.backend, bias, bias.address, (m, n), bias.dtype, strides)
-            strided.copy(device, rows, out)
-        return
-    form, size, places = _arrange(device, precision, a.shape, a.strides, b.shape, b.strides)
-    with device:
-        memory = device.allocate(size)
-        left, right = _operands_at(memory.address, places)
-        convert(device, (a, left), (b, right))
-        added = 0 if bias is None else bias.address
-        if n % 4 or out.address % 16:
-            ragged = RaggedOutput(out.address, n, added)
-            multiply(device, left, right, store_ragged(form.real), ragged)
-        else:
-            aligned = Output(Stored(out.address, n * out.dtype.itemsize, 0), added)
-            multiply(device, left, right, store(form), aligned)
-
-
-@functools.lru_cache(1024)
-def _arrange(
-    device: Device, precision: str, *geometry: tuple[int, ...]
-) -> tuple[Form, int, tuple[Operand, ...]]:
-    """From two matrices' shapes and strides: the result's form, and room for the operands."""
-    shapes, form = geometry[::2], operands.form(device, precision)
-    plain_form = Form(form.real, 0)
-    form = plain_form if max(map(max, shapes)) > _LONGEST_AXIS else form
-    size, places = 0, []
-    for (rows, columns), (down, along) in zip(shapes, geometry[1::2]):
-        # Stored the way that the matrix is, unless such rows would be mostly padding.
-        transposed = rows > columns if min(rows, columns) < 8 else abs(down) < abs(along)
-        height, pitch = (columns, form.pitch(rows)) if transposed else (rows, form.pitch(columns))
-        places.append(Operand(form, Stored(size, pitch, height * pitch), rows, columns, transposed))
-        size += -(-max(form.planes, 1) * height * pitch // 256) * 256
-    return plain_form, size, tuple(places)
-
-
-@functools.lru_cache(1024)
-def _operands_at(base: int, places: tuple[Operand, ...]) -> list[Operand]:
-    return [p._replace(stored=p.stored._replace(address=base + p.stored.address)) for p in places]
-
-
-def multiply(device: Device, a: Operand, b: Operand, epilogue: Epilogue, arguments: Any) -> None:
     """Queues `a @ b`, whose values go to the epilogue. No axis is empty."""
     form, m, n = a.form, a.rows, b.columns
-    tile, work = tiling.choose(device.capability, device.processors, form, m, n, a.columns)
+    _, tile, work = choice or tiling.choose(device, form, m, n, a.columns)
     family = (hopper if device.capability == (9, 0) else ampere) if form.planes else plain
     if work.span >= work.k:
         family.launch(device, a, b, tile, work, epilogue, arguments)

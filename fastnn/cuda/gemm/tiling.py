@@ -4,10 +4,11 @@ import functools
 from typing import NamedTuple
 
 from fastnn.cuda import ptx
+from fastnn.cuda.device import Device
 from fastnn.cuda.gemm.operands import Form
 from fastnn.cuda.toolchain import device_function
 
-ROWS = 128  # of every tile
+ROWS = 128  # of every tile on tensor cores
 STRIP = 64  # rows of A or columns of B: one copy's worth, and 128 bytes of bfloat16
 _BAND = 16  # row tiles; those that run together then cover about a square, and share its operands
 _WAVES = (0, 0.25, 0.5, 1, 2, 3)  # how many times over the slices may fill the card
@@ -18,10 +19,11 @@ SPLIT_PRODUCTS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))
 
 
 class Tile(NamedTuple):
-    """`ROWS` x `columns` of the result, summed in steps of `depth`."""
+    """`rows` x `columns` of the result, summed in steps of `depth`."""
 
     columns: int
     depth: int
+    rows: int = ROWS
 
     @property
     def strip_bytes(self) -> int:
@@ -81,7 +83,7 @@ def _ceiling(a: int, b: int) -> int:
 def candidates(capability: tuple[int, int], form: Form) -> list[Tile]:
     """The tiles of the kernel that serves this card and form."""
     if not form.planes:
-        return [Tile(64, 16)]
+        return [Tile(64, 16), Tile(16, 32), Tile(128, 32, rows=16)]
     depth = 64 if form.planes == 1 else 32
     if capability != (9, 0):
         return [Tile(128, depth)]
@@ -92,35 +94,41 @@ def candidates(capability: tuple[int, int], form: Form) -> list[Tile]:
 
 def divide(tile: Tile, m: int, n: int, k: int, slices: int) -> Work:
     span = _ceiling(_ceiling(k, slices), tile.depth) * tile.depth
-    row_tiles, column_tiles = _ceiling(m, ROWS), _ceiling(n, tile.columns)
+    row_tiles, column_tiles = _ceiling(m, tile.rows), _ceiling(n, tile.columns)
     units = row_tiles * column_tiles * _ceiling(k, span)
     return Work(m, n, k, span, row_tiles, column_tiles, units)
 
 
+class Choice(NamedTuple):
+    cycles: float  # about how long it takes
+    tile: Tile
+    work: Work
+
+
 @functools.lru_cache(4096)
-def choose(
-    capability: tuple[int, int], processors: int, form: Form, m: int, n: int, k: int
-) -> tuple[Tile, Work]:
-    """The tile and the slices that should take least time."""
+def choose(device: Device, form: Form, m: int, n: int, k: int, launch: int = 3500) -> Choice:
+    """The tile and the slices that should take least time, if a second kernel adds `launch`."""
     # Float32 sums drift, so long ones are cut and the slices added in float64. The bound rises
     # with the result's size, so that the slices never take more memory than the operands.
     longest = max(4096, 4 * min(m, n)) * (8 if form.planes == 1 else 1)
     fewest, options = _ceiling(k, longest), []
-    for tile in candidates(capability, form):
+    for tile in candidates(device.capability, form):
         tiles = divide(tile, m, n, k, 1).units
-        counts = {max(int(waves * processors / tiles), fewest) for waves in _WAVES}
-        options += [(tile, divide(tile, m, n, k, slices)) for slices in sorted(counts)]
-    return min(options, key=lambda option: _cycles(processors, form, *option))
+        for slices in {max(int(waves * device.processors / tiles), fewest) for waves in _WAVES}:
+            work = divide(tile, m, n, k, slices)
+            adding = launch + work.slices * m * n / 350 if work.slices > 1 else 0
+            waves = _ceiling(work.units, device.processors)
+            options.append(Choice(waves * _cycles(form, tile, work) + adding, tile, work))
+    return min(options)
 
 
-def _cycles(processors: int, form: Form, tile: Tile, work: Work) -> float:
-    """A rough model of the time, with constants from an H100."""
+def _cycles(form: Form, tile: Tile, work: Work) -> float:
+    """A rough model of one unit's time, with constants from an H100."""
     if form.planes:
         products = len(SPLIT_PRODUCTS) if form.planes == 3 else 1
         computing = products * tile.depth / 16 * (tile.columns + 16)
         step = max(computing, form.planes * tile.plane_bytes / 56)
     else:
-        step = ROWS * tile.columns * tile.depth / 64
-    unit = step * work.span / tile.depth + 14 * tile.columns + 300
-    adding = 3500 + work.slices * work.m * work.n / 350 if work.slices > 1 else 0
-    return _ceiling(work.units, processors) * unit + adding
+        computing = tile.rows * tile.columns * form.itemsize / 220
+        step = tile.depth * max(computing, (tile.rows + tile.columns) * form.itemsize / 13)
+    return step * work.span / tile.depth + 14 * tile.columns + 300
