@@ -17,6 +17,7 @@ from fastnn.cuda.fused.small.layers import Layer, Norm, Variant
 from fastnn.cuda.fused.small.weights import SQUARE, Job, weights_kernel
 from fastnn.cuda.fused.staging import Staged
 from fastnn.cuda.fused.tiles import SIDE
+from fastnn.cuda.matrices import address_of
 from fastnn.cuda.pool import Memory
 from fastnn.plan import network
 from fastnn.plan.backend import Buffers
@@ -120,28 +121,27 @@ class SmallSchedule(FusedSchedule):
 
     def _lay_out(self, block: Block) -> Layer:
         assert block.affine
-        weight, bias = block.affine.weight, block.affine.bias
+        weight, bias, buffers = block.affine.weight, block.affine.bias, self._buffers
         features, pitch = padded(block.outputs), self.split.rows
         y, z, slopes, dz = (self._allocate(4 * features * pitch) for _ in range(4))
         norm = Norm(0, 0, 0, 0, 0, 0, 0, 0, 0.0, 0.0)
         if isinstance(placed := block.norm, network.Norm):
             gain, offset = placed.weight, placed.bias
-            statistics = self._buffers.statistics.address
             norm = Norm(
-                weight=_address(self.flat.parameters, gain),
-                bias=_address(self.flat.parameters, offset),
-                dweight=_address(self.flat.gradients, gain),
-                dbias=_address(self.flat.gradients, offset),
-                stored_mean=statistics + 8 * placed.mean.offset,
-                stored_var=statistics + 8 * placed.var.offset,
+                weight=address_of(buffers.parameters, gain),
+                bias=address_of(buffers.parameters, offset),
+                dweight=address_of(buffers.gradients, gain),
+                dbias=address_of(buffers.gradients, offset),
+                stored_mean=address_of(buffers.statistics, placed.mean),
+                stored_var=address_of(buffers.statistics, placed.var),
                 mean=self._allocate(8 * features),
                 rstd=self._allocate(8 * features),
                 eps=placed.eps,
                 momentum=placed.momentum,
             )
         return Layer(
-            weight=_address(self.flat.parameters, weight),
-            bias=_address(self.flat.parameters, bias),
+            weight=address_of(buffers.parameters, weight),
+            bias=address_of(buffers.parameters, bias),
             norm=norm,
             neuron=Neuron.of(block),
             y=y,
@@ -178,7 +178,3 @@ class SmallSchedule(FusedSchedule):
                 dz=dz + j * feature_bytes,
                 late=late,
             )
-
-
-def _address(buffer: int, slot: Slot | None) -> int:
-    return buffer + 4 * slot.offset if slot else 0
