@@ -12,6 +12,7 @@ from fastnn.formulas.optimizers import *  # noqa: F403
 from fastnn.nn.fitting import History
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
+from fastnn.nn.recorder import Recorder
 from fastnn.plan import fixed_layers as _fixed_layers
 from fastnn.plan import norm_layers as _norm_layers
 from fastnn.plan.fixed_layers import *  # noqa: F403
@@ -26,6 +27,7 @@ __all__ = [
     "Dropout",
     "History",
     "Linear",
+    "Recorder",
     "Residual",
     "Sequential",
     "get_num_threads",

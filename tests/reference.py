@@ -1,7 +1,9 @@
 """fastnn's maths in plain float64 NumPy. It reads layer descriptions, and shares no code with them."""
 
+from dataclasses import replace
+
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772848170429916717, 1.0507009873554804934193349852946
 
@@ -61,6 +63,45 @@ def batch_norm(x, weight, bias, eps=1e-5, statistics=None):
     return unit * weight + np.reshape(bias, along), mean, var, backward
 
 
+def group_norm(x, groups, weight, bias, eps=1e-5, centered=True):
+    """As `batch_norm`, for `(N, C, ...)` with a weight and a bias for each channel."""
+    x = np.asarray(x, np.float64)
+    along, axes = (-1, *[1] * (x.ndim - 2)), (0, *range(2, x.ndim))
+    runs, weight = x.reshape(len(x), groups, -1), np.reshape(weight, along)
+    mean = runs.mean(2, keepdims=True) * centered
+    var = np.square(runs - mean).mean(2, keepdims=True)
+    unit = (runs - mean) / np.sqrt(var + eps)
+
+    def backward(dy):
+        dy = np.asarray(dy, np.float64)
+        g = (dy * weight).reshape(runs.shape)
+        dx = g - centered * g.mean(2, keepdims=True) - unit * (g * unit).mean(2, keepdims=True)
+        dx /= np.sqrt(var + eps)
+        return dx.reshape(x.shape), (dy * unit.reshape(x.shape)).sum(axes), dy.sum(axes)
+
+    y = unit.reshape(x.shape) * weight + np.reshape(bias, along)
+    return y, mean[..., 0], var[..., 0], backward
+
+
+def whitening_matrix(covariance, iterations):
+    """IterNorm's iteration, on the eigenvalues. Also gives the map from its gradient to the input's."""
+    values, axes = np.linalg.eigh(covariance)
+    trace = values.sum()
+    s, p, dp = values / trace, np.ones_like(values), np.zeros_like(values)
+    for _ in range(iterations):
+        p, dp = 1.5 * p - 0.5 * p**3 * s, 1.5 * dp - 1.5 * p**2 * dp * s - 0.5 * p**3
+    gaps = s[:, None] - s
+    near = abs(gaps) < 1e-9
+    slopes = np.where(near, (dp[:, None] + dp) / 2, (p[:, None] - p) / np.where(near, 1, gaps))
+
+    def backward(dw):
+        inner = axes.T @ dw @ axes / trace**1.5
+        by_trace = np.diag(inner) @ (dp * s + p / 2)
+        return axes @ (inner * slopes) @ axes.T - by_trace * np.eye(len(s))
+
+    return axes * p @ axes.T / trace**0.5, backward
+
+
 def row_losses(loss, z, y):
     """Each row's loss, its gradient, and the weight of the row's class."""
     kind, y = type(loss).__name__, np.asarray(y, np.float64)
@@ -92,16 +133,118 @@ def row_losses(loss, z, y):
     return value.mean(1), slope / z.shape[1], np.ones(len(z))
 
 
+MAGNITUDE, DIRECTION = (f"parametrizations.weight.original{i}" for i in (0, 1))
+
+
+def _linear(layer, x, own, tracks):
+    v = own.get(DIRECTION, own.get("weight"))
+    length = np.linalg.norm(v, axis=1, keepdims=True) if layer.weight_norm else 1
+    scale = own.get(MAGNITUDE, 1) / length
+
+    def backward(dy):
+        dw = dy.T @ x
+        along = (dw * v).sum(1, keepdims=True) / length
+        return dy @ (v * scale), dw, dy.sum(0), along, scale * (dw - along * v / length)
+
+    return x @ (v * scale).T + own.get("bias", 0), backward
+
+
+def _batch_norm(layer, x, own, tracks):
+    weight, bias = own.get("weight", 1.0), own.get("bias", 0.0)
+    stored = own["running_mean"], own["running_var"]
+    if not tracks:
+        return batch_norm(x, weight, bias, layer.eps, stored)[::3]
+    r, d, momentum, mean, var = 1, 0, layer.momentum, x.mean(0), x.var(0)
+    if hasattr(layer, "warmup"):
+        seen, std = own["num_batches_tracked"], np.sqrt(stored[1] + layer.eps)
+        share = np.clip(seen / layer.warmup - 1, 0, 1) if layer.warmup else 1
+        r_max, d_max = 1 + share * (layer.r_max - 1), share * layer.d_max
+        r = np.clip(np.sqrt(var + layer.eps) / std, 1 / r_max, r_max)
+        d, momentum = (
+            np.clip((mean - stored[0]) / std, -d_max, d_max),
+            max(momentum, 1 / (seen + 1)),
+        )
+    for old, new in zip(stored, (mean, var * len(x) / (len(x) - 1))):
+        old += momentum * (new - old)
+    count = max(1, len(x) // (getattr(layer, "ghost_size", None) or len(x)))
+    edges = [len(x) * i // count for i in range(1, count)]
+    ghosts = [
+        batch_norm(part, weight * r, bias + weight * d, layer.eps) for part in np.split(x, edges)
+    ]
+
+    def backward(dy):
+        dx, dweight, dbias = zip(
+            *(ghost[3](part) for ghost, part in zip(ghosts, np.split(dy, edges)))
+        )
+        return np.vstack(dx), r * sum(dweight) + d * sum(dbias), sum(dbias)
+
+    return np.vstack([ghost[0] for ghost in ghosts]), backward
+
+
+def _batch_whitening(layer, x, own, tracks):
+    weight, stored, pullbacks = own.get("weight", 1.0), own["running_projection"], []
+    groups = [slice(i, i + layer.group_size) for i in range(0, x.shape[1], layer.group_size)]
+    centered = x - (x.mean(0) if tracks else own["running_mean"])
+    matrices = [stored[group, : len(stored[group])].T for group in groups]
+    if tracks:
+        own["running_mean"] += layer.momentum * (x.mean(0) - own["running_mean"])
+        for i, part in enumerate(centered[:, group] for group in groups):
+            covariance = part.T @ part / len(x) + layer.eps * np.eye(part.shape[1])
+            new, pullback = whitening_matrix(covariance, layer.iterations)
+            matrices[i] += layer.momentum * (new - matrices[i])
+            matrices[i] = new
+            pullbacks.append(pullback)
+    w = linalg.block_diag(*matrices)
+
+    def backward(dy):
+        dx, dw = dy * weight @ w.T, centered.T @ (dy * weight)
+        if tracks:
+            ds = linalg.block_diag(
+                *(back(dw[group, group]) for back, group in zip(pullbacks, groups))
+            )
+            dx += centered @ (ds + ds.T) / len(x) - dx.mean(0)
+        return dx, (dy * (centered @ w)).sum(0), dy.sum(0)
+
+    return centered @ w * weight + own.get("bias", 0.0), backward
+
+
+def _row_norm(layer, x, own, tracks):
+    length, kind = getattr(layer, "length", 1), type(layer).__name__
+    groups, shape = getattr(layer, "groups", getattr(layer, "channels", 1)), (len(x), -1, length)
+    affine, centered = (own.get("weight", 1.0), own.get("bias", 0.0)), kind != "RMSNorm"
+    y, _, _, pullback = group_norm(x.reshape(shape), groups, *affine, layer.eps, centered)
+
+    def backward(dy):
+        dx, *rest = pullback(dy.reshape(shape))
+        return dx.reshape(x.shape), *rest
+
+    return y.reshape(x.shape), backward
+
+
+LAYERS = {"Linear": _linear, "BatchWhitening": _batch_whitening}
+LAYERS |= dict.fromkeys(["BatchNorm", "BatchRenorm"], _batch_norm)
+LAYERS |= dict.fromkeys(["LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm"], _row_norm)
+
+
 class Model:
     """Follows a fastnn model from its present weights, but has no dropout."""
 
     def __init__(self, model):
-        self.layers = model.layers
+        eps = {"eps": float(np.finfo("f8" if model.precision == "float64" else "f4").eps)}
+        self.layers = [
+            replace(x, **eps) if getattr(x, "eps", 0) is None else x for x in model.layers
+        ]
         self.state = {key: value.astype(np.float64) for key, value in model.state_dict().items()}
         self.moments, self.steps = {}, 0
 
     def predict(self, x):
         return self.forward(x, tracks=False)[0]
+
+    def jacobian(self, x):
+        y, backward = self.forward(x, tracks=False)
+        return np.stack(
+            [backward(np.broadcast_to(seed, y.shape), {}) for seed in np.eye(y.shape[1])], 1
+        )
 
     def forward(self, x, tracks=True, layers=None, prefix=""):
         """The output, and a function that fills a dict of gradients and returns the input's."""
@@ -124,25 +267,25 @@ class Model:
         if kind == "Residual":
             inner, pullback = self.forward(x, tracks, layer.layers, key)
             return x + inner, lambda dy, gradients: dy + pullback(dy, gradients)
-        if kind not in ("Linear", "BatchNorm"):
+        if kind in ("Standardize", "Whiten"):
+            matrix = getattr(layer, "matrix", np.eye(layer.width)) / layer.std[:, None]
+            return (x - layer.mean) @ matrix, lambda dy, _: dy @ matrix.T
+        if kind == "Unstandardize":
+            return x * layer.std + layer.mean, lambda dy, _: dy * layer.std
+        if hasattr(layer, "evaluate"):
             y, slope = ACTIVATIONS[layer.name](x, **vars(layer))
             return y, lambda dy, _: dy * slope
-        weight, bias = state.get(key + "weight", 1.0), state.get(key + "bias", 0.0)
-        if kind == "Linear":
-            y, backward = x @ weight.T + bias, lambda dy: (dy @ weight, dy.T @ x, dy.sum(0))
-        else:
-            stored = state[key + "running_mean"], state[key + "running_var"]
-            y, mean, var, backward = batch_norm(
-                x, weight, bias, layer.eps, None if tracks else stored
-            )
-            if tracks:
-                for old, new in zip(stored, (mean, var * len(x) / (len(x) - 1))):
-                    old += layer.momentum * (new - old)
-                state[key + "num_batches_tracked"] += 1
+        own = {
+            name.removeprefix(key): value for name, value in state.items() if name.startswith(key)
+        }
+        y, backward = LAYERS[kind](layer, x, own, tracks)
+        if tracks and "num_batches_tracked" in own:
+            own["num_batches_tracked"] += 1
 
         def pullback(dy, gradients):
             dx, *found = backward(dy)
-            gradients |= {key + n: g for n, g in zip(("weight", "bias"), found) if key + n in state}
+            names = ("weight", "bias", MAGNITUDE, DIRECTION)
+            gradients |= {key + name: g for name, g in zip(names, found) if name in own}
             return dx
 
         return y, pullback
@@ -163,7 +306,7 @@ class Model:
         for key, g in gradients.items():
             p = self.state[key]
             g = g * min(1, o.clip_norm / (norm + 1e-6)) if o.clip_norm else g
-            decay = o.weight_decay if p.ndim == 2 else 0
+            decay = o.weight_decay if p.ndim == 2 and MAGNITUDE not in key else 0
             if kind == "AdamW":
                 p *= 1 - lr * decay
             else:

@@ -5,88 +5,116 @@ either the rows of the batch stay with their parts and the weight travels, or, w
 the larger, its rows stay with their parts (they are `resident`) and the activations travel.
 """
 
-from fastnn.cpu import gemm, sharing
-from fastnn.cpu.pointers import Matrix, Strided
+from fastnn.cpu import gemm, sharing, weight_norm
+from fastnn.cpu.kernel import Kernel
+from fastnn.cpu.pointers import Matrix, Strided, slot_address
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.walker import BATCH_ROWS
 from fastnn.cpu.workspace import Workspace
+from fastnn.plan.backend import Buffers
+from fastnn.plan.network import ALIGNMENT, Affine
+from fastnn.plan.steps import Update
 
 
 class AffineSteps:
-    """`shape` is the batch's rows, the inputs and the outputs. `weight` is `(inputs, outputs)`.
+    """`update` is the one that ends the pass, if any.
 
-    `updated` says whether an update follows in the same pass, and `gathered` whether the input
-    comes straight from the user's data.
+    `gathered` says whether the input comes straight from the user's data, and goes nowhere else.
     """
 
     def __init__(
         self,
         space: Workspace,
-        weight: Matrix,
-        shape: tuple[int, int, int],
-        updated: bool,
+        buffers: Buffers,
+        rows: int,
+        layer: Affine,
+        update: Update | None,
         gathered: bool,
     ) -> None:
-        self._space, self._weight, self._parts = space, weight, space.parts
-        self._rows, self._inputs, self._outputs = shape
-        self.resident = updated and sharing.keeps_weight(*shape, space.parts, gathered)
+        self._space, self._buffers, self._layer, self._parts = space, buffers, layer, space.parts
+        slot = layer.weight
+        self._rows, self._inputs, self._outputs = shape = rows, slot.rows, slot.width
+        self._weight = Matrix(slot_address(buffers.parameters, slot), slot.pitch)
+        if layer.magnitude:
+            self._weight = Matrix(space.allocate(slot.size, space.dtype), slot.pitch)
+        plain = update is not None and not layer.magnitude
+        self._leaves_slices = plain and update is not None and not update.clip
+        self.resident = plain and sharing.keeps_weight(*shape, space.parts, gathered)
         self.gathers_columns = self.resident and gathered
-        self.by_rows = True  # whether each part ends up with its own rows of the weight's gradient
+        self.by_rows = not layer.magnitude  # whether a part ends with its own rows of the gradient
         self.slices: gemm.Slices | None = None  # the gradient, if the update is to add it up
 
-    def forward(self, routine: Routine, x: Matrix, bias: int, out: Matrix) -> None:
+    def forward(self, routine: Routine, x: Matrix, out: Matrix) -> None:
         a, b, n, k = Strided(*x, 1), Strided(*self._weight, 1), self._outputs, self._inputs
+        bias = slot_address(self._buffers.parameters, self._layer.bias)
+        if self._layer.magnitude:
+            self._reparametrize(routine, weight_norm.forward, self._weight.data, 0)
+            routine.barrier()
         if not self.resident:
             cuts = sharing.grid(self._rows, n, self._parts)
             self._project(routine, gemm.Product(a, b, out, bias, BATCH_ROWS, n, k, *cuts, 1))
             return
         if not self.gathers_columns:
-            self._space.share(x)
-            routine.barrier()
+            routine.open_rows(x)
         slices, spacing = self._space.slices(self._parts, self._rows, out.pitch)
         product = gemm.Product(a, b, slices, bias, BATCH_ROWS, n, k, 1, 1, self._parts, spacing)
         routine.add(gemm.multiply, product, self._parts)
         routine.barrier()
         routine.add(gemm.sum_slices, gemm.Slices(slices, spacing, self._parts, out, n))
 
-    def backward(
-        self, routine: Routine, x: Matrix, dz: Matrix, dweight: int, dx: Matrix | None, sums: bool
-    ) -> tuple[Matrix, ...]:
-        """Returns the matrices that deferred steps will still read.
-
-        Without `sums`, a gradient in slices is left as `self.slices`.
-        """
+    def learn(self, routine: Routine, x: Matrix, dz: Matrix, goes_on: bool) -> tuple[Matrix, ...]:
+        """The weight's gradient. Returns the matrices that deferred steps will still read."""
         parts, m, n = self._parts, self._inputs, self._outputs
         a, b = Strided(x.data, 1, x.pitch), Strided(*dz, 1)
-        out, held = Matrix(dweight, self._weight.pitch), False
+        out = Matrix(slot_address(self._buffers.gradients, self._layer.weight), self._weight.pitch)
         depth = 1 if self.resident else sharing.depth_cuts(m, n, self._rows, parts)
         if depth > 1:  # each part multiplies its own rows now, and the results are added later
             slices, spacing = self._space.slices(depth, m, out.pitch)
             product = gemm.Product(a, b, slices, 0, m, n, BATCH_ROWS, 1, 1, depth, spacing)
             routine.add(gemm.multiply, product, depth)
             total = gemm.Slices(slices, spacing, depth, out, n)
-            if sums or depth > parts:
-                routine.defer(gemm.sum_slices, total, m)
-            else:
+            if self._leaves_slices and depth == parts:
                 self.slices = total
-        else:
-            cuts = (parts, 1) if self.resident else sharing.grid(m, n, parts)
-            product = gemm.Product(a, b, out, 0, m, n, BATCH_ROWS, *cuts, 1)
-            self._space.share(dz)
-            if not self.gathers_columns:
-                self._space.share(x)
-            self.by_rows, held = cuts[1] == 1, parts > 1 and not (self.resident and dx)
-            if held:
-                routine.defer(gemm.multiply, product, parts)
             else:
-                routine.barrier()
-                routine.add(gemm.multiply, product, parts)
-        if dx:
-            cuts = (1, parts) if self.resident else sharing.grid(self._rows, m, parts)
-            transposed = Strided(self._weight.data, 1, self._weight.pitch)
-            product = gemm.Product(b, transposed, dx, 0, BATCH_ROWS, m, n, *cuts, 1)
-            self._project(routine, product, waits=not self.resident)
-        return (x, dz) if held else ()
+                routine.defer(gemm.sum_slices, total, m)
+            return ()
+        cuts = (parts, 1) if self.resident else sharing.grid(m, n, parts)
+        product = gemm.Product(a, b, out, 0, m, n, BATCH_ROWS, *cuts, 1)
+        self.by_rows &= cuts[1] == 1
+        self._space.share(dz)
+        if not self.gathers_columns:
+            self._space.share(x)
+        if parts == 1 or (self.resident and goes_on):  # `backward` needs this barrier anyway
+            routine.barrier()
+            routine.add(gemm.multiply, product, parts)
+            return ()
+        routine.defer(gemm.multiply, product, parts)
+        return x, dz
+
+    def backward(self, routine: Routine, dz: Matrix, dx: Matrix) -> None:
+        m, n, parts = self._inputs, self._outputs, self._parts
+        cuts = (1, parts) if self.resident else sharing.grid(self._rows, m, parts)
+        a, transposed = Strided(*dz, 1), Strided(self._weight.data, 1, self._weight.pitch)
+        product = gemm.Product(a, transposed, dx, 0, BATCH_ROWS, m, n, *cuts, 1)
+        self._project(routine, product, waits=not self.resident)
+
+    def finish(self, routine: Routine) -> None:
+        """What is left once the deferred steps are in."""
+        if self._layer.magnitude:
+            gradients, layer = self._buffers.gradients, self._layer
+            routine.barrier()
+            dweight, dmagnitude = (
+                slot_address(gradients, s) for s in (layer.weight, layer.magnitude)
+            )
+            self._reparametrize(routine, weight_norm.backward, dweight, dmagnitude)
+
+    def _reparametrize(self, routine: Routine, kernel: Kernel, out: int, dmagnitude: int) -> None:
+        layer, pitch = self._layer, self._weight.pitch
+        v, g = (slot_address(self._buffers.parameters, s) for s in (layer.weight, layer.magnitude))
+        record = weight_norm.Columns(
+            Matrix(v, pitch), g, Matrix(out, pitch), dmagnitude, self._inputs
+        )
+        routine.add(kernel, record, pitch // ALIGNMENT)
 
     def _project(self, routine: Routine, product: gemm.Product, waits: bool = True) -> None:
         """A product with the batch's rows. Cut by columns, it touches other parts' rows."""

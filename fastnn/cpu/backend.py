@@ -1,9 +1,11 @@
 """The CPU back end: NumPy arrays, and each op as a short routine of the kernels that models run."""
 
+import math
+
 import numpy as np
 
-from fastnn.cpu import elementwise, gemm, host, norm, norm_planes, sharing, transfer
-from fastnn.cpu.norm_steps import NormSteps
+from fastnn.cpu import elementwise, gemm, host, norm, norm_planes, row_norm, sharing, transfer
+from fastnn.cpu.norm_steps import Vectors
 from fastnn.cpu.pointers import ABSENT, Matrix, Strided, address, aligned_zeros
 from fastnn.cpu.program import Program
 from fastnn.cpu.routine import Routine
@@ -26,7 +28,7 @@ def _strided(x: np.ndarray) -> Strided:
 
 
 def _rows(x: np.ndarray) -> Matrix:
-    return Matrix(address(x), x.shape[1])
+    return Matrix(address(x), math.prod(x.shape[1:]))
 
 
 class CpuBackend:
@@ -95,7 +97,7 @@ class CpuBackend:
         total, moment = routine.space.doubles_per_part(width, 2)
         routine.add(
             norm.sum_columns,
-            norm.Sums(_rows(x), ABSENT, ABSENT, ABSENT, total, moment, width),
+            norm.Sums(_rows(x), ABSENT, ABSENT, ABSENT, ABSENT, total, moment, width),
             rows,
         )
         routine.barrier()
@@ -116,29 +118,30 @@ class CpuBackend:
                 routine.add(kernel, record, count)
         routine.once()
 
-    def batch_norm(self, x: np.ndarray, norm: NormArrays, measure: bool, out: np.ndarray) -> None:
+    def batch_norm(self, x: np.ndarray, arrays: NormArrays, measure: bool, out: np.ndarray) -> None:
         rows, channels, length = x.shape
         routine = _routine(x.dtype, 2 * x.size * sharing.VALUE_WORK)
         if length > 1:
-            routine.add(
-                norm_planes.forward, _planes(x, None, out, norm, None, None, measure), channels
-            )
+            record = _planes(x, None, out, arrays, None, None, measure)
+            routine.add(norm_planes.forward, record, channels)
         else:
-            terms, statistics = _terms(routine, norm), (address(norm.mean), address(norm.var))
+            vectors = _vectors(routine, arrays)
             if measure:
-                terms.measure(routine, _rows(x), *statistics)
-            terms.use(routine, *statistics)
-            record = elementwise.Activate(
-                _rows(x), _rows(out), ABSENT, *terms.scaling, channels, 0, 0
+                routine.add(norm.measure, vectors.measure(_rows(x)))
+                routine.barrier()
+                routine.add(norm.merge, vectors.merge(), 1)
+                routine.barrier()
+            routine.add(norm.prepare, _terms(vectors, arrays))
+            routine.add(
+                elementwise.activate(None, "value"), vectors.normalize(_rows(x), _rows(out))
             )
-            routine.add(elementwise.activate(None, "value"), record)
         routine.once(rows)
 
     def batch_norm_backward(
         self,
         dy: np.ndarray,
         x: np.ndarray,
-        norm: NormArrays,
+        arrays: NormArrays,
         out: np.ndarray,
         dweight: np.ndarray,
         dbias: np.ndarray,
@@ -146,21 +149,55 @@ class CpuBackend:
         rows, channels, length = x.shape
         routine = _routine(x.dtype, 2 * x.size * sharing.VALUE_WORK)
         if length > 1:
-            routine.add(
-                norm_planes.backward, _planes(x, dy, out, norm, dweight, dbias, False), channels
-            )
+            record = _planes(x, dy, out, arrays, dweight, dbias, False)
+            routine.add(norm_planes.backward, record, channels)
         else:
-            terms = _terms(routine, norm)
-            terms.use(routine, address(norm.mean), address(norm.var))
+            vectors, g, z = _vectors(routine, arrays), _rows(dy), _rows(x)
+            routine.add(norm.prepare, _terms(vectors, arrays))
+            routine.add(norm.sum_columns, vectors.sums(g, ABSENT, ABSENT, z))
+            routine.barrier()
             gradients = _rows(out), address(dweight), address(dbias)
-            terms.backward(routine, _rows(dy), ABSENT, _rows(x), *gradients, measured=True)
+            routine.add(norm.backward, vectors.gradient(g, z, *gradients, measured=True))
         routine.once(rows)
 
+    def row_norm(self, x: np.ndarray, arrays: NormArrays, centered: bool, out: np.ndarray) -> None:
+        routine = _routine(x.dtype, 2 * x.size * sharing.VALUE_WORK)
+        routine.add(row_norm.forward, _segments(x, arrays, centered, out), len(arrays.mean))
+        routine.once()
 
-def _terms(routine: Routine, norm: NormArrays) -> NormSteps:
-    return NormSteps(
-        routine.space, len(norm.mean), address(norm.weight), address(norm.bias), norm.eps
-    )
+    def row_norm_backward(
+        self,
+        dy: np.ndarray,
+        x: np.ndarray,
+        arrays: NormArrays,
+        centered: bool,
+        out: np.ndarray,
+        dweight: np.ndarray,
+        dbias: np.ndarray,
+    ) -> None:
+        routine = _routine(x.dtype, 2 * x.size * sharing.VALUE_WORK)
+        record = _segments(x, arrays, centered, out, _rows(dy))
+        row_norm.add_backward(routine, record, len(arrays.mean), address(dweight), address(dbias))
+        routine.resume()
+        routine.once()
+
+
+def _vectors(routine: Routine, arrays: NormArrays) -> Vectors:
+    vectors = Vectors(routine.space, len(arrays.mean), arrays.eps)
+    vectors.use(address(arrays.mean), address(arrays.var))
+    return vectors
+
+
+def _terms(vectors: Vectors, arrays: NormArrays) -> norm.Terms:
+    return vectors.terms(Matrix(address(arrays.weight), 0), Matrix(address(arrays.bias), 0))
+
+
+def _segments(
+    x: np.ndarray, arrays: NormArrays, centered: bool, out: np.ndarray, dy: Matrix = ABSENT
+) -> row_norm.Segments:
+    (_, groups, channels, length), (weight, bias, mean, var) = x.shape, map(address, arrays[:4])
+    shape = groups, channels, length, centered, arrays.eps, 1
+    return row_norm.Segments(_rows(x), _rows(out), weight, bias, mean, var, *shape, dy)
 
 
 def _planes(

@@ -4,8 +4,20 @@ import functools
 from typing import Literal, NamedTuple
 
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.pointers import Matrix, present, row
-from fastnn.cpu.simd import lane_by_lane, lane_max, lanes, lanewise, load, ramp, splat, store
+from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Doubles, Matrix, pointer_like, present, row
+from fastnn.cpu.routine import Routine
+from fastnn.cpu.simd import (
+    lane_by_lane,
+    lane_max,
+    lanes,
+    lanewise,
+    load,
+    load_like,
+    ramp,
+    splat,
+    store,
+    widen,
+)
 from fastnn.cpu.walker import kernel
 from fastnn.formulas import random
 from fastnn.formulas.activations import ActivationLayer
@@ -105,17 +117,64 @@ def drop(step: Ref, part: Ref) -> None:
             store(row(s.slope, i), j, n, mask)
 
 
-class Sum(NamedTuple):
+class Combine(NamedTuple):
+    """`out = a + b`, or `a * b`."""
+
     a: Matrix
     b: Matrix
     out: Matrix
     width: int
+    multiplies: int
 
 
-@kernel(Sum)
-def add(step: Ref, part: Ref) -> None:
+@kernel(Combine)
+def combine(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     for i in range(p.first, p.last):
         for j in range(0, s.width, lanes(s.out.data)):
             n = s.width - j
-            store(row(s.out, i), j, n, load(row(s.a, i), j, n) + load(row(s.b, i), j, n))
+            a, b = load(row(s.a, i), j, n), load(row(s.b, i), j, n)
+            store(row(s.out, i), j, n, a * b if s.multiplies else a + b)
+
+
+def chain(routine: Routine, dy: Matrix, slope: Matrix, out: Matrix, width: int) -> Matrix:
+    """The matrix that will hold `dy * slope`: `out`, or `dy` itself if the slope is absent."""
+    if slope is ABSENT:
+        return dy
+    routine.add(combine, Combine(dy, slope, out, width, True))
+    return out
+
+
+class Rescale(NamedTuple):
+    """`out = (x - center) * factor + shift` in float64. A `wide` matrix is in fact of float64."""
+
+    x: Matrix
+    out: Matrix
+    center: Doubles
+    factor: Doubles
+    shift: Doubles
+    width: int
+    wide_x: int
+    wide_out: int
+
+
+@kernel(Rescale)
+def rescale(step: Ref, part: Ref) -> None:
+    s, p = step[0], part[0]
+    like = splat(s.x.data, 0)
+    wide_x = DoubleMatrix(pointer_like(s.center, s.x.data), s.x.pitch)
+    wide_out = DoubleMatrix(pointer_like(s.center, s.out.data), s.out.pitch)
+    for i in range(p.first, p.last):
+        for j in range(0, s.width, lanes(s.x.data)):
+            n = s.width - j
+            x = (
+                load_like(like, row(wide_x, i), j, n)
+                if s.wide_x
+                else widen(load(row(s.x, i), j, n))
+            )
+            center, factor = load_like(like, s.center, j, n), load_like(like, s.factor, j, n)
+            y = normalize(x, center, factor, load_like(like, s.shift, j, n))
+            if s.wide_out:
+                store(row(wide_out, i), j, n, y)
+            else:
+                store(row(s.out, i), j, n, y)

@@ -1,77 +1,183 @@
 """Puts the kernels of a batch norm on `(rows, width)` into a routine, for a model or for an op."""
 
-from fastnn.cpu import norm
-from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Matrix
+import copy
+
+from fastnn.cpu import elementwise, norm
+from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Matrix, slot_address
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.workspace import Workspace
+from fastnn.formulas.norms import ghost_count
+from fastnn.plan.backend import Buffers
+from fastnn.plan.network import Norm, Renorm
+from fastnn.plan.steps import Statistics
+
+Scaling = tuple[Matrix, Matrix, Matrix]  # the terms of `norms.normalize`, with a row for each part
+UNSCALED: Scaling = ABSENT, ABSENT, ABSENT
 
 
-class NormSteps:
-    """One batch norm's per-part vectors. After `use` or `track`, `scaling` normalizes."""
+class Vectors:
+    """One batch norm's vectors, for each part or each ghost batch, and the records that use them."""
 
-    def __init__(self, space: Workspace, width: int, weight: int, bias: int, eps: float) -> None:
-        self._width, self._weight, self._bias, self._eps = width, weight, bias, eps
-        self._rstd, self._mean, self._var = space.doubles_per_part(width, 3)
+    def __init__(self, space: Workspace, width: int, eps: float, ghosts: int | None = None) -> None:
+        self.width, self._eps = width, eps
+        self._rstd, self.mean, self.var = space.doubles_per_part(width, 3, ghosts)
         # What other parts read lies apart from what they do not.
-        self._part_mean, self._part_m2 = space.doubles_per_part(width, 2)
-        self._total, self._moment = space.doubles_per_part(width, 2)
-        center, scale, shift, self._offset, self._tilt = space.per_part(width, 5)
+        self._part_mean, self._part_m2 = space.doubles_per_part(width, 2, ghosts)
+        self.total, self.moment = space.doubles_per_part(width, 2, ghosts)
+        center, scale, shift, self._offset, self._tilt = space.per_part(width, 5, ghosts)
         self.scaling = center, scale, shift
 
-    def use(self, routine: Routine, mean: int, var: int) -> None:
-        """Normalizes by the statistics at these addresses."""
-        self._mean, self._var = DoubleMatrix(mean, 0), DoubleMatrix(var, 0)
-        self._prepare(routine)
+    def use(self, mean: int, var: int) -> None:
+        """Keeps one copy of the statistics, at these addresses."""
+        self.mean, self.var = DoubleMatrix(mean, 0), DoubleMatrix(var, 0)
 
-    def measure(self, routine: Routine, x: Matrix, mean: int, var: int) -> None:
-        """Writes the mean and biased variance of `x` to these addresses."""
-        self._merge(routine, x, DoubleMatrix(mean, 0), DoubleMatrix(var, 0), 0, 0, 0.0, 1)
-        routine.barrier()
+    def measure(self, x: Matrix) -> norm.Measure:
+        return norm.Measure(x, self._part_mean, self._part_m2, self.width)
 
-    def track(self, routine: Routine, x: Matrix, mean: int, var: int, momentum: float) -> None:
-        """Normalizes by the statistics of `x`, and moves those at these addresses toward them."""
-        self._merge(routine, x, self._mean, self._var, mean, var, momentum, routine.space.parts)
-        self._prepare(routine)
+    def merge(self, alone: bool = False, ghost_size: int = 0) -> norm.Merge:
+        moments = self._part_mean, self._part_m2, self.mean, self.var
+        return norm.Merge(*moments, self.width, alone, ghost_size)
 
-    def backward(
+    def terms(self, weight: Matrix, bias: Matrix) -> norm.Terms:
+        statistics = self.mean, self.var, self._rstd
+        return norm.Terms(weight, bias, *statistics, *self.scaling, self.width, self._eps)
+
+    def normalize(self, x: Matrix, y: Matrix) -> elementwise.Activate:
+        return elementwise.Activate(x, y, ABSENT, *self.scaling, self.width, 0.0, 0.0)
+
+    def sums(self, dy: Matrix, slope: Matrix, g: Matrix, x: Matrix) -> norm.Sums:
+        return norm.Sums(dy, slope, g, x, self.scaling[0], self.total, self.moment, self.width)
+
+    def gradient(
         self,
-        routine: Routine,
-        dy: Matrix,
-        slope: Matrix,
+        g: Matrix,
         x: Matrix,
         dx: Matrix,
         dweight: int,
         dbias: int,
         measured: bool,
-    ) -> None:
-        """The gradients from `dy * slope`. `slope` may be absent, and `dx` may be `slope`."""
-        center, scale, _ = self.scaling
-        sums = self._total, self._moment
-        routine.add(norm.sum_columns, norm.Sums(dy, slope, x, center, *sums, self._width))
-        routine.barrier()
-        terms = self._mean, self._rstd, center, scale, self._offset, self._tilt
-        g = dy if slope is ABSENT else slope
-        record = norm.Gradient(g, x, dx, *sums, *terms, dweight, dbias, self._width, measured)
-        routine.add(norm.backward, record)
+        alone: bool = False,
+    ) -> norm.Gradient:
+        sums, terms = (self.total, self.moment), (self.mean, self._rstd, *self.scaling[:2])
+        results = self._offset, self._tilt, dweight, dbias
+        return norm.Gradient(g, x, dx, *sums, *terms, *results, self.width, measured, alone)
 
-    def _merge(
+
+class _Placed:
+    """A norm's places in a model's buffers."""
+
+    def __init__(self, buffers: Buffers, layer: Norm) -> None:
+        self._layer = layer
+        self._weight = Matrix(slot_address(buffers.parameters, layer.weight), 0)
+        self._bias = Matrix(slot_address(buffers.parameters, layer.bias), 0)
+        statistics = buffers.statistics
+        self._stored = slot_address(statistics, layer.mean), slot_address(statistics, layer.var)
+
+    def _track(self, routine: Routine, vectors: Vectors, momentum: float, warmup: int = -1) -> None:
+        record = norm.Track(
+            vectors.mean, vectors.var, *self._stored, vectors.width, momentum, warmup
+        )
+        routine.add(norm.track, record, 1)
+
+
+class BatchNormSteps(_Placed):
+    """With a `prologue`, stored statistics become terms there and not on each batch."""
+
+    def __init__(
         self,
-        routine: Routine,
-        x: Matrix,
-        mean: DoubleMatrix,
-        var: DoubleMatrix,
-        stored_mean: int,
-        stored_var: int,
-        momentum: float,
-        copies: int,
+        space: Workspace,
+        buffers: Buffers,
+        rows: int,
+        width: int,
+        layer: Norm,
+        statistics: Statistics,
+        prologue: Routine | None,
     ) -> None:
-        moments = self._part_mean, self._part_m2
-        routine.add(norm.measure, norm.Measure(x, *moments, self._width))
-        routine.barrier()
-        record = norm.Merge(*moments, mean, var, stored_mean, stored_var, self._width, momentum)
-        routine.add(norm.merge, record, copies)
+        super().__init__(buffers, layer)
+        self._statistics, self._prologue = statistics, prologue
+        self._vectors = Vectors(space, width, layer.eps)
+        self._renorm: norm.Renormalize | None = None
 
-    def _prepare(self, routine: Routine) -> None:
-        inputs = self._mean, self._var, self._weight, self._bias
-        record = norm.Terms(*inputs, self._rstd, *self.scaling, self._width, self._eps)
-        routine.add(norm.prepare, record)
+    def forward(self, routine: Routine, z: Matrix, y: Matrix) -> tuple[Matrix, Scaling]:
+        self._z, vectors, layer = z, self._vectors, self._layer
+        weight, bias = self._weight, self._bias
+        if self._statistics is Statistics.STORED:
+            vectors.use(*self._stored)
+            routine = routine if self._prologue is None else self._prologue
+        else:
+            routine.add(norm.measure, vectors.measure(z))
+            routine.barrier()
+            routine.add(norm.merge, vectors.merge(), routine.space.parts)
+            if self._statistics is Statistics.MEASURE:
+                self._track(routine, vectors, 1.0)
+            elif layer.renorm:
+                weight, bias = self._renormalize(routine, layer.renorm)
+            else:
+                self._track(routine, vectors, layer.momentum)
+        routine.add(norm.prepare, vectors.terms(weight, bias))
+        return z, vectors.scaling
+
+    def _renormalize(self, routine: Routine, limits: Renorm) -> tuple[Matrix, Matrix]:
+        vectors, layer = self._vectors, self._layer
+        weight, bias, r, d = routine.space.per_part(vectors.width, 4)
+        given = vectors.mean, vectors.var, *self._stored, self._weight.data, self._bias.data
+        self._renorm = norm.Renormalize(
+            *given, weight, bias, r, d, vectors.width, layer.eps, *limits
+        )
+        routine.add(norm.renormalize, self._renorm)
+        routine.barrier()  # every part has read the stored statistics before they move
+        self._track(routine, vectors, layer.momentum, limits.warmup)
+        return weight, bias
+
+    def backward(
+        self, routine: Routine, dy: Matrix, slope: Matrix, dz: Matrix, dweight: int, dbias: int
+    ) -> None:
+        vectors, measured = self._vectors, self._statistics is not Statistics.STORED
+        routine.add(norm.sum_columns, vectors.sums(dy, slope, dz, self._z))
+        routine.barrier()
+        g = dy if slope is ABSENT else dz
+        routine.add(norm.backward, vectors.gradient(g, self._z, dz, dweight, dbias, measured))
+        if self._renorm and dweight:
+            routine.add(
+                norm.renormalize_backward, self._renorm._replace(weight=dweight, bias=dbias), 1
+            )
+
+
+class GhostNormSteps(_Placed):
+    """The same kernels, with each ghost batch in the role of a part. A part takes whole ones."""
+
+    def __init__(
+        self, space: Workspace, buffers: Buffers, rows: int, width: int, layer: Norm
+    ) -> None:
+        super().__init__(buffers, layer)
+        self._size = layer.ghost_size or rows
+        self._vectors = Vectors(space, width, layer.eps, ghost_count(rows, self._size))
+
+    def forward(self, routine: Routine, z: Matrix, y: Matrix) -> tuple[Matrix, Scaling]:
+        self._z, vectors, size = z, self._vectors, self._size
+        routine.open_rows(z, y)
+        routine.add_for_ghosts(norm.measure, vectors.measure(z), size)
+        routine.add_for_ghosts(norm.merge, vectors.merge(alone=True), size)
+        routine.add_for_ghosts(norm.prepare, vectors.terms(self._weight, self._bias), size)
+        routine.add_for_ghosts(elementwise.activate(None, "value"), vectors.normalize(z, y), size)
+        routine.barrier()
+        whole = copy.copy(vectors)
+        whole.mean, whole.var = routine.space.doubles_per_part(vectors.width, 2)
+        routine.add(norm.merge, whole.merge(ghost_size=size), 1)
+        self._track(routine, whole, self._layer.momentum)
+        return y, UNSCALED
+
+    def backward(
+        self, routine: Routine, dy: Matrix, slope: Matrix, dz: Matrix, dweight: int, dbias: int
+    ) -> None:
+        vectors, size = self._vectors, self._size
+        g = elementwise.chain(routine, dy, slope, dz, vectors.width)
+        routine.open_rows(g, dz)
+        routine.add_for_ghosts(norm.sum_columns, vectors.sums(g, ABSENT, ABSENT, self._z), size)
+        routine.add_for_ghosts(
+            norm.backward, vectors.gradient(g, self._z, dz, 0, 0, True, True), size
+        )
+        routine.barrier()
+        if dweight:
+            routine.add(norm.sum_parts, norm.Total(vectors.moment, dweight, vectors.width, size), 1)
+            routine.add(norm.sum_parts, norm.Total(vectors.total, dbias, vectors.width, size), 1)

@@ -16,6 +16,7 @@ from fastnn.cpu.host import CACHE_LINE
 from fastnn.cpu.simd import Context, Type, Typed
 from fastnn.cpu.vector_ir import I64, Builder, Value
 from fastnn.formulas.elementary import formula
+from fastnn.plan.network import Slot
 
 Reals = Annotated[Any, "real"]  # in the dtype that the kernel is compiled for
 Doubles = Annotated[Any, np.float64]
@@ -52,6 +53,11 @@ def address(array: np.ndarray | None) -> int:
     return 0 if array is None else _pointer_at(id(array) + _DATA_FIELD).value
 
 
+def slot_address(buffer: np.ndarray | None, slot: Slot | None) -> int:
+    """The address of a slot in a flat buffer, or 0 if either is absent."""
+    return 0 if buffer is None or slot is None else address(buffer) + slot.offset * buffer.itemsize
+
+
 def aligned_zeros(size: int, dtype: np.dtype) -> np.ndarray:
     """Zeros that start a cache line, and share their last one with nothing else."""
     raw = np.zeros(size * dtype.itemsize + 2 * CACHE_LINE, np.uint8)
@@ -73,10 +79,23 @@ def present(_: Context, pointer: Type) -> Typed:
     return types.boolean(pointer), emit
 
 
+def _cast(b: Builder, location: Value, pointer: Any) -> Value:
+    return (b.inttoptr if location.type == I64 else b.bitcast)(location, pointer)
+
+
 @intrinsic
 def pointer_like(_: Context, like: Type, location: Type) -> Typed:
-    """The address `location` as a pointer of the type of `like`."""
-    return like(like, types.int64), lambda ctx, b, sig, args: b.inttoptr(args[1], args[0].type)
+    """An address, or any pointer, as a pointer of the type of `like`."""
+    return like(like, types.unliteral(location)), lambda ctx, b, sig, a: _cast(b, a[1], a[0].type)
+
+
+@intrinsic
+def pointer_to(_: Context, number: Type, location: Type) -> Typed:
+    """An address as a pointer to a number type, such as `np.uint8`."""
+    pointer = types.CPointer(number.instance_type)
+    return pointer(number, location), lambda ctx, b, sig, a: _cast(
+        b, a[1], ctx.get_value_type(pointer)
+    )
 
 
 def _prefetcher(write: bool) -> Any:

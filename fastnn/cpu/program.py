@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from fastnn.cpu import gemm, sharing, transfer
-from fastnn.cpu.pointers import address
+from fastnn.cpu import gemm, sharing
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.schedule import Schedule
 from fastnn.plan import steps
@@ -53,18 +52,8 @@ class Program:
         if schedule.prologue and self._prepared != (state := (schedule, self._buffers.version)):
             schedule.prologue.sweep(1, 1)
             self._prepared = state
-        routine, select, loads, store = schedule.passes[part]
-        if select is not None:
-            routine.patch(
-                select, transfer.select, address(feed.index), feed.rows, schedule.selects_all
-            )
-        for source, place in loads:
-            array = getattr(feed, source)
-            (down, across), size = array.strides, array.itemsize
-            kernel = transfer.gather(array.dtype)
-            routine.patch(place, kernel, address(array), down // size, across // size)
-        if store:
-            routine.patch(store[0], transfer.scatter, address(feed.out), store[1], 0)
+        routine, ports = schedule.passes[part]
+        ports.connect(feed)
         return routine
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from fastnn.cpu import team
 from fastnn.cpu.kernel import Kernel, encoder
-from fastnn.cpu.pointers import address
-from fastnn.cpu.walker import BATCH_ROWS, STEP_HEADER
+from fastnn.cpu.pointers import Matrix, Strided, address
+from fastnn.cpu.walker import BATCH_ROWS, STEP_HEADER, Ghosts, for_ghosts
 from fastnn.cpu.workspace import Workspace
 
 _header = struct.Struct(f"{STEP_HEADER}q").pack
@@ -27,12 +27,26 @@ class Routine:
     def __bool__(self) -> bool:
         return bool(self._steps)
 
-    def add(self, kernel: Kernel, record: Any, count: int = BATCH_ROWS) -> int:
-        """Appends a step whose `count` items the parts share. Returns its place, for `patch`."""
-        place, arguments = len(self._steps) // 8, encoder(type(record))(record)
-        self._steps += _header(kernel[self.space.dtype], count, STEP_HEADER + len(arguments) // 8)
+    def add(
+        self, kernel: Kernel, record: Any, count: int = BATCH_ROWS, dtype: np.dtype | None = None
+    ) -> None:
+        """Appends a step whose `count` items the parts share, in the workspace's dtype or another."""
+        self._append(kernel[dtype or self.space.dtype], count, encoder(type(record))(record))
+
+    def add_for_ghosts(self, kernel: Kernel, record: Any, ghost_size: int) -> None:
+        """Appends a step that takes each ghost batch as a part. The same part does it in each step."""
+        ghosts = encoder(Ghosts)(Ghosts(kernel[self.space.dtype], ghost_size))
+        self._append(for_ghosts[self.space.dtype], 0, ghosts + encoder(type(record))(record))
+
+    def _append(self, function: int, count: int, arguments: bytes) -> None:
+        self._steps += _header(function, count, STEP_HEADER + len(arguments) // 8)
         self._steps += arguments
-        return place
+
+    def open_rows(self, *matrices: Matrix | Strided) -> None:
+        """Until the next barrier, any part may use any row of these matrices."""
+        for matrix in matrices:
+            self.space.share(matrix)
+        self.barrier()
 
     def barrier(self) -> None:
         """Later steps see all that earlier ones wrote, in any part."""
@@ -55,22 +69,13 @@ class Routine:
             self._phases.append(len(self._steps))
         entries, parts = len(self._phases), self.space.parts
         table = struct.pack(f"{entries}q", *[entries + start // 8 for start in self._phases])
-        code, spacing = np.frombuffer(bytearray(table) + self._steps, np.int64), 0
-        self._copies = [code[entries:].data]
+        code, spacing = np.frombuffer(table + self._steps, np.int64), 0
         if parts > 1 and self.space.moves:
             moves = [self.space.moves.get(word, 0) for word in code.tolist()]
             code, spacing = code + np.arange(parts)[:, None] * moves, len(code)
-            self._copies = [copy[entries:].data for copy in code]
         self._code = code
         self._head = address(code), spacing, entries - 1, parts, self._mode
         return self
-
-    def patch(self, place: int, kernel: Kernel, a: int, b: int, c: int) -> None:
-        """Replaces the kernel and the first three integer arguments of a finished step."""
-        at = place + STEP_HEADER
-        for words in self._copies:
-            words[place] = kernel[self.space.dtype]
-            words[at], words[at + 1], words[at + 2] = a, b, c
 
     def run(self, batches: np.ndarray) -> np.ndarray:
         """Runs on each of a table of batches, and returns their results."""

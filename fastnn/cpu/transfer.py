@@ -1,7 +1,4 @@
-"""Kernels that touch the user's arrays, in any dtype and strides. Items are rows.
-
-The first three fields of each record change from call to call, by `Routine.patch`.
-"""
+"""Kernels that touch the user's arrays, in any dtype and strides. Items are rows."""
 
 import functools
 from typing import Annotated, Any, NamedTuple
@@ -10,12 +7,29 @@ import numpy as np
 
 from fastnn.cpu.host import CACHE_LINE
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.pointers import Matrix, Reals, Words, advance, prefetch, present, row
+from fastnn.cpu.pointers import Matrix, Words, advance, pointer_to, prefetch, present, row
+from fastnn.cpu.processor import invoke
 from fastnn.cpu.simd import lanes, load, store
 from fastnn.cpu.walker import kernel
 from fastnn.formulas import random
 
 _PREFETCH_LINES = 64  # cache lines on their way at once, which hides the latency of main memory
+
+
+class Rows(NamedTuple):
+    """`Feed.index`, which may be absent, and `Feed.rows`."""
+
+    indices: Words
+    total: int
+
+
+class Source(NamedTuple):
+    """One of the feed's arrays, with strides in bytes, and the `gather` kernel for its dtype."""
+
+    gather: int
+    data: int
+    down: int
+    across: int
 
 
 class Select(NamedTuple):
@@ -24,8 +38,7 @@ class Select(NamedTuple):
     Each part has its own list, `pitch` apart, for its own rows or with `whole` for all of them.
     """
 
-    index: Words
-    count: int
+    rows: Annotated[Any, Rows]
     whole: int
     selected: Words
     pitch: int
@@ -34,30 +47,28 @@ class Select(NamedTuple):
 @kernel(Select)
 def select(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
-    selected = advance(s.selected, p.number * s.pitch)
+    (index, count), selected = s.rows[0], advance(s.selected, p.number * s.pitch)
     first, last = (0, p.rows) if s.whole else (p.first, p.last)
     if p.order == random.IN_ORDER:
         for i in range(first, last):
             selected[i] = p.start + i
     else:
         # `shuffled`, with its first round taken out so that it vectorizes.
-        height, width = random.shuffle_grid(s.count)
+        height, width = random.shuffle_grid(count)
         for i in range(first, last):
             selected[i] = random.scramble(p.start + i, height, width, p.order)
         for i in range(first, last):
-            if selected[i] >= s.count:
-                selected[i] = random.shuffled(selected[i], s.count, p.order)
-    if present(s.index):
+            if selected[i] >= count:
+                selected[i] = random.shuffled(selected[i], count, p.order)
+    if present(index):
         for i in range(first, last):
-            selected[i] = s.index[selected[i]]
+            selected[i] = index[selected[i]]
 
 
 class Gather(NamedTuple):
     """With `by_columns`, the items are columns, which a part gathers for the whole batch."""
 
-    data: Reals  # in fact of the source's dtype
-    down: int  # strides, in elements
-    across: int
+    source: Annotated[Any, Source]
     selected: Words
     pitch: int
     out: Matrix
@@ -68,8 +79,8 @@ class Gather(NamedTuple):
 class Scan(NamedTuple):
     """Each part lowers its `found` to the position of its first invalid value, from `origin`."""
 
-    data: Reals  # in fact of the source's dtype
-    down: int
+    data: int
+    down: int  # strides, in elements
     across: int
     found: Words
     width: int
@@ -79,55 +90,58 @@ class Scan(NamedTuple):
     high: float
 
 
-def _reading(record: Any, source: np.dtype) -> type:
-    """`record`, with `data` pointing to the source's dtype."""
-    fields = record.__annotations__ | {"data": Annotated[Any, source.type]}
-    return NamedTuple(f"{record.__name__}_{source}", fields.items())  # type: ignore[return-value]
+@kernel(Gather)
+def dispatch(step: Ref, part: Ref) -> None:
+    invoke(step[0].source[0].gather, step, part)
 
 
 @functools.cache
 def gather(source: np.dtype) -> Kernel:
-    line = CACHE_LINE // source.itemsize
+    number, size, line = source.type, source.itemsize, CACHE_LINE // source.itemsize
 
-    @kernel(_reading(Gather, source), source)
+    @kernel(Gather, source)
     def run(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
         selected = advance(s.selected, p.number * s.pitch)
         top, bottom, left, right = (
             (0, p.rows, p.first, p.last) if s.by_columns else (p.first, p.last, 0, s.width)
         )
-        data, width = advance(s.data, left * s.across), right - left
+        _, origin, down, across = s.source[0]
+        down, across = down // size, across // size
+        data, width = advance(pointer_to(number, origin), left * across), right - left
         copy = Matrix(advance(s.out.data, left), s.out.pitch)
-        stride = max(1, line // max(1, abs(s.across)))
+        stride = max(1, line // max(1, abs(across)))
         reach = min(width, _PREFETCH_LINES * stride)
         ahead = max(2, _PREFETCH_LINES * stride // max(1, reach, stride))
         for i in range(top - ahead, bottom):
             if i + ahead < bottom:
-                start = selected[i + ahead] * s.down
+                start = selected[i + ahead] * down
                 j = 0
                 while j < reach:
-                    prefetch(data, start + j * s.across)
+                    prefetch(data, start + j * across)
                     j += stride
-                prefetch(data, start + (reach - 1) * s.across)
+                prefetch(data, start + (reach - 1) * across)
             if i >= top:
-                values, out = advance(data, selected[i] * s.down), row(copy, i)
-                if s.across == 1:
+                values, out = advance(data, selected[i] * down), row(copy, i)
+                if across == 1:
                     for j in range(width):
                         out[j] = values[j]
                 else:
                     for j in range(width):
-                        out[j] = values[j * s.across]
+                        out[j] = values[j * across]
 
     return run
 
 
 @functools.cache
 def scan(source: np.dtype) -> Kernel:
-    @kernel(_reading(Scan, source), source)
+    number = source.type
+
+    @kernel(Scan, source)
     def run(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
         for i in range(p.first, p.last):
-            values, first = advance(s.data, i * s.down), s.width
+            values, first = advance(pointer_to(number, s.data), i * s.down), s.width
             for j in range(s.width):  # no early exit, so that it vectorizes
                 x = np.float64(values[j * s.across])
                 valid = (x >= s.low) & (x <= s.high) & ((s.whole == 0) | (x == np.floor(x)))
@@ -140,10 +154,10 @@ def scan(source: np.dtype) -> Kernel:
 
 
 class Scatter(NamedTuple):
-    """Copies `x` to the batch's rows of `out`."""
+    """Copies `x` to the batch's rows of `out`, from `column` on."""
 
-    out: Matrix
-    unused: int
+    out: Annotated[Any, Matrix]
+    column: int
     x: Matrix
     width: int
 
@@ -151,7 +165,8 @@ class Scatter(NamedTuple):
 @kernel(Scatter)
 def scatter(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
+    out = s.out[0]
     for i in range(p.first, p.last):
         for j in range(0, s.width, lanes(s.x.data)):
             n = s.width - j
-            store(row(s.out, p.start + i), j, n, load(row(s.x, i), j, n))
+            store(row(out, p.start + i), s.column + j, n, load(row(s.x, i), j, n))

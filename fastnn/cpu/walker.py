@@ -15,6 +15,7 @@ from fastnn.cpu import processor as cpu
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import Doubles, Words, advance, present
 from fastnn.formulas.elementary import formula
+from fastnn.formulas.norms import ghost_count
 from fastnn.formulas.random import IN_ORDER
 
 BATCH_ROWS = -1  # as a count: however many rows the batch has
@@ -109,6 +110,30 @@ def span(count: int, parts: int, number: int) -> tuple[int, int]:
     return int(np.int64(size * np.uint64(number) // share)), int(
         np.int64(size * np.uint64(number + 1) // share)
     )
+
+
+@formula
+def with_items(p: Part, number: int, parts: int, first: int, last: int) -> Part:
+    """Another share of the same batch, for a kernel that calls a kernel."""
+    return Part(number, parts, first, last, p.start, p.rows, p.order, p.batch, p.result, p.scratch)
+
+
+class Ghosts(NamedTuple):
+    """Comes right before the record of the kernel at `function`."""
+
+    function: int
+    size: int
+
+
+@kernel(Ghosts)
+def for_ghosts(step: Ref, part: Ref) -> None:
+    """Runs a kernel on this part's ghost batches, as if each were a part of its own."""
+    s, p = step[0], part[0]
+    ghosts = ghost_count(p.rows, s.size)
+    first, last = span(ghosts, p.parts, p.number)
+    for ghost in range(first, last):
+        top, bottom = span(p.rows, ghosts, ghost)
+        cpu.invoke(s.function, advance(step, 1), with_items(p, ghost, ghosts, top, bottom))
 
 
 @formula

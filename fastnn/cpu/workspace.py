@@ -28,30 +28,30 @@ class Workspace:
         self._arrays.append(aligned_zeros(size, dtype))
         return address(self._arrays[-1])
 
-    def constant(self, values: np.ndarray) -> int:
-        """The address of a copy of `values` in the workspace's dtype."""
-        location = self.allocate(values.size, self.dtype)
-        self._arrays[-1][:] = values
+    def constant(self, values: np.ndarray, dtype: np.dtype | None = None) -> int:
+        """The address of a copy of `values`, in the workspace's dtype or another."""
+        location = self.allocate(values.size, dtype or self.dtype)
+        self._arrays[-1][:] = values.ravel()
         return location
 
-    def matrix(self, rows: int, width: int) -> Matrix:
+    def matrix(self, rows: int, width: int, dtype: np.dtype) -> Matrix:
         """A matrix of which each part touches only its own rows, unless it is then shared."""
         # With a pitch of a multiple of 512 bytes, a column would crowd into a few cache sets.
-        pitch = padded(width) if padded(width) * self.dtype.itemsize % 512 else padded(width + 16)
-        return self._private(rows, pitch, self._gap(pitch))
+        pitch = padded(width) if padded(width) * dtype.itemsize % 512 else padded(width + 16)
+        return self._private(rows, pitch, self._gap(pitch), dtype)
 
     def columns(self, rows: int, width: int) -> Matrix:
         """A matrix of which each part touches only its own columns."""
         gap = self._gap(0)
-        return self._private(rows, padded(width + self.parts * gap) | ALIGNMENT, gap)
+        return self._private(rows, padded(width + self.parts * gap) | ALIGNMENT, gap, self.dtype)
 
     def run(self, rows: int) -> Matrix:
         """A matrix of one column, with no padding."""
-        return self._private(rows, 1, self._gap(0))
+        return self._private(rows, 1, self._gap(0), self.dtype)
 
-    def _private(self, rows: int, pitch: int, gap: int) -> Matrix:
-        start = self.allocate(rows * pitch + self.parts * gap, self.dtype)
-        self.moves[start] = gap * self.dtype.itemsize
+    def _private(self, rows: int, pitch: int, gap: int, dtype: np.dtype) -> Matrix:
+        start = self.allocate(rows * pitch + self.parts * gap, dtype)
+        self.moves[start] = gap * dtype.itemsize
         return Matrix(start, pitch)
 
     def _gap(self, pitch: int) -> int:
@@ -67,15 +67,21 @@ class Workspace:
         spacing = rows * pitch + self._gap(pitch)
         return Matrix(self.allocate(count * spacing, self.dtype), pitch), spacing
 
-    def per_part(self, width: int, count: int) -> list[Matrix]:
-        """`count` matrices with a row for each part."""
-        return self._interleaved(Matrix, self.dtype, width, count)
+    def per_part(self, width: int, count: int, ghosts: int | None = None) -> list[Matrix]:
+        """`count` matrices with a row for each part, or for each of `ghosts` ghost batches."""
+        return self._interleaved(Matrix, self.dtype, width, count, ghosts)
 
-    def doubles_per_part(self, width: int, count: int) -> list[DoubleMatrix]:
-        return self._interleaved(DoubleMatrix, DOUBLE, width, count)
+    def doubles_per_part(
+        self, width: int, count: int, ghosts: int | None = None
+    ) -> list[DoubleMatrix]:
+        return self._interleaved(DoubleMatrix, DOUBLE, width, count, ghosts)
 
-    def _interleaved(self, kind: Any, dtype: np.dtype, width: int, count: int) -> list[Any]:
+    def _interleaved(
+        self, kind: Any, dtype: np.dtype, width: int, count: int, ghosts: int | None
+    ) -> list[Any]:
         width = padded(width)
-        pitch = count * width + (_GAP_BYTES // dtype.itemsize if self.parts > 1 else 0)
-        start = self.allocate(self.parts * pitch, dtype)
+        pitch = count * width + (
+            _GAP_BYTES // dtype.itemsize if self.parts > 1 and not ghosts else 0
+        )
+        start = self.allocate((ghosts or self.parts) * pitch, dtype)
         return [kind(start + i * width * dtype.itemsize, pitch) for i in range(count)]

@@ -218,7 +218,7 @@ class Softplus(ActivationLayer, name="softplus"):
 
 @dataclass(frozen=True)
 class Sine(ActivationLayer, name="sine"):
-    """`sin(frequency * x)`."""
+    """`sin(frequency * x)`. In a model, the `Linear` before it starts as in a SIREN."""
 
     frequency: float = 1.0
 

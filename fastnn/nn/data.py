@@ -7,8 +7,11 @@ import numpy as np
 from fastnn import arguments, devices
 from fastnn.formulas.losses import LOSSES, CrossEntropy, LossFunction
 from fastnn.nn.state import State
-from fastnn.plan.backend import Array, Feed
+from fastnn.plan.backend import DTYPES, Array, Feed
 from fastnn.plan.lowering import Objective
+
+_ANY = (-np.inf, np.inf)
+_DOUBLE = DTYPES["float64"]
 
 
 class Dataset(NamedTuple):
@@ -39,11 +42,11 @@ def check_values(
     name: str,
     array: Array,
     dtype: np.dtype,
-    bounds: tuple[float, float] = (-np.inf, np.inf),
+    bounds: tuple[float, float] = _ANY,
     whole: bool = False,
 ) -> None:
     """Raises unless each value of a matrix is within `bounds`, and finite once it is a `dtype`."""
-    if array.dtype.kind != "f" and bounds == (-np.inf, np.inf):
+    if array.dtype.kind != "f" and bounds == _ANY:
         return
     largest = float(np.finfo(dtype).max)
     low, high = max(bounds[0], -largest), min(bounds[1], largest)
@@ -61,6 +64,10 @@ def check_values(
     else:
         rule = f"numbers in [{bounds[0]:g}, {bounds[1]:g}]"
     raise ValueError(f"{name} must hold {rule}, got {value} at row {row}, column {column}")
+
+
+def check_inputs(name: str, x: Array, state: State) -> None:
+    check_values(name, x, _DOUBLE if state.network.first else state.dtype)
 
 
 def loss_function(loss: object) -> LossFunction:
@@ -89,11 +96,12 @@ def dataset(
         raise ValueError(
             f"{role}X and y need the same number of rows, at least 1; got {rows} and {y.shape[0]}"
         )
+    if state.network.last and loss.target_range != _ANY:
+        raise ValueError(f"Unstandardize is for targets of any size, which {loss} does not take")
     x, y = staged(state, x), staged(state, y)
-    check_values(f"{role}X", x, state.dtype)
-    check_values(
-        f"{role}y", y, state.dtype, (0, outputs - 1) if labels else loss.target_range, labels
-    )
+    check_inputs(f"{role}X", x, state)
+    bounds = (0, outputs - 1) if labels else loss.target_range
+    check_values(f"{role}y", y, _DOUBLE if state.network.last else state.dtype, bounds, labels)
 
     by_class = isinstance(loss, CrossEntropy) and loss.class_weight is not None
     if sample_weight is None and not by_class:
@@ -114,7 +122,7 @@ def _fill_weights(weight: np.ndarray, name: str, data: Any) -> None:
         raise ValueError(
             f"{name} must have one value for each of {len(weight)} rows, got {len(given)}"
         )
-    check_values(name, given, np.dtype(np.float64), (0, np.inf))
+    check_values(name, given, _DOUBLE, (0, np.inf))
     np.divide(given[:, 0], float(given.max()) or 1.0, out=weight, dtype=np.float64)
 
 

@@ -14,12 +14,15 @@ from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Adam, Optimizer
 from fastnn.nn import data, tensors
 from fastnn.nn.fitting import Fit, History, mean_loss
-from fastnn.nn.state import Snapshot, State, initial
+from fastnn.nn.folding import Inference
+from fastnn.nn.initial import initial
+from fastnn.nn.state import Snapshot, State
 from fastnn.nn.trainer import Trainer, batch_table, check_batch_rows, update_of
 from fastnn.plan import lowering
 from fastnn.plan.backend import DTYPES, Array, Backend, Feed, Precision, Program
 from fastnn.plan.layers import Layer, checked
 from fastnn.plan.network import Network
+from fastnn.plan.steps import Plan
 
 _DEFAULT_OPTIMIZER = Adam()
 
@@ -49,7 +52,7 @@ class Sequential:
     ) -> None:
         dtype = DTYPES[arguments.choice("precision", precision, DTYPES)]
         seed = None if seed is None else arguments.integer("seed", seed, 0)
-        network, backend = Network(checked(layers)), devices.backend_named(device)
+        network, backend = Network(checked(layers), dtype), devices.backend_named(device)
         self._layers, self._lock = layers, threading.RLock()
         self._install(network, backend, precision, initial(network, dtype, seed))
 
@@ -58,6 +61,7 @@ class Sequential:
     ) -> None:
         self._state = State(network, backend, precision, start)
         self._trainer = Trainer(self._state)
+        self._inference = Inference(self._layers, self._state)
         self._pending: _Pending | None = None
         self._has_gradients = False
 
@@ -94,15 +98,18 @@ class Sequential:
 
         The result is on the device of `X`. Any number of threads may call this at once.
         """
-        state = self._state
-        x = data.matrix("X", X, state.network.inputs)
-        home, rows = devices.backend_of(x), x.shape[0]
-        out = _output(state, home, (rows, state.network.outputs))
-        if rows:
-            program = state.take(state.predictors, None, lowering.prediction)
-            program.sweep(Feed(rows, data.staged(state, x), None, None, None, out))
-            state.predictors.append(program)
-        return devices.move(out, home)
+        state = self._inference.state()
+        return _infer(state, state.predictors, lowering.prediction, X, state.network.outputs)
+
+    def jacobian(self, X: Any) -> Any:
+        """The `(rows, outputs, inputs)` derivatives of `predict` for `X` of `(rows, inputs)`.
+
+        It costs a forward pass, and a backward pass for each output.
+        """
+        state = self._inference.state()
+        outputs, inputs = state.network.outputs, state.network.inputs
+        flat = _infer(state, state.differentiators, lowering.jacobian, X, outputs * inputs)
+        return flat.reshape((flat.shape[0], outputs, inputs))
 
     def evaluate(
         self, X: Any, y: Any, *, loss: str | LossFunction, sample_weight: Any = None
@@ -210,7 +217,7 @@ class Sequential:
             x = data.matrix("x", x, state.network.inputs)
             home, rows, x = devices.backend_of(x), x.shape[0], data.staged(state, x)
             check_batch_rows(state, arguments.integer("the number of rows", rows))
-            data.check_values("x", x, state.dtype)
+            data.check_inputs("x", x, state)
             state.reserve(0)
             self._pending, table = None, batch_table(0, rows)
             out = _output(state, home, (rows, state.network.outputs))
@@ -239,7 +246,7 @@ class Sequential:
                     f"dy must have the {rows} rows that forward had, got {dy.shape[0]}"
                 )
             home, dy = devices.backend_of(dy), data.staged(state, dy)
-            data.check_values("dy", dy, state.dtype)
+            data.check_values("dy", dy, state.result_dtype)
             out = _output(state, home, (rows, state.network.inputs))
             self._pending = None
             program.run(Feed(rows, dy, out=out), table, 1)
@@ -308,9 +315,23 @@ class Sequential:
                 f"this model was on {device}, and opens on the CPU: {error}", stacklevel=2
             )
             backend = devices.CPU
-        self._install(Network(self._layers), backend, precision, snapshot)
+        self._install(Network(self._layers, DTYPES[precision]), backend, precision, snapshot)
+
+
+def _infer(
+    state: State, idle: list[Program], lower: Callable[..., Plan], X: Any, width: int
+) -> Any:
+    x = data.matrix("X", X, state.network.inputs)
+    home, rows = devices.backend_of(x), x.shape[0]
+    at_home = home is state.backend
+    out = _output(state, home, (rows, width))
+    if rows:
+        program = state.take(idle, None, lower)
+        program.sweep(Feed(rows, x if at_home else data.staged(state, x), None, None, None, out))
+        idle.append(program)
+    return out if at_home else devices.move(out, home)
 
 
 def _output(state: State, home: Backend, shape: tuple[int, int]) -> Array:
     """Room for a result that is to end up on `home`. Any program can write to the host."""
-    return (home if home is state.backend else devices.CPU).empty(shape, state.dtype)
+    return (home if home is state.backend else devices.CPU).empty(shape, state.result_dtype)

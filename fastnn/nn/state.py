@@ -5,10 +5,9 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from fastnn import devices
 from fastnn.plan.backend import DTYPES, Array, Backend, Buffers, Precision, Program
+from fastnn.plan.lowering import output_is_wide
 from fastnn.plan.network import Network
 from fastnn.plan.steps import Plan
 from fastnn.schedules import Schedule
@@ -43,24 +42,6 @@ class Snapshot(NamedTuple):
         return Snapshot(self.counters, [devices.to_host(array) for array in self.arrays])
 
 
-def initial(network: Network, dtype: np.dtype, seed: int | None) -> Snapshot:
-    """PyTorch's initial distributions. The draws are the same for every device and precision."""
-    rng = np.random.default_rng(seed)
-    order_key, noise_key = rng.integers(2**62, size=2).tolist()
-    parameters, statistics = np.zeros(network.size, dtype), np.zeros(network.statistics_size)
-    for block in network.blocks:
-        if block.affine:
-            bound = block.inputs**-0.5
-            for slot in filter(None, (block.affine.weight, block.affine.bias)):
-                slot.view(parameters)[:] = rng.uniform(-bound, bound, (slot.rows, slot.width))
-        if block.norm:
-            block.norm.var.view(statistics)[:] = 1
-            if block.norm.weight:
-                block.norm.weight.view(parameters)[:] = 1
-    counters = Counters(order_key, noise_key, (0,) * len(network.norms))
-    return Snapshot(counters, [parameters, statistics])
-
-
 class State:
     def __init__(
         self, network: Network, backend: Backend, precision: Precision, start: Snapshot
@@ -69,7 +50,10 @@ class State:
         statistics = backend.zeros(network.statistics_size, DTYPES["float64"])
         self.buffers = Buffers(precision, self._flat(), statistics)
         self._programs: dict[Hashable, list[Program]] = {}
-        self.predictors: list[Program] = []  # idle ones; `predict` has no time to look them up
+        self.result_dtype = DTYPES["float64"] if output_is_wide(network) else self.dtype
+        # The idle programs of `predict` and `jacobian`, which have no time to look them up.
+        self.predictors: list[Program] = []
+        self.differentiators: list[Program] = []
         self.restore(start)
 
     def _flat(self) -> Array:

@@ -1,5 +1,7 @@
 """A model's flat buffers as named tensors, with the keys and shapes of `torch.nn.Sequential`."""
 
+import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,19 +10,28 @@ import numpy as np
 from fastnn import devices
 from fastnn.nn.fitting import FEW_ROWS
 from fastnn.nn.state import State
-from fastnn.plan.network import Network, Slot
+from fastnn.plan.fixed_layers import FixedLayer
+from fastnn.plan.layers import Layer, Residual
+from fastnn.plan.network import MAGNITUDE, PROJECTION, Network, Slot
 
 _COUNT = "num_batches_tracked"
 
 
 def views(network: Network, slots: Mapping[str, Slot], flat: np.ndarray) -> dict[str, np.ndarray]:
     """Each slot of a host buffer, under its key."""
-    return {
-        key: slot.view(flat).T
-        if slot.offset < network.decayed and slots is network.parameters
-        else slot.view(flat)[0]
-        for key, slot in slots.items()
-    }
+    weights = {block.affine.weight for block in network.blocks if block.affine}
+
+    def view(key: str, slot: Slot) -> np.ndarray:
+        matrix = key.endswith((MAGNITUDE, PROJECTION)) or (
+            slots is network.parameters and slot in weights
+        )
+        return slot.view(flat).T if matrix else slot.view(flat)[0]
+
+    return {key: view(key, slot) for key, slot in slots.items()}
+
+
+def _layer_of(key: str) -> str:
+    return ".".join(itertools.takewhile(str.isdigit, key.split(".")))
 
 
 def _named(
@@ -29,8 +40,8 @@ def _named(
     tensors = views(network, network.parameters, parameters)
     tensors |= views(network, network.statistics, statistics)
     tensors |= {f"{norm.key}.{_COUNT}": counts[i, ...] for i, norm in enumerate(network.norms)}
-    by_layer = sorted(tensors, key=lambda key: [int(part) for part in key.split(".")[:-1]])
-    return {key: tensors[key] for key in by_layer}
+    order = {info.key: position for position, info in enumerate(network.layers)}
+    return {key: tensors[key] for key in sorted(tensors, key=lambda key: order[_layer_of(key)])}
 
 
 def export(state: State) -> dict[str, np.ndarray]:
@@ -74,14 +85,27 @@ def load(state: State, tensors: Mapping[str, Any]) -> None:
     counters.fitted_rows = (counters.fitted_rows or FEW_ROWS) if trained else 0
 
 
+def _brief(layer: Layer) -> str:
+    """The layer as it would be written, without the options that are at their defaults."""
+    if isinstance(layer, Residual | FixedLayer):
+        return type(layer).__name__
+    values = ((field, getattr(layer, field.name)) for field in dataclasses.fields(layer))
+    shown = (
+        repr(value) if field.default is dataclasses.MISSING else f"{field.name}={value!r}"
+        for field, value in values
+        if value != field.default
+    )
+    return f"{type(layer).__name__}({', '.join(shown)})"
+
+
 def summary(network: Network, title: str) -> str:
     """A table of the layers, with their output shapes and parameter counts."""
     counts = dict.fromkeys((info.key for info in network.layers), 0)
     for key, slot in network.parameters.items():
-        counts[key.rpartition(".")[0]] += slot.rows * slot.width
+        counts[_layer_of(key)] += slot.rows * slot.width
     rows = [("", "layer", "output", "parameters")]
     for key, layer, width, _ in network.layers:
-        name = "Residual" if f"{key}.0" in counts else repr(layer)
+        name = _brief(layer)
         rows.append((key, "  " * key.count(".") + name, f"(rows, {width})", f"{counts[key]:,}"))
     rows.append(("", "total", "", f"{sum(counts.values()):,}"))
     a, b, c, d = (max(map(len, column)) for column in zip(*rows))

@@ -69,7 +69,9 @@ class Trainer:
         counters, count = self.state.counters, len(table)
         table["noise"] = np.arange(counters.noise_key, counters.noise_key + count)
         counters.noise_key += count
-        if tracked_rows:
+        if tracked_rows and counters.batches_tracked:
+            seen = max(counters.batches_tracked)
+            table["tracked"] = np.arange(seen, seen + count)
             counters.batches_tracked = tuple(n + count for n in counters.batches_tracked)
             counters.fitted_rows = max(counters.fitted_rows, tracked_rows)
 

@@ -42,14 +42,15 @@ class Call:
         return array
 
     def vector(
-        self, name: str, data: Any, size: int, dtype: np.dtype | None = None
+        self, name: str, data: Any, shape: tuple[int, ...], dtype: np.dtype | None = None
     ) -> Array | None:
-        """An optional `(size,)` argument as an operand."""
+        """An optional argument of this shape, as a flat operand."""
         if data is None:
             return None
         array = devices.as_array(name, data)
-        expect_shape(name, array, (size,))
-        return self.operand(array, dtype)
+        expect_shape(name, array, shape)
+        array = self.operand(array, dtype)
+        return array if len(shape) == 1 else array.reshape((array.size,))
 
     def new(self, *shape: int) -> Array:
         return self.backend.empty(shape, self.dtype)

@@ -38,7 +38,7 @@ def linear(
     x, weight = call.inputs
     shape = _output_shape(x, weight)
     x, weight = _matrix(call, x), call.operand(weight, strided=True)
-    bias = call.vector("bias", bias, shape[-1])
+    bias = call.vector("bias", bias, shape[-1:])
     y = call.result(shape, out)
     call.backend.matmul(x, weight.T, bias, _flattened(y), precision)
     return call.deliver(y, out)

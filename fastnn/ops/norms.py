@@ -1,4 +1,4 @@
-"""Batch normalization of `(N, C)` or `(N, C, ...)`, over every axis but the channels'."""
+"""Batch norm of `(N, C)` or `(N, C, ...)`, over every axis but the channels'."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,11 +11,16 @@ _DOUBLE = DTYPES["float64"]
 
 
 class Statistics(NamedTuple):
-    """A batch's `(C,)` mean and biased variance, in float64, and the `eps` that went with them."""
+    """A norm's mean and biased variance, in float64, and the `eps` that went with them."""
 
     mean: Any
     var: Any
     eps: float
+
+
+def expect_statistics(stats: object, source: str) -> None:
+    if not isinstance(stats, Statistics):
+        raise TypeError(f"stats must be what {source} returned, got {type(stats).__name__}")
 
 
 def batch_norm(
@@ -23,7 +28,7 @@ def batch_norm(
 ) -> tuple[Any, Statistics]:
     """`(x - mean) / sqrt(var + eps) * weight + bias` with the statistics of `x`, and those.
 
-    `weight` and `bias` are `(C,)`. With no rows, the statistics are NaN.
+    `weight`, `bias` and the statistics are `(C,)`. With no rows, the statistics are NaN.
     """
     call = Call(x=x)
     x, (rows, channels, length) = _planes(call, call.inputs[0])
@@ -60,8 +65,7 @@ def batch_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:
     """The gradients `(dx, dweight, dbias)` of the `batch_norm` call that returned `stats`."""
-    if not isinstance(stats, Statistics):
-        raise TypeError(f"stats must be what batch_norm returned, got {type(stats).__name__}")
+    expect_statistics(stats, "batch_norm")
     call = Call(dy=dy, x=x)
     expect_shape("dy", call.inputs[0], call.inputs[1].shape)
     dy, (x, shape) = call.operand(call.inputs[0]), _planes(call, call.inputs[1])
@@ -89,9 +93,9 @@ def _arrays(
     if mean is None or var is None:
         raise TypeError("mean and var must be arrays, got None")
     return NormArrays(
-        call.vector("weight", weight, channels),
-        call.vector("bias", bias, channels),
-        call.vector("mean", mean, channels, _DOUBLE),
-        call.vector("var", var, channels, _DOUBLE),
+        call.vector("weight", weight, (channels,)),
+        call.vector("bias", bias, (channels,)),
+        call.vector("mean", mean, (channels,), _DOUBLE),
+        call.vector("var", var, (channels,), _DOUBLE),
         arguments.number("eps", eps, "[0, inf)"),
     )

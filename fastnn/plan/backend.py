@@ -127,15 +127,15 @@ class Backend(Protocol):
     def activate(self, activation: ActivationLayer, x: Array, dy: Array | None, out: Array) -> None:
         """`out = f(x)`, or with `dy`, `out = dy * f'(x)`. The arrays have any one shape."""
 
-    def batch_norm(self, x: Array, norm: "NormArrays", measure: bool, out: Array) -> None:
-        """Normalizes `(N, C, L)` by `norm`. With `measure`, first writes its mean and variance."""
+    def batch_norm(self, x: Array, arrays: "NormArrays", measure: bool, out: Array) -> None:
+        """Normalizes `(N, C, L)` by `arrays`. With `measure`, first writes their mean and variance."""
 
     def batch_norm_backward(
-        self, dy: Array, x: Array, norm: "NormArrays", out: Array, dweight: Array, dbias: Array
+        self, dy: Array, x: Array, arrays: "NormArrays", out: Array, dweight: Array, dbias: Array
     ) -> None:
-        """The gradients of `batch_norm` with `measure`. `norm.bias` is not used."""
+        """The gradients of `batch_norm` with `measure`. `arrays.bias` is not used."""
 
-    def row_norm(self, x: Array, norm: "NormArrays", centered: bool, out: Array) -> None:
+    def row_norm(self, x: Array, arrays: "NormArrays", centered: bool, out: Array) -> None:
         """Normalizes each `x[n, g]` of `(N, G, C / G, L)`, and writes its mean and variance.
 
         If not `centered`, the mean is taken to be 0.
@@ -145,13 +145,13 @@ class Backend(Protocol):
         self,
         dy: Array,
         x: Array,
-        norm: "NormArrays",
+        arrays: "NormArrays",
         centered: bool,
         out: Array,
         dweight: Array,
         dbias: Array,
     ) -> None:
-        """The gradients of `row_norm`. `norm.bias` is not used."""
+        """The gradients of `row_norm`. `arrays.bias` is not used."""
 
 
 class NormArrays(NamedTuple):

@@ -17,6 +17,12 @@ _PIECE = 1 << 20  # values converted to float64 at a time
 @dataclass(frozen=True, eq=False, repr=False)
 class _Fixed:
     mean: np.ndarray
+    std: np.ndarray
+
+    def __post_init__(self) -> None:
+        self._freeze("mean", 1)
+        if (self._freeze("std", 1) < np.finfo(np.float64).tiny).any():
+            raise ValueError(f"std must be above 0, got {self.std!r}")
 
     def _freeze(self, name: str, ndim: int) -> np.ndarray:
         array = np.array(getattr(self, name), np.float64, order="C")
@@ -44,17 +50,7 @@ class _Fixed:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Scaling(_Fixed):
-    std: np.ndarray
-
-    def __post_init__(self) -> None:
-        self._freeze("mean", 1)
-        if (self._freeze("std", 1) < np.finfo(np.float64).tiny).any():
-            raise ValueError(f"std must be above 0, got {self.std!r}")
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Standardize(_Scaling):
+class Standardize(_Fixed):
     """`y = (x - mean) / std` on `(rows, features)`, as a model's first layer."""
 
     @classmethod
@@ -68,7 +64,7 @@ class Standardize(_Scaling):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Unstandardize(_Scaling):
+class Unstandardize(_Fixed):
     """`y = x * std + mean` on `(rows, features)`, as a model's last layer.
 
     The loss is taken in standardized units. With `double` the model's results are float64 in any
@@ -86,12 +82,12 @@ class Unstandardize(_Scaling):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Whiten(_Fixed):
-    """`y = (x - mean) @ matrix` on `(rows, features)`, as a model's first layer."""
+    """`y = (x - mean) / std @ matrix` on `(rows, features)`, as a model's first layer."""
 
     matrix: np.ndarray
 
     def __post_init__(self) -> None:
-        self._freeze("mean", 1)
+        super().__post_init__()
         self._freeze("matrix", 2)
 
     @classmethod
@@ -108,11 +104,11 @@ class Whiten(_Fixed):
         noise = np.square(rounding / std) @ np.square(axes)
         kept = variances > np.maximum(arguments.number("cutoff", cutoff, "(0, 1)"), noise)
         axes = axes[:, kept]
-        return cls(mean, (axes / np.sqrt(variances[kept])) @ axes.T / std[:, None])
+        return cls(mean, std, (axes / np.sqrt(variances[kept])) @ axes.T)
 
     @property
     def factor(self) -> np.ndarray:
-        return self.matrix
+        return self.matrix / self.std[:, None]
 
 
 FixedLayer = Standardize | Whiten | Unstandardize

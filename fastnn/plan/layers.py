@@ -12,7 +12,7 @@ from fastnn.plan.norm_layers import NormLayer
 class Linear:
     """`y = x @ weight.T + bias`, from `(rows, in_features)` to `(rows, out_features)`.
 
-    Weight and bias start uniform in `±1 / sqrt(in_features)`, except next to a `Sine`. With
+    Weight and bias start uniform in `±1 / sqrt(in_features)`, except before a `Sine`. With
     `weight_norm`, each output's weights are `g * v / |v|`, and `g` and `v` are learned.
     """
 

@@ -28,6 +28,33 @@ STACKS = {
         nn.Residual(nn.Dropout(0.0)),
         nn.Linear(19, 3),
     ],
+    "row norms": [
+        *(nn.LayerNorm(5), nn.Linear(5, 36), nn.GroupNorm(4, 36), nn.Tanh(), nn.RMSNorm(36)),
+        *(nn.InstanceNorm(2, 18, affine=True), nn.SiLU(), nn.InstanceNorm(6, 6), nn.Linear(36, 3)),
+    ],
+    "ghosts": [
+        *(
+            nn.BatchNorm(5, ghost_size=8),
+            nn.Tanh(),
+            nn.Linear(5, 20, False),
+            nn.BatchNorm(20, ghost_size=4),
+        ),
+        *(nn.Tanh(), nn.Linear(20, 3, False), nn.BatchNorm(3, affine=False, ghost_size=100)),
+    ],
+    "renorm": [
+        *(nn.BatchRenorm(5, affine=False, warmup=0), nn.Linear(5, 20)),
+        *(
+            nn.BatchRenorm(20, momentum=0.3, r_max=1.2, d_max=0.2, warmup=2),
+            nn.Tanh(),
+            nn.Linear(20, 3),
+        ),
+    ],
+    "weight norm": [nn.Linear(5, 35, weight_norm=True), nn.Tanh(), nn.Linear(35, 3, False, True)],
+    "whitening": [
+        *(nn.BatchWhitening(5, affine=False, iterations=1), nn.Linear(5, 22), nn.Tanh()),
+        *(nn.BatchWhitening(22, group_size=4), nn.Linear(22, 37)),
+        *(nn.BatchWhitening(37, 1e-3, group_size=18, iterations=3), nn.Tanh(), nn.Linear(37, 3)),
+    ],
     "nothing learns first": [nn.Residual(nn.Tanh()), nn.Sigmoid(), nn.Linear(5, 3)],
 }
 OPTIMIZERS = [
@@ -91,11 +118,12 @@ def test_layers(device, dtype, stack, frozen):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(device, name):
     model = nn.mlp([5, 20, 3], activation=name, seed=0, device=device)
+    model.load_state_dict(nn.mlp([5, 20, 3], seed=0).state_dict())  # the same for Sine
     check_fit(model, *table(50), nn.CrossEntropy(), nn.SGD(0.1), 32)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=range(len(OPTIMIZERS)))
-@pytest.mark.parametrize("stack", ["plain", "normed"])
+@pytest.mark.parametrize("stack", ["plain", "normed", "weight norm"])
 def test_optimizers(device, dtype, optimizer, stack):
     model = nn.Sequential(*STACKS[stack], seed=0, device=device, precision=dtype)
     check_fit(model, *table(50), nn.CrossEntropy(), optimizer, 20)
@@ -124,7 +152,7 @@ def test_random_shapes(device, seed):
     check_fit(model, x, y, loss, nn.SGD(0.002, 0.5, clip_norm=None if seed % 3 else 0.5), batch)
 
 
-@pytest.mark.parametrize("stack", ["plain", "normed", "residual"])
+@pytest.mark.parametrize("stack", ["plain", "normed", "residual", "row norms", "weight norm"])
 def test_bfloat16_stays_close(device, stack):
     model = nn.Sequential(*STACKS[stack], seed=0, device=device, precision="bfloat16")
     check_fit(model, *table(128), nn.CrossEntropy(), nn.SGD(0.05), 64)
@@ -154,10 +182,13 @@ def test_forward_backward_and_step(device, dtype, stack):
     assert_follows(model, twin, TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("stack", ["plain", "odd order", "residual"])
+@pytest.mark.parametrize("stack", STACKS)
 def test_gradients_match_finite_differences(device, stack):
     """Each copy of the model starts at the same dropout mask."""
     layers = [nn.Dropout(0.2), *STACKS[stack][:-1], nn.Dropout(0.3), STACKS[stack][-1]]
+    # Renorm's r and d count as constants, which they truly are only when they are at their limits.
+    limited = nn.BatchRenorm(20, r_max=1.001, d_max=0.001, warmup=0)
+    layers = [nn.Linear(5, 20), limited, nn.Linear(20, 3)] if stack == "renorm" else layers
     rng = np.random.default_rng(2)
     x, dy = rng.standard_normal((9, 5)), rng.standard_normal((9, 3))
 
@@ -180,10 +211,21 @@ def test_gradients_match_finite_differences(device, stack):
         assert (gradient * h).sum() == pytest.approx(difference, rel=1e-5, abs=1e-13), key
 
 
-def test_the_three_ways_to_train_agree(device):
+@pytest.mark.parametrize("stack", STACKS)
+def test_jacobian(device, dtype, stack):
+    model = nn.Sequential(nn.Dropout(), *STACKS[stack], seed=0, device=device, precision=dtype)
+    x, y = table(300)
+    model.fit(x, y, loss="cross_entropy", epochs=1)
+    expected = reference.Model(model).jacobian(x)
+    for rows in (0, 1, 300):
+        assert_close(model.jacobian(x[:rows]), expected[:rows], TOLERANCE[dtype], floor=0.1)
+
+
+@pytest.mark.parametrize("norm", ["batch", "renorm", "whiten", "layer", "rms", "group", "weight"])
+def test_the_three_ways_to_train_agree(device, norm):
     """With dropout, whose masks must be the same for each."""
     x, y = np.random.default_rng(3).standard_normal((2, 40, 5))
-    options = {"norm": "batch", "dropout": 0.3, "seed": 0, "device": device, "precision": "float64"}
+    options = {"norm": norm, "dropout": 0.3, "seed": 0, "device": device, "precision": "float64"}
     fitted, stepped, manual = (nn.mlp([5, 20, 20, 5], **options) for _ in range(3))
     fitted.fit(x, y, loss="mse", epochs=2, batch_size=20, shuffle=False, recalibrate=False)
     for _, rows in itertools.product(range(2), [slice(20), slice(20, 40)]):

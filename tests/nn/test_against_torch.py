@@ -67,6 +67,39 @@ def test_ten_steps(device, case):
     theirs.load_state_dict({key: torch.from_numpy(value) for key, value in state.items()})
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (fastnn.LayerNorm(12), nn.LayerNorm(12)),
+        (fastnn.LayerNorm(12, 0.1, bias=False), nn.LayerNorm(12, 0.1, bias=False)),
+        (fastnn.RMSNorm(12), nn.RMSNorm(12)),
+        (fastnn.GroupNorm(3, 12), nn.GroupNorm(3, 12)),
+        (fastnn.InstanceNorm(3, 4), nn.InstanceNorm1d(3)),
+        (fastnn.InstanceNorm(3, 4, affine=True), nn.InstanceNorm1d(3, affine=True)),
+        (
+            fastnn.Linear(12, 12, weight_norm=True),
+            nn.utils.parametrizations.weight_norm(nn.Linear(12, 12)),
+        ),
+    ],
+)
+def test_the_other_norms(device, ours, theirs):
+    torch.manual_seed(0)
+    model, theirs = (
+        fastnn.Sequential(ours, device=device, precision="float64"),
+        nn.Sequential(theirs).double(),
+    )
+    parameters = {key: nn.init.normal_(value) for key, value in theirs.named_parameters()}
+    model.load_state_dict(theirs.state_dict())
+    x, dy = torch.randn(2, 7, 12, dtype=torch.float64, requires_grad=True)
+    y = theirs(x.view(7, 3, 4) if isinstance(ours, fastnn.InstanceNorm) else x).view(7, 12)
+    assert_close(model.forward(x), y.detach().numpy(), 1e-12)
+    found = [model.backward(dy), *(model.gradients()[key] for key in parameters)]
+    for mine, expected in zip(
+        found, torch.autograd.grad(y, [x, *parameters.values()], dy), strict=True
+    ):
+        assert_close(mine, expected.numpy(), 1e-12)
+
+
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
 def test_optimizer_defaults(name):
     theirs = getattr(optim, name)([torch.zeros(1)]).defaults

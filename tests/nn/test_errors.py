@@ -142,7 +142,7 @@ def nested(depth):
     ("make", "message"),
     [
         (lambda: nn.Sequential(), "at least one layer"),
-        (lambda: nn.Sequential(nn.ReLU()), "needs a Linear or BatchNorm"),
+        (lambda: nn.Sequential(nn.ReLU()), "needs a Linear or a normalization layer"),
         (lambda: nn.Sequential(nn.Linear(2, 3), nn.ReLU), "write ReLU() to make one"),
         (lambda: nn.Sequential([nn.Linear(2, 3)]), "unpack a list"),
         (lambda: nn.Sequential(nn.Linear(2, 3), nn.BatchNorm(4)), "takes 4 features, but the layer before it gives 3"),

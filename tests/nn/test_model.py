@@ -32,7 +32,7 @@ def test_print_shows_shapes_and_counts():
     model = nn.Sequential(nn.Linear(784, 100), nn.Residual(nn.BatchNorm(100), nn.ReLU()))
     lines = [" ".join(line.split()) for line in str(model).splitlines()]
     assert lines[0] == "Sequential on cpu, float32"
-    assert lines[2] == "0 Linear(in_features=784, out_features=100, bias=True) (rows, 100) 78,500"
+    assert lines[2] == "0 Linear(784, 100) (rows, 100) 78,500"
     assert lines[3] == "1 Residual (rows, 100) 0"
     assert lines[-2:] == ["1.1 ReLU() (rows, 100) 0", "total 78,700"]
 

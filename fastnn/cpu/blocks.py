@@ -1,0 +1,118 @@
+"""Puts one block of a plan into routines: its product, norm, activation and dropout."""
+
+from typing import Protocol
+
+from fastnn.cpu import elementwise, norm
+from fastnn.cpu.affine_steps import AffineSteps
+from fastnn.cpu.matrices import Matrices
+from fastnn.cpu.norm_steps import UNSCALED, BatchNormSteps, GhostNormSteps, Scaling
+from fastnn.cpu.pointers import ABSENT, Matrix, slot_address
+from fastnn.cpu.routine import Routine
+from fastnn.cpu.row_norm import RowNormSteps
+from fastnn.cpu.whitening import WhiteningSteps
+from fastnn.formulas import random
+from fastnn.plan.backend import Buffers
+from fastnn.plan.network import RowNorm, Whitening
+from fastnn.plan.steps import Backward, Forward, Statistics
+
+
+class Normalizer(Protocol):
+    def forward(self, routine: Routine, z: Matrix, y: Matrix) -> tuple[Matrix, Scaling]:
+        """Gives what the activation is to read, `z` or `y`, and how it is to scale that first."""
+
+    def backward(
+        self, routine: Routine, dy: Matrix, slope: Matrix, dz: Matrix, dweight: int, dbias: int
+    ) -> None:
+        """The gradients from `dy * slope`. `slope` may be absent, and `dz` may be `slope`."""
+
+
+class BlockSteps:
+    """`prologue` takes the steps that need to run only when the model has changed."""
+
+    def __init__(
+        self,
+        step: Forward,
+        matrices: Matrices,
+        buffers: Buffers,
+        prologue: Routine,
+        affine: AffineSteps | None,
+    ) -> None:
+        self._step, self._matrices, self._buffers, self.affine = step, matrices, buffers, affine
+        self._width = step.block.outputs
+        self._norm = self._normalizer(prologue)
+
+    def _normalizer(self, prologue: Routine) -> Normalizer | None:
+        layer, statistics = self._step.block.norm, self._step.statistics
+        where = self._matrices.space, self._buffers, self._matrices.rows, self._width
+        if layer is None:
+            return None
+        if isinstance(layer, RowNorm):
+            return RowNormSteps(*where, layer)
+        if isinstance(layer, Whitening):
+            return WhiteningSteps(*where, layer, statistics)
+        if layer.ghost_size and statistics is Statistics.TRACK:
+            return GhostNormSteps(*where, layer)
+        return BatchNormSteps(*where, layer, statistics, None if self._step.training else prologue)
+
+    def forward(self, routine: Routine) -> None:
+        step, matrices, width = self._step, self._matrices, self._width
+        block, activation = step.block, step.block.activation
+        drops = step.training and block.dropout
+        x, y, scaling = matrices[step.x], matrices.define(step.y), UNSCALED
+        if self.affine:
+            z = matrices.take(width) if self._norm and step.training else y
+            self.affine.forward(routine, x, z)
+            x = self._z = z
+        if self._norm:
+            x, scaling = self._norm.forward(routine, x, y)
+        # The slope of activation and dropout together is all that their backward needs.
+        slope = matrices.take(width) if step.training and (activation or drops) else ABSENT
+        if activation or scaling is not UNSCALED:
+            keeps_slope = activation and step.training
+            kernel = elementwise.activate(
+                activation and type(activation), "both" if keeps_slope else "value"
+            )
+            options = (activation.parameter, activation.reach) if activation else (0.0, 0.0)
+            routine.add(kernel, elementwise.Activate(x, y, slope, *scaling, width, *options))
+            x = y
+        if drops:
+            mask = block.index, random.drop_threshold(block.dropout), 1 / (1 - block.dropout)
+            earlier = slope if activation else ABSENT
+            routine.add(elementwise.drop, elementwise.Drop(x, y, earlier, slope, width, *mask))
+        self._slope = slope
+
+    def backward(self, routine: Routine, step: Backward) -> None:
+        block, matrices, width = step.forward.block, self._matrices, self._width
+        gradients = self._buffers.gradients if step.learns else None
+        dy = dz = matrices[step.dy]
+        slope, dbias = self._slope, slot_address(gradients, block.affine and block.affine.bias)
+        if self._norm or slope is not ABSENT:
+            dz = slope if slope is not ABSENT and step.learns else matrices.take(width)
+        if self._norm and block.norm:
+            vectors = (
+                slot_address(gradients, slot) for slot in (block.norm.weight, block.norm.bias)
+            )
+            self._norm.backward(routine, dy, slope, dz, *vectors)
+            if self.affine and step.learns:
+                matrices.release(self._z, width)
+        if dbias:
+            total, moment = matrices.space.doubles_per_part(width, 2)
+            source = (dz, ABSENT) if self._norm else (dy, slope)
+            routine.add(
+                norm.sum_columns, norm.Sums(*source, dz, ABSENT, ABSENT, total, moment, width)
+            )
+            routine.defer(norm.sum_parts, norm.Total(total, dbias, width), 1)
+        elif not self._norm:
+            elementwise.chain(routine, dy, slope, dz, width)
+        if self.affine:
+            dx = matrices.define(step.dx) if step.dx else None
+            if step.learns:
+                matrices.pinned.update(
+                    self.affine.learn(routine, matrices[step.forward.x], dz, bool(dx))
+                )
+            if dx:
+                self.affine.backward(routine, dz, dx)
+            if dz is not dy:
+                matrices.release(dz, width)
+        elif step.dx:
+            matrices[step.dx] = dz

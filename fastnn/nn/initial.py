@@ -1,0 +1,51 @@
+"""A model's first state. The draws are the same for every device and precision."""
+
+import numpy as np
+
+from fastnn.formulas.activations import Sine
+from fastnn.nn.state import Counters, Snapshot
+from fastnn.plan.network import Block, Network, Norm
+
+_FIRST_FREQUENCY = 30  # SIREN's: the first layer spans this many radians over inputs in [-1, 1]
+
+
+def blank(network: Network, dtype: np.dtype) -> Snapshot:
+    arrays = [np.zeros(network.size, dtype), np.zeros(network.statistics_size)]
+    return Snapshot(Counters(0, 0, (0,) * len(network.norms)), arrays)
+
+
+def initial(network: Network, dtype: np.dtype, seed: int | None) -> Snapshot:
+    """PyTorch's initial distributions, and SIREN's (Sitzmann et al., 2020) before a `Sine`."""
+    rng, start = np.random.default_rng(seed), blank(network, dtype)
+    start.counters.order_key, start.counters.noise_key = rng.integers(2**62, size=2).tolist()
+    parameters, statistics = start.arrays
+    after_sine = False
+    for block in network.blocks:
+        if block.affine:
+            _, weight, bias, magnitude = block.affine
+            for slot, bound in zip((weight, bias), _bounds(block, after_sine)):
+                if slot:
+                    slot.view(parameters)[:] = rng.uniform(-bound, bound, (slot.rows, slot.width))
+            if magnitude:
+                magnitude.view(parameters)[:] = np.linalg.norm(weight.view(parameters), axis=0)
+        if block.norm and block.norm.weight:
+            block.norm.weight.view(parameters)[:] = 1
+        after_sine |= isinstance(block.activation, Sine)
+    for norm in network.norms:
+        if isinstance(norm, Norm):
+            norm.var.view(statistics)[:] = 1
+        else:
+            columns = np.arange(norm.projection.width)
+            norm.projection.view(statistics)[columns % norm.size, columns] = 1
+    return start
+
+
+def _bounds(block: Block, after_sine: bool) -> tuple[float, float]:
+    """Of the uniform distributions of a weight and of a bias."""
+    usual = block.inputs**-0.5
+    if not isinstance(block.activation, Sine) or block.norm or not block.activation.frequency:
+        return usual, usual
+    frequency = abs(block.activation.frequency)
+    if after_sine:  # keeps the variance of each sine's argument at 1, at any depth
+        return 6**0.5 * usual / frequency, usual / frequency
+    return _FIRST_FREQUENCY / frequency / block.inputs, _FIRST_FREQUENCY / frequency * usual

@@ -1,0 +1,108 @@
+"""A callback that watches what goes into a model's layers as it trains."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fastnn import arguments, devices
+from fastnn.formulas.activations import ActivationLayer
+from fastnn.formulas.losses import LossFunction
+from fastnn.nn import data
+from fastnn.nn.fitting import History
+from fastnn.nn.model import Sequential
+from fastnn.nn.state import Snapshot, State
+from fastnn.nn.trainer import batch_table, check_batch_rows
+from fastnn.plan import lowering
+from fastnn.plan.backend import Feed
+from fastnn.plan.network import LayerInfo, Network
+
+
+class Recorder:
+    """After each epoch, records the inputs of some layers for the rows `X`, and their gradients.
+
+    The rows go through a copy of the model as one training batch with dropout off, so the training
+    is not changed. `layers` are positions in `model.layers` or keys such as "2.0"; the default is
+    every activation. Gradients need `y` and `loss`, which are as for `fit`.
+
+    Attributes:
+        steps: the model's step count at each record.
+        percentiles: for each layer's key, `(records, len(q), width)`: each input's over the rows.
+        gradient_norms: for each layer's key, `(records,)`: the root mean square over the rows of
+            the length of the gradient of the row's loss with respect to the layer's input.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        loss: str | LossFunction | None = None,
+        layers: Iterable[int | str] | None = None,
+        q: Iterable[float] = (15, 50, 85),
+    ) -> None:
+        if (y is None) != (loss is None):
+            raise ValueError("gradients need both y and loss; give both or neither")
+        self.q = tuple(arguments.number("each of q", each, "[0, 100]") for each in q)
+        self._x, self._y, self._loss = X, y, None if loss is None else data.loss_function(loss)
+        self._layers = None if layers is None else list(layers)
+        self.steps: list[int] = []
+        self._percentiles: dict[str, list[np.ndarray]] = {}
+        self._gradient_norms: dict[str, list[float]] = {}
+
+    @property
+    def percentiles(self) -> dict[str, np.ndarray]:
+        return {key: np.array(records) for key, records in self._percentiles.items()}
+
+    @property
+    def gradient_norms(self) -> dict[str, np.ndarray]:
+        return {key: np.array(records) for key, records in self._gradient_norms.items()}
+
+    def __call__(self, model: Sequential, history: History | None = None) -> None:
+        """Makes one record. Call it before `fit` to have the untrained model as the first."""
+        source = model._state
+        keys = [info.key for info in self._chosen(source.network.layers, len(model.layers))]
+        network = Network(model.layers, source.dtype, breaks=keys)
+        start = Snapshot(source.counters, source.view().arrays[:2])
+        state = State(network, source.backend, model.precision, start)
+        if self._loss:
+            feed, objective = data.dataset(state, self._loss, self._x, self._y)
+        else:
+            x = data.staged(state, data.matrix("X", self._x, network.inputs))
+            feed, objective = Feed(arguments.integer("the number of rows", x.shape[0]), x), None
+        check_batch_rows(state, feed.rows)
+        index = {info.key: info.block or 0 for info in network.layers}
+        blocks = [network.blocks[index[key]] for key in keys]
+        edges = np.cumsum([block.inputs for block in blocks] * (2 if objective else 1))
+        out, table = (
+            devices.CPU.empty((feed.rows, edges[-1]), state.dtype),
+            batch_table(0, feed.rows),
+        )
+        table["tracked"] = max(state.counters.batches_tracked, default=0)
+        with state.program(
+            feed.rows, lowering.probing, objective, tuple(b.index for b in blocks)
+        ) as program:
+            program.run(feed._replace(out=out), table)
+        found = np.split(out.astype(np.float64), edges[:-1], axis=1)
+        self.steps.append(source.counters.steps)
+        for key, inputs in zip(keys, found):
+            self._percentiles.setdefault(key, []).append(np.percentile(inputs, self.q, axis=0))
+        for key, gradient in zip(keys, found[len(keys) :]):  # they are those of the mean loss
+            self._gradient_norms.setdefault(key, []).append(
+                float(np.linalg.norm(gradient) * feed.rows**0.5)
+            )
+
+    def _chosen(self, layers: list[LayerInfo], count: int) -> list[LayerInfo]:
+        known = {info.key: info for info in layers if info.block is not None}
+        if self._layers is None:
+            keys = [key for key, info in known.items() if isinstance(info.layer, ActivationLayer)]
+        else:
+            keys = [
+                key if isinstance(key, str) else str(key + count * (key < 0))
+                for key in self._layers
+            ]
+        if not keys:
+            raise ValueError("there is nothing to record; name some layers with layers=")
+        return [
+            known[arguments.choice("each of layers", key, known)] for key in dict.fromkeys(keys)
+        ]
