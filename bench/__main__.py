@@ -26,9 +26,9 @@ CONTENDERS = {
 TITLES = {"training": "µs a step", "inference": "µs a call", "kernels": "µs a call"}
 
 
-def run_pytest(args: argparse.Namespace, file: str, *options: str) -> int:
+def run_pytest(args: argparse.Namespace, files: str, *options: str) -> int:
     where = [f"--device={args.device}", f"--precision={args.precision}"]
-    command = [sys.executable, "-m", "pytest", "-q", str(FOLDER / file), *where, *options]
+    command = [sys.executable, "-m", "pytest", "-q", *sorted(map(str, FOLDER.glob(files))), *where, *options]
     environment = os.environ | {"JAX_PLATFORMS": args.device}
     return subprocess.run(command, env=environment, stdout=sys.stderr).returncode
 
@@ -69,7 +69,7 @@ def print_table(title: str, rows: dict[str, dict[str, float]]) -> None:
 
 def print_targets(args: argparse.Namespace, scratch: Path) -> int:
     failed = run_pytest(
-        args, "test_targets.py", f"--junitxml={scratch}", "-o", "junit_family=xunit1"
+        args, "test_*targets.py", f"--junitxml={scratch}", "-o", "junit_family=xunit1"
     )
     print("\n| | measured | limit |\n|---|--:|--:|")
     for entry in ElementTree.parse(scratch).iter("property"):

@@ -31,3 +31,15 @@ def contender(request):
     """Gives the contender's module, if it has the function of that name."""
     module = importlib.import_module(f"bench.with_{request.config.option.contender}")
     return lambda name: module if hasattr(module, name) else pytest.skip(f"it has no {name}")
+
+
+@pytest.fixture
+def report(record_property):
+    """Gives a function that records a figure, and fails unless it is below its limit."""
+
+    def check(label, value, limit):
+        record_property(label, f"{value:.2f} | {limit}")
+        print(f"{label}: {value:.2f}")
+        assert value < limit
+
+    return check

@@ -31,16 +31,6 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-@pytest.fixture
-def report(record_property):
-    def check(label, value, limit):
-        record_property(label, f"{value:.2f} | {limit}")
-        print(f"{label}: {value:.2f}")
-        assert value < limit
-
-    return check
-
-
 def test_start(tmp_path, where, report):
     def run(sizes=(20, 64, 3), activation="relu", optimizer="Adam()"):
         code = FIRST_RUN.format(
