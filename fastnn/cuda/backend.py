@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastnn.cuda import gemm, ops, program, strided
+from fastnn.cuda import gemm, ops, program, row_norms, strided
 from fastnn.cuda.array import DeviceArray, mirage
 from fastnn.cuda.device import Device
 from fastnn.formulas.activations import ActivationLayer
@@ -88,3 +88,18 @@ class CudaBackend:
         self, dy: Array, x: Array, norm: NormArrays, out: Array, dweight: Array, dbias: Array
     ) -> None:
         ops.batch_norm_backward(self, dy, x, norm, out, dweight, dbias)
+
+    def row_norm(self, x: Array, norm: NormArrays, centered: bool, out: Array) -> None:
+        row_norms.row_norm(self.device, x, norm, centered, out)
+
+    def row_norm_backward(
+        self,
+        dy: Array,
+        x: Array,
+        norm: NormArrays,
+        centered: bool,
+        out: Array,
+        dweight: Array,
+        dbias: Array,
+    ) -> None:
+        row_norms.row_norm_backward(self.device, dy, x, norm, centered, out, dweight, dbias)

@@ -218,8 +218,6 @@ class _Function:
         self._config = _configuration(kernel, driver.capability >= (9, 0))
         if kernel.cluster > 8:
             self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
-        if kernel.max_carveout:
-            self._set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
 
     def launch(self, stream: Handle, grid: Grid, shared: int, arguments: tuple[Any, ...]) -> None:
         if (stream, grid, shared) != self._last:
@@ -281,7 +279,7 @@ def _configuration(kernel: Kernel, can_overlap: bool) -> Any:
         cluster.x, cluster.y, cluster.z = kernel.cluster, 1, 1
     if kernel.cooperative:
         value_of("COOPERATIVE").cooperative = 1
-    elif kernel.overlaps and can_overlap:
+    if kernel.overlaps and can_overlap:
         value_of("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
     config = cu.CUlaunchConfig()
     config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1

@@ -38,7 +38,6 @@ class Kernel:
     cooperative: bool = False  # whether all blocks must run at once
     overlaps: bool = False  # whether it may start early, and so calls `ptx.await_predecessor`
     quick_division: bool = False  # whether float32 `/` and `sqrt` may be 2 ulp off
-    max_carveout: bool = False  # whether to shrink L1, so that a GEMM's block can start beside it
 
     @property
     def name(self) -> str:
