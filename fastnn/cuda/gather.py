@@ -1,4 +1,4 @@
-"""Moves batches between a `Feed` and a program's matrices, for a whole window in one launch."""
+"""Moves batches between a `Feed` and a program's matrices. One launch loads a whole window."""
 
 import functools
 from typing import Any
@@ -11,10 +11,11 @@ from fastnn.cuda.gemm import Form, Operand, Stored
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.reductions import log2, power_of_two
 from fastnn.cuda.table import Window
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, tabulated
+from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, tabulated, unroll
 
 _THREADS = 256
-_QUADS = 4  # of columns, that a thread should move, so that finding a row's address pays
+_BLOCKS_PER_PROCESSOR = 4  # few, so that each has many rows and finds their addresses together
+_DEPTH = 4  # rows that a thread has on their way at once
 _DTYPES = tuple(np.dtype(name).type for name in "f4 f8 i8 i4 u1 i1 i2 u2 u4 u8".split())
 
 
@@ -37,7 +38,7 @@ def gather_kernel(form: Form) -> Kernel:
     read_any, native = _converter(real, _DTYPES), table.kind_code(real)
 
     def usual(j: int, args: Any) -> Any:
-        address, step, _, left = args
+        address, step, left = args
         return pointer(address + j * step, real)[0] if j < left else real(0)
 
     def converted(j: int, args: Any) -> Any:
@@ -45,6 +46,13 @@ def gather_kernel(form: Form) -> Kernel:
         return read_any(address + j * step, kind) if j < left else real(0)
 
     read_usual, read_converted = tabulated(4, usual), tabulated(4, converted)
+
+    def usual_row(i: int, args: Any) -> Any:
+        starts, row, apart, last, column, step, width = args
+        address = starts[min(row + i * apart, last)] + column * step
+        return read_usual((address, step, width - column))
+
+    read_rows = tabulated(_DEPTH, usual_row)
 
     @kernel(threads=_THREADS, overlaps=True)
     def gather_rows(
@@ -60,36 +68,48 @@ def gather_kernel(form: Form) -> Kernel:
             starts[thread] = table.row_address(window.feed, source, batch, first + thread)
         step, kind = table.columns_of(window.feed, source)
         cuda.syncthreads()
-        row = thread >> lane_bits
+        row, apart = thread >> lane_bits, _THREADS >> lane_bits
         while row < count:
             column = 4 * (thread & ((1 << lane_bits) - 1))
             while column < width:
-                place = starts[row] + column * step, step, kind, width - column
-                values = read_usual(place) if kind == native else read_converted(place)
-                write(out, cuda.blockIdx.y * rows + first + row, column, values)
+                target = cuda.blockIdx.y * rows + first + row
+                if kind == native:
+                    fetched = read_rows((starts, row, apart, count - 1, column, step, width))
+                    for i in unroll(_DEPTH):
+                        if row + i * apart < count:
+                            write(out, target + i * apart, column, fetched[i])
+                else:
+                    other = row
+                    while other < min(row + _DEPTH * apart, count):
+                        place = starts[other] + column * step, step, kind, width - column
+                        write(out, target + other - row, column, read_converted(place))
+                        other += apart
                 column += 4 << lane_bits
-            row += _THREADS >> lane_bits
+            row += _DEPTH * apart
 
     return gather_rows
 
 
 @functools.cache
-def scatter_kernel(real: type) -> Kernel:
-    size = np.dtype(real).itemsize
+def scatter_kernel(form: Form) -> Kernel:
+    real, read, size = form.real, gemm.reader(form, 4), np.dtype(form.real).itemsize
 
     @kernel(threads=_THREADS, overlaps=True)
-    def scatter_rows(window: Window, x: Stored, rows: int, width: int, lane_bits: int) -> None:
-        thread, step = cuda.threadIdx.x, cuda.blockIdx.y
-        row = (cuda.blockIdx.x * _THREADS + thread) >> lane_bits
+    def scatter_rows(
+        window: Window, x: Stored, rows: int, width: int, first: int, lane_bits: int
+    ) -> None:
+        row = (cuda.blockIdx.x * _THREADS + cuda.threadIdx.x) >> lane_bits
         ptx.await_predecessor()
         if row < rows:
-            position = table.start_of(table.batch_of(window, step)) + row
-            source = pointer(x.address + (step * rows + row) * x.pitch, real)
-            target = pointer(table.out_of(window.feed) + position * width * size, real)
-            column = thread & ((1 << lane_bits) - 1)
+            offset = (table.start_of(window.batches) + row) * table.out_pitch_of(window.feed)
+            target = pointer(table.out_of(window.feed) + offset + first * size, real)
+            column = 4 * (cuda.threadIdx.x & ((1 << lane_bits) - 1))
             while column < width:
-                target[column] = source[column]
-                column += 1 << lane_bits
+                values = read(x, row, column)
+                for j in unroll(4):
+                    if column + j < width:
+                        target[column + j] = values[j]
+                column += 4 << lane_bits
 
     return scatter_rows
 
@@ -98,14 +118,14 @@ def gather(device: Device, window: Window, source: str, rows: int, out: Operand)
     """Loads each step's batch into its own `rows` rows of `out`, with zeros up to 4 columns."""
     quads = -(-out.columns // 4)
     lanes = min(power_of_two(quads), _THREADS)
-    plenty = rows * window.count * lanes >= 2 * device.processors * _THREADS * _QUADS
-    band = min(_THREADS // lanes * (_QUADS if plenty and quads <= lanes else 1), _THREADS)
+    most = power_of_two(rows * window.count // (_BLOCKS_PER_PROCESSOR * device.processors) + 1) // 2
+    band = min(max(most, _THREADS // lanes), _THREADS)
     arguments = table.SOURCES.index(source), out.stored, rows, out.columns, band, log2(lanes)
     device.launch(gather_kernel(out.form), (-(-rows // band), window.count), window, *arguments)
 
 
-def scatter(device: Device, window: Window, rows: int, x: Operand) -> None:
-    """Stores each step's `rows` rows of the plain matrix `x` in the feed's `out`."""
+def scatter(device: Device, window: Window, x: Operand, column: int) -> None:
+    """Stores `x` in the rows of the window's first step in the feed's `out`, from `column` on."""
     lanes = min(power_of_two(-(-x.columns // 4)), _THREADS)
-    grid = -(-rows * lanes // _THREADS), window.count
-    device.launch(scatter_kernel(x.form.real), grid, window, x.stored, rows, x.columns, log2(lanes))
+    arguments = x.stored, x.rows, x.columns, column, log2(lanes)
+    device.launch(scatter_kernel(x.form), -(-x.rows * lanes // _THREADS), window, *arguments)

@@ -1,47 +1,68 @@
-"""A plan's blocks, taken apart into what one kernel can do, and a matrix for every tensor."""
+"""A plan's steps, taken apart into what one kernel can do."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import assert_never
 
-from fastnn.cuda.device import Device
-from fastnn.cuda.gemm import Form, Operand
+import numpy as np
+
 from fastnn.plan import steps
-from fastnn.plan.network import Affine
-from fastnn.plan.steps import Add, Backward, Forward, Load, Plan, Score, Store, Tensor, Update
+from fastnn.plan.network import Affine, Block, Norm
+from fastnn.plan.steps import (
+    Add,
+    Backward,
+    Forward,
+    Load,
+    Map,
+    Plan,
+    Score,
+    Seed,
+    Store,
+    Tensor,
+    Update,
+)
 
 
-class Learn(NamedTuple):
-    """The gradients of a `Linear`'s parameters, from its input and the gradient of its output."""
-
-    affine: Affine
-    x: Tensor
-    dz: Tensor
-
-
-class Retire(NamedTuple):
-    """From here on, the pass neither reads this weight nor writes its gradient."""
-
-    affine: Affine
-
-
-class Finish(NamedTuple):
-    """`forward.y`, from the input `z` of the block's norm."""
+@dataclass(frozen=True)
+class Finish:
+    """`forward.y`, from the input `z` of the block's batch norm, activation and dropout."""
 
     forward: Forward
     z: Tensor
 
 
-class FinishBackward(NamedTuple):
-    """The gradients of the norm's parameters, and `dz` unless it is None."""
+@dataclass(frozen=True)
+class FinishBackward:
+    """`dz` unless it is None, and if it `learns` the gradients of the norm's parameters."""
 
     forward: Forward
     z: Tensor
     dy: Tensor
     dz: Tensor | None
+    learns: bool
 
 
-class Project(NamedTuple):
+@dataclass(frozen=True)
+class Normalize:
+    """A norm that has kernels of its own, from plain matrices to plain ones."""
+
+    forward: Forward
+    z: Tensor
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class NormalizeBackward:
+    forward: Forward
+    z: Tensor
+    dy: Tensor
+    dz: Tensor | None
+    learns: bool
+
+
+@dataclass(frozen=True)
+class Project:
     """`out = x @ weight + bias`; or going `back`, `out = x @ weight.T`. `then` is its epilogue."""
 
     affine: Affine
@@ -51,53 +72,104 @@ class Project(NamedTuple):
     then: Finish | FinishBackward | None = None
 
 
-Operation = Load | Store | Add | Score | Update | Project | Learn | Retire | Finish | FinishBackward
+@dataclass(frozen=True)
+class Learn:
+    """The gradients of a `Linear`'s parameters, from its input and the gradient of its output."""
+
+    affine: Affine
+    x: Tensor
+    dz: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """`out = (x - center) * factor + shift`, with those three as the rows of `constants`."""
+
+    x: Tensor
+    out: Tensor
+    constants: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    """`out = x @ constants`, for wide tensors."""
+
+    x: Tensor
+    out: Tensor
+    constants: np.ndarray
+
+
+Operation = (
+    Load | Store | Seed | Add | Score | Update | Scale | Mix | Project | Learn
+    | Finish | FinishBackward | Normalize | NormalizeBackward
+)  # fmt: skip
 
 
 def expand(plan: Plan) -> list[list[Operation]]:
     """The operations of each pass."""
-    inner: dict[Forward, Tensor] = {}
+    kept: dict[Forward, list[Normalize | Finish]] = {}
 
     def operations(step: steps.Step) -> Iterator[Operation]:
         if isinstance(step, Forward):
-            yield from _forward(step, inner)
+            yield from _forward(step, kept.setdefault(step, []))
         elif isinstance(step, Backward):
-            yield from _backward(step, inner.get(step.forward))
+            yield from _backward(step, kept[step.forward])
+        elif isinstance(step, Map):
+            yield from _map(step)
         else:
             yield step
 
     return [_fuse([op for step in part for op in operations(step)]) for part in plan.passes]
 
 
-def _forward(step: Forward, inner: dict[Forward, Tensor]) -> Iterator[Operation]:
+def _forward(step: Forward, after_product: list[Normalize | Finish]) -> Iterator[Operation]:
     block, z = step.block, step.x
     finishes = block.norm or block.activation or (block.dropout and step.training)
     if block.affine:
         z = Tensor(block.outputs) if finishes else step.y
         yield Project(block.affine, False, step.x, z)
+    if block.norm and not isinstance(block.norm, Norm):
+        after_product.append(Normalize(step, z, z := Tensor(z.width)))
+        step = replace(step, block=replace(block, affine=None, norm=None))
     if finishes:
-        inner[step] = z
-        yield Finish(step, z)
+        after_product.append(Finish(step, z))
+    yield from after_product
 
 
-def _backward(step: Backward, z: Tensor | None) -> Iterator[Operation]:
-    affine = step.forward.block.affine
-    if not affine:
-        assert z
-        yield FinishBackward(step.forward, z, step.dy, step.dx)
+def _backward(step: Backward, after_product: list[Normalize | Finish]) -> Iterator[Operation]:
+    affine, dy = step.forward.block.affine, step.dy
+    for operation in reversed(after_product):
+        is_last = operation is after_product[0]
+        dz = step.dx if is_last and not affine else Tensor(dy.width)
+        if isinstance(operation, Finish):
+            yield FinishBackward(operation.forward, operation.z, dy, dz, step.learns)
+        else:
+            plain = dz and Tensor(dz.width)
+            yield NormalizeBackward(operation.forward, operation.z, dy, plain, step.learns)
+            if dz and plain:  # a block that does nothing, to give the result its form
+                copy = replace(operation.forward, block=Block(0, dz.width, dz.width), y=dz)
+                yield Finish(copy, plain)
+        dy = dz or dy
+    if affine and step.learns:
+        yield Learn(affine, step.forward.x, dy)
+    if affine and step.dx:
+        yield Project(affine, True, dy, step.dx)
+
+
+def _map(step: Map) -> Iterator[Operation]:
+    if step.factor.ndim == 1:
+        yield Scale(step.x, step.out, np.stack([step.center, step.factor, step.shift]))
         return
-    dz = Tensor(z.width) if z else step.dy
-    if z:
-        yield FinishBackward(step.forward, z, step.dy, dz)
-    yield Learn(affine, step.forward.x, dz)
-    if step.dx:
-        yield Project(affine, True, dz, step.dx)
-    yield Retire(affine)
+    centered, mixed = (Tensor(step.x.width, wide=True) for _ in range(2))
+    zeros, ones = np.zeros(step.x.width), np.ones(step.x.width)
+    yield Scale(step.x, centered, np.stack([step.center, ones, zeros]))
+    yield Mix(centered, mixed, step.factor)
+    yield Scale(mixed, step.out, np.stack([zeros, ones, step.shift]))
 
 
 def _fuse(operations: list[Operation]) -> list[Operation]:
     """Moves each transform with no norm into the product that only it reads the result of."""
-    readers = Counter(tensor for operation in operations for tensor in _traffic(operation)[0])
+    readers = Counter(tensor for operation in operations for tensor in traffic(operation)[0])
     products: dict[Tensor, tuple[int, Project]] = {}
     fused: list[Operation] = []
     for operation in operations:
@@ -110,85 +182,32 @@ def _fuse(operations: list[Operation]) -> list[Operation]:
                 source, alone = operation.dy, readers[operation.dy] == 1
             if alone and source in products:
                 place, product = products[source]
-                fused[place] = product._replace(then=operation)
+                fused[place] = replace(product, then=operation)
                 continue
         fused.append(operation)
     return fused
 
 
-def _traffic(operation: Operation) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+def traffic(operation: Operation) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """The tensors that an operation reads, and those that it writes."""
     match operation:
         case Project(_, _, x, z, Finish(forward)):
             return (x,), (z, forward.y) if forward.training else (forward.y,)
         case Project(_, _, x, _, FinishBackward(_, z, _, Tensor() as dz)):
             return (x, z), (dz,)
-        case Project(_, _, x, out):
+        case Project(_, _, x, out) | Normalize(_, x, out) | Scale(x, out) | Mix(x, out):
             return (x,), (out,)
         case Learn(_, x, dz):
             return (x, dz), ()
         case Finish(forward, z):
             return (z,), (forward.y,)
-        case FinishBackward(_, z, dy, dz):
-            return (z, dy), (dz,) if dz else ()
-        case Load(out=out) | Add(out=out) | Score(gradient=Tensor() as out):
+        case FinishBackward(_, z, dy, result) | NormalizeBackward(_, z, dy, result):
+            return (z, dy), (result,) if result else ()
+        case Load(out=out) | Seed(out=out) | Add(out=out):
             return steps.inputs(operation), (out,)
-        case Score() | Store():
+        case Score(gradient=result):
+            return steps.inputs(operation), (result,) if result else ()
+        case Store() | Update():
             return steps.inputs(operation), ()
-    return (), ()
-
-
-def choose_forms(operations: Iterable[Operation], product: Form) -> dict[Tensor, Form]:
-    """Each tensor is stored once: as the products read it if one does, and otherwise plainly.
-
-    Where products round to bfloat16, so do their results, but for those that leave the network.
-    """
-    plain = Form(product.real, 0)
-    forms: dict[Tensor, Form] = {}
-    for operation in operations:
-        reads, writes = _traffic(operation)
-        rounds = isinstance(operation, Project) and product.planes == 1
-        forms |= dict.fromkeys(writes, product if rounds else plain)
-        if isinstance(operation, Score | Store):
-            forms |= dict.fromkeys(reads, plain)
-        elif isinstance(operation, Project | Learn):
-            forms |= dict.fromkeys(
-                reads if isinstance(operation, Learn) else [operation.x], product
-            )
-    return forms
-
-
-def allocate(
-    device: Device, operations: list[Operation], forms: dict[Tensor, Form], rows: int, loads: int
-) -> dict[Tensor, Operand]:
-    """A matrix for each tensor, with room for `loads` batches if it is loaded.
-
-    A matrix is used again as soon as it is free, since it is then likely to be in the cache.
-    """
-    last_use = {tensor: op for op in operations for tensor in _traffic(op)[0]}
-    # A `Learn` may run beside all that follows it, and a `Load` runs steps ahead.
-    kept = {tensor for op in operations if isinstance(op, Learn) for tensor in (op.x, op.dz)}
-    kept |= {op.out for op in operations if isinstance(op, Load)}
-    matrices: dict[Tensor, Operand] = {}
-    spare: dict[tuple[Form, int], list[Operand]] = defaultdict(list)
-
-    def release(operation: Operation) -> None:
-        for tensor in dict.fromkeys(_traffic(operation)[0]):
-            if last_use[tensor] is operation and tensor not in kept:
-                spare[forms[tensor], tensor.width].append(matrices[tensor])
-
-    for operation in operations:
-        # These read each value before they write it, and in the same thread.
-        in_place = isinstance(operation, Add | FinishBackward)
-        if in_place:
-            release(operation)
-        for out in _traffic(operation)[1]:
-            loaded, free = isinstance(operation, Load), spare[forms[out], out.width]
-            if free and not loaded:
-                matrices[out] = free.pop()
-            else:
-                height = rows * loads if loaded else rows
-                matrices[out] = Operand.allocate(device, forms[out], height, out.width)
-        if not in_place:
-            release(operation)
-    return matrices
+        case _:
+            assert_never(operation)

@@ -6,6 +6,7 @@ from fastnn.cuda import sums, walk
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.gemm import Form, Stored
 from fastnn.cuda.pointwise import Norm, Transform, Variant, identity
+from fastnn.cuda.summation import Mail, Summer
 from fastnn.cuda.transforms import Gradients, Tracked, backward_kernel, forward_kernel
 from fastnn.cuda.walk import Shape
 from fastnn.formulas.activations import ActivationLayer
@@ -40,10 +41,12 @@ def activate(
         transform = Transform(source, activation.parameter)
         if dy is None:
             kernel = forward_kernel(variant, form)
-            walk.launch(backend.device, kernel, shape, transform, target, Tracked())
+            walk.launch(backend.device, kernel, shape, transform, target, Tracked(), Mail())
         else:
             kernel = backward_kernel(variant, form, form)
-            walk.launch(backend.device, kernel, shape, transform, Gradients(gradient, target))
+            walk.launch(
+                backend.device, kernel, shape, transform, Gradients(gradient, target), Mail()
+            )
 
 
 def column_sums(backend: "CudaBackend", x: DeviceArray, out: DeviceArray) -> None:
@@ -52,7 +55,7 @@ def column_sums(backend: "CudaBackend", x: DeviceArray, out: DeviceArray) -> Non
         return
     shape = _shape(x.reshape(*x.shape, 1))
     kernel = sums.column_sums_kernel(_form(x), shape.vector)
-    walk.launch_summing(backend.device, kernel, shape, _stored(x), out.address, revisits=False)
+    Summer(backend.device).launch(kernel, shape, _stored(x), out.address, for_all=False)
 
 
 def batch_norm(
@@ -60,8 +63,11 @@ def batch_norm(
 ) -> None:
     shape, form = _shape(x, out), _form(x)
     kernel = forward_kernel(Variant(identity, True, form, shape.vector), form)
-    launch = walk.launch_summing if measure else walk.launch
-    launch(backend.device, kernel, shape, _transform(x, norm), _stored(out), Tracked())
+    arguments = _transform(x, norm), _stored(out), Tracked()
+    if measure:
+        Summer(backend.device).launch(kernel, shape, *arguments)
+    else:
+        walk.launch(backend.device, kernel, shape, *arguments, Mail())
 
 
 def batch_norm_backward(
@@ -75,9 +81,8 @@ def batch_norm_backward(
 ) -> None:
     shape, form = _shape(x, dy, out), _form(x)
     kernel = backward_kernel(Variant(identity, True, form, shape.vector), form, form)
-    share = 1 / (shape.rows * shape.run)
-    gradients = Gradients(_stored(dy), _stored(out), dweight.address, dbias.address, share)
-    walk.launch_summing(backend.device, kernel, shape, _transform(x, norm), gradients)
+    gradients = Gradients(_stored(dy), _stored(out), dweight.address, dbias.address, True)
+    Summer(backend.device).launch(kernel, shape, _transform(x, norm), gradients)
 
 
 def _shape(x: DeviceArray, *others: DeviceArray) -> Shape:

@@ -52,6 +52,7 @@ class Variant(NamedTuple):
     source: Form  # of `x`
     vector: int = 4  # columns in one access
     drops: bool = False
+    ghosted: bool = False  # whether its walks may have several ghosts
 
 
 class Fused(NamedTuple):

@@ -53,6 +53,7 @@ class Program:
         if not feed.rows:
             return 0.0
         widest = max(padded(max(b.inputs, b.outputs)) for b in self._plan.network.blocks)
+        widest = max(widest, 0 if feed.out is None else feed.out.shape[1])
         chunk = min(power_of_two(feed.rows), power_of_two(_SWEEP_VALUES // widest))
         if chunk > self._rows:
             self._make_room(chunk)

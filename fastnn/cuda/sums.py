@@ -8,6 +8,7 @@ import numpy as np
 from fastnn.cuda import gemm, ptx, walk
 from fastnn.cuda.gemm import Form, Stored
 from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.summation import Mail, summation
 from fastnn.cuda.toolchain import device_function, pointer, tabulated, unroll
 from fastnn.cuda.walk import THREADS, Walk
 
@@ -26,9 +27,9 @@ def add_kernel(left: Form, right: Form, target: Form) -> Kernel:
         return read_left(job[0], row, column), read_right(job[1], row, column)
 
     emit = device_function(lambda job, pair, row, column: write(job[2], row, column, added(pair)))
-    apply = walk.traversal(4, fetch, emit)
+    apply = walk.traversal(target.real, 4, fetch, emit)
 
-    @kernel(threads=THREADS, overlaps=True)
+    @kernel(threads=THREADS, blocks=walk.RESIDENT, overlaps=True)
     def add_matrices(where: Walk, a: Stored, b: Stored, out: Stored) -> None:
         ptx.await_predecessor()
         apply(where, (a, b, out))
@@ -45,13 +46,13 @@ def column_sums_kernel(source: Form, vector: int) -> Kernel:
         for j in unroll(vector):
             args[1][0, j] += np.float64(values[j])
 
-    total = walk.summation(vector, gemm.reader(source, vector), add)
+    total = summation(real, vector, gemm.reader(source, vector), add, np.float64, for_all=False)
 
-    @kernel(threads=THREADS, overlaps=True)
-    def sum_columns(where: Walk, x: Stored, out: int) -> None:
+    @kernel(threads=THREADS, blocks=walk.RESIDENT, overlaps=True)
+    def sum_columns(where: Walk, x: Stored, out: int, mail: Mail) -> None:
         ptx.await_predecessor()
-        channel, (column_sum, _) = walk.owned_channel(where), total(where, x)
-        if channel >= 0 and where.finishes:
+        channel, (column_sum, _) = walk.owned_channel(where), total(where, mail, x)
+        if channel >= 0 and walk.leads():
             pointer(out, real)[channel] = real(column_sum)
 
     return sum_columns

@@ -32,7 +32,10 @@ _THREADS = 128
 _SOURCE = np.dtype([(name, np.int64) for name in ("address", "pitch", "step", "kind", "packed")])
 _SOURCE_BYTES = _SOURCE.itemsize
 _FEED = np.dtype(
-    [("sources", _SOURCE, len(SOURCES)), ("rows", np.int64), ("index", np.int64), ("out", np.int64)]
+    [
+        ("sources", _SOURCE, len(SOURCES)),
+        *((name, np.int64) for name in ("rows", "index", "out", "out_pitch")),
+    ]
 )
 _CONTROL = np.dtype(
     [
@@ -82,21 +85,23 @@ def _offset(record: np.dtype, name: str) -> int:
     return record.fields[name][1]
 
 
-def _field(record: np.dtype, name: str) -> DeviceFunction:
+def field(record: np.dtype, name: str) -> DeviceFunction:
     """The device function that reads one field, from its record's address."""
     offset, scalar = _offset(record, name), record[name].type
     return device_function(lambda address: pointer(address + offset, scalar)[0])
 
 
-start_of, noise_of, clip_norm_of = (_field(BATCH, name) for name in ("start", "noise", "clip_norm"))
-out_of = _field(_FEED, "out")
+start_of, noise_of, clip_norm_of, tracked_of = (
+    field(BATCH, name) for name in ("start", "noise", "clip_norm", "tracked")
+)
+out_of, out_pitch_of = field(_FEED, "out"), field(_FEED, "out_pitch")
 _order_of, _rows_of, _index_of = (
-    _field(BATCH, "order"),
-    _field(_FEED, "rows"),
-    _field(_FEED, "index"),
+    field(BATCH, "order"),
+    field(_FEED, "rows"),
+    field(_FEED, "index"),
 )
 _address_of, _pitch_of, _step_of, _kind_of, _is_packed = (
-    _field(_SOURCE, name) for name in _SOURCE.names or ()
+    field(_SOURCE, name) for name in _SOURCE.names or ()
 )
 _COEFFICIENTS_AT = _offset(BATCH, "coefficients")
 _coefficients = tabulated(
@@ -195,6 +200,9 @@ class Table:
         self._draft["feed"]["rows"] = feed.rows
         for name, array in ("index", feed.index), ("out", feed.out):
             self._draft["feed"][name] = 0 if array is None else array.address
+        self._draft["feed"]["out_pitch"] = (
+            0 if feed.out is None else feed.out.nbytes // len(feed.out)
+        )
         self._draft["window"][:count] = batches[:WINDOW]
         self._draft["table"][:count] = batches
         used = _offset(_CONTROL, "table") + count * _BATCH_BYTES

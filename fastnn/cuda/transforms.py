@@ -23,6 +23,7 @@ from fastnn.cuda.pointwise import (
     Transform,
     Variant,
 )
+from fastnn.cuda.summation import Mail, summation
 from fastnn.cuda.toolchain import (
     DeviceFunction,
     cuda,
@@ -35,7 +36,7 @@ from fastnn.cuda.toolchain import (
 from fastnn.cuda.walk import MOST_SLOTS, THREADS, Walk, leads, owned_channel, slot_of
 from fastnn.formulas import norms
 
-_SETTINGS = {"overlaps": True, "quick_division": True}
+_SETTINGS = {"blocks": walk.RESIDENT, "overlaps": True, "quick_division": True}
 
 
 class Tracked(NamedTuple):
@@ -47,23 +48,27 @@ class Tracked(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """`dx`, `dweight` and `dbias` may be absent. `share` is that of `norms.backward_terms`."""
+    """`dx`, `dweight` and `dbias` may be absent. The last two have a row for each ghost."""
 
     dy: Stored
     dx: Stored
     dweight: int = 0
     dbias: int = 0
-    share: float = 0.0
+    measured: int = False  # whether the statistics came from `x`
 
 
 @functools.cache
-def _term_movers(real: type, vector: int) -> tuple[DeviceFunction, DeviceFunction]:
+def _term_movers(real: type, vector: int) -> tuple[DeviceFunction, ...]:
     """Terms go from their owners to a `board` in shared memory, and from there to all."""
 
     @device_function
-    def publish(norm: Norm, channel: int, mean: float, rstd: float, board: Any) -> None:
-        weight = pointer(norm.weight, real)[channel] if norm.weight else real(1)
-        bias = pointer(norm.bias, real)[channel] if norm.bias else real(0)
+    def affine(norm: Norm, channel: int) -> tuple[Any, Any]:
+        """The weight and the bias. It comes first, so that they arrive during the other work."""
+        weight = pointer(norm.weight, real)[channel] if norm.weight and channel >= 0 else real(1)
+        return weight, pointer(norm.bias, real)[channel] if norm.bias and channel >= 0 else real(0)
+
+    @device_function
+    def publish(mean: float, rstd: float, weight: Any, bias: Any, board: Any) -> None:
         terms = norms.forward_terms(mean, rstd, weight, bias)
         for i in unroll(3):
             board[CENTER + i, cuda.threadIdx.x] = terms[i]
@@ -77,30 +82,28 @@ def _term_movers(real: type, vector: int) -> tuple[DeviceFunction, DeviceFunctio
                 if first <= i <= last:
                     terms[i, j] = board[i, slot]
 
-    return publish, take
+    return affine, publish, take
 
 
 @device_function
-def _statistics(norm: Norm, channel: int) -> tuple[float, float]:
-    """The mean and the inverse deviation."""
-    mean, var = pointer(norm.mean, np.float64)[channel], pointer(norm.var, np.float64)[channel]
-    return mean, norms.inverse_deviation(var, norm.eps)
+def _statistics(norm: Norm, entry: int) -> tuple[float, float]:
+    return pointer(norm.mean, np.float64)[entry], pointer(norm.var, np.float64)[entry]
 
 
 @device_function
-def _record(norm: Norm, tracked: Tracked, channel: int, moments: norms.Moments) -> None:
+def _record(norm: Norm, tracked: Tracked, entry: int, moments: norms.Moments) -> None:
     count, mean, m2 = moments
-    pointer(norm.mean, np.float64)[channel] = mean
-    pointer(norm.var, np.float64)[channel] = m2 / count
+    pointer(norm.mean, np.float64)[entry] = mean
+    pointer(norm.var, np.float64)[entry] = m2 / count
     if tracked.mean:
         means, variances = pointer(tracked.mean, np.float64), pointer(tracked.var, np.float64)
-        means[channel], variances[channel] = norms.track(
-            means[channel], variances[channel], count, mean, m2, tracked.momentum
+        means[entry], variances[entry] = norms.track(
+            means[entry], variances[entry], count, mean, m2, tracked.momentum
         )
 
 
 def _measurer(source: Form, vector: int) -> DeviceFunction:
-    """`measure(walk, x)` gives each owner its channel's moments.
+    """`measure(walk, mail, x)` gives each owner its channel's moments.
 
     All blocks subtract the channel's first value, so their sums simply add up. In float64 they
     neither overflow nor drift, and a constant channel gives exact zeros.
@@ -115,23 +118,24 @@ def _measurer(source: Form, vector: int) -> DeviceFunction:
             sums[0, j] += gap
             sums[1, j] += gap * gap
 
-    total = walk.summation(vector, device_function(lambda a, row, col: read(a[0], row, col)), add)
+    fetch = device_function(lambda job, row, column: read(job[0], row, column))
+    total = summation(source.real, vector, fetch, add, np.float64)
 
     @device_function
-    def measure(where: Walk, x: Stored) -> norms.Moments:
+    def measure(where: Walk, mail: Mail, x: Stored) -> norms.Moments:
         shifts, shift = cuda.local.array(vector, np.float64), 0.0
-        channel = cuda.blockIdx.x * where.slots + slot_of(where, vector, 0)
-        if where.sums and channel < where.channels:
-            first = read(x, 0, channel * where.run)
+        channel = walk.strip_of(where) * where.slots + slot_of(where, vector, 0)
+        if channel < where.channels:
+            first = read(x, where.origin, channel * where.run)
             for j in unroll(vector):
                 shifts[j] = first[j] if where.run == 1 else first[0]
         column = owned_channel(where) * where.run
         if column >= 0:
-            around = read(x, 0, column & -vector)
+            around = read(x, where.origin, column & -vector)
             for j in unroll(vector):
                 if column & (vector - 1) == j:
                     shift = np.float64(around[j])
-        gaps, squares = total(where, (x, shifts))
+        gaps, squares = total(where, mail, (x, shifts))
         return norms.from_shifted_sums(np.float64(where.rows * where.run), shift, gaps, squares)
 
     return measure
@@ -139,11 +143,11 @@ def _measurer(source: Form, vector: int) -> DeviceFunction:
 
 @functools.cache
 def forward_kernel(variant: Variant, target: Form) -> Kernel:
-    """Normalizes by the batch's statistics if its walk has sums, or else by the given ones."""
-    _, normalizes, source, vector, _ = variant
+    """Normalizes by the batch's statistics if its mail has parts, or else by the given ones."""
+    _, normalizes, source, vector, _, ghosted = variant
     real, read, write = source.real, gemm.reader(source, vector), gemm.writer(target, vector)
     forward, measure = pointwise.forward_values(variant), _measurer(source, vector)
-    publish_terms, take_terms = _term_movers(real, vector)
+    affine_of, publish_terms, take_terms = _term_movers(real, vector)
 
     @device_function
     def emit(job: Any, x: Any, row: int, column: int) -> None:
@@ -151,28 +155,33 @@ def forward_kernel(variant: Variant, target: Form) -> Kernel:
         write(y, row, column, forward(transform, terms, x, row, column))
 
     fetch = device_function(lambda job, row, column: read(job[0].x, row, column))
-    apply = walk.traversal(vector, fetch, emit, backwards=normalizes)
+    apply = walk.traversal(real, vector, fetch, emit, backwards=normalizes)
 
-    @kernel(threads=THREADS, blocks=walk.RESIDENT if normalizes else 2, **_SETTINGS)
-    def transform_forward(where: Walk, transform: Transform, y: Stored, tracked: Tracked) -> None:
+    @kernel(threads=THREADS, **_SETTINGS)
+    def transform_forward(
+        whole: Walk, transform: Transform, y: Stored, tracked: Tracked, mail: Mail
+    ) -> None:
+        where = walk.within_ghost(whole) if ghosted else whole
         terms, channel = cuda.local.array((TERMS, vector), real), owned_channel(where)
+        entry = where.ghost * where.channels + channel
+        norm, moments = transform.norm, (1.0, 0.0, 0.0)
         ptx.await_predecessor()
         if normalizes:
-            board, norm = cuda.shared.array((TERMS, MOST_SLOTS), real), transform.norm
-            if where.sums or where.parts:
-                count, mean, m2 = measure(where, transform.x)
-                if not where.finishes:
-                    return
-                if channel >= 0:
-                    rstd = norms.inverse_deviation(m2 / count, norm.eps)
-                    publish_terms(norm, channel, mean, rstd, board)
-                    if leads():
-                        _record(norm, tracked, channel, (count, mean, m2))
-            elif channel >= 0:
-                mean, rstd = _statistics(norm, channel)
-                publish_terms(norm, channel, mean, rstd, board)
+            board = cuda.shared.array((TERMS, MOST_SLOTS), real)
+            weight, bias = affine_of(norm, channel)
+            if mail.parts:
+                moments = measure(where, mail, transform.x)
+            if channel >= 0:
+                if mail.parts:
+                    mean, var = moments[1], moments[2] / moments[0]
+                else:
+                    mean, var = _statistics(norm, entry)
+                publish_terms(mean, norms.inverse_deviation(var, norm.eps), weight, bias, board)
             take_terms(where, board, terms, CENTER, SHIFT)
-        apply(where, (transform, y, terms))
+        if y.address:
+            apply(where, (transform, y, terms))
+        if normalizes and mail.parts and channel >= 0 and leads():
+            _record(norm, tracked, entry, moments)
 
     return transform_forward
 
@@ -180,11 +189,11 @@ def forward_kernel(variant: Variant, target: Form) -> Kernel:
 @functools.cache
 def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
     """`incoming` is the form of `dy`. `dx` may take the place of either input."""
-    _, normalizes, source, vector, _ = variant
+    _, normalizes, source, vector, _, ghosted = variant
     real, write = source.real, gemm.writer(target, vector)
     read_x, read_dy = gemm.reader(source, vector), gemm.reader(incoming, vector)
     backward = pointwise.backward_values(variant)
-    publish_terms, take_terms = _term_movers(real, vector)
+    affine_of, publish_terms, take_terms = _term_movers(real, vector)
     # Beside values of eight bits, a thread's own sums need no float64, which is slow to convert to.
     summed = np.float32 if source.planes == 1 else np.float64
 
@@ -215,31 +224,36 @@ def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
         dz = backward(transform, terms, x, dy, row, column)
         write(gradients.dx, row, column, through_norm((dz, x, terms)) if normalizes else dz)
 
-    total = walk.summation(vector, fetch, add, summed)
-    apply = walk.traversal(vector, fetch, emit, backwards=normalizes)
+    total = summation(source.real, vector, fetch, add, summed)
+    apply = walk.traversal(real, vector, fetch, emit, backwards=normalizes)
 
-    @kernel(threads=THREADS, blocks=walk.RESIDENT if normalizes else 2, **_SETTINGS)
-    def transform_backward(where: Walk, transform: Transform, gradients: Gradients) -> None:
+    @kernel(threads=THREADS, **_SETTINGS)
+    def transform_backward(
+        whole: Walk, transform: Transform, gradients: Gradients, mail: Mail
+    ) -> None:
+        where = walk.within_ghost(whole) if ghosted else whole
         terms, channel = cuda.local.array((TERMS, vector), real), owned_channel(where)
+        entry = where.ghost * where.channels + channel
         job = transform, gradients, terms
         ptx.await_predecessor()
         if normalizes:
             board, mean, rstd = cuda.shared.array((TERMS, MOST_SLOTS), real), 0.0, 0.0
+            weight, bias = affine_of(transform.norm, channel)
             if channel >= 0:
-                mean, rstd = _statistics(transform.norm, channel)
-                publish_terms(transform.norm, channel, mean, rstd, board)
+                mean, var = _statistics(transform.norm, entry)
+                rstd = norms.inverse_deviation(var, transform.norm.eps)
+                publish_terms(mean, rstd, weight, bias, board)
             take_terms(where, board, terms, CENTER, SHIFT)
-            plain, moment = total(where, job)
-            if not where.finishes:
-                return
+            share = 1 / (where.rows * where.run) if gradients.measured else 0.0
+            plain, moment = total(where, mail, job) if mail.parts else (0.0, 0.0)
             if channel >= 0:
                 slot = cuda.threadIdx.x
                 dweight, dbias, board[OFFSET, slot], board[TILT, slot] = norms.backward_terms(
-                    plain, moment, gradients.share, mean, rstd, board[CENTER, slot]
+                    plain, moment, share, mean, rstd, board[CENTER, slot]
                 )
                 if gradients.dweight and leads():
-                    pointer(gradients.dweight, real)[channel] = dweight
-                    pointer(gradients.dbias, real)[channel] = dbias
+                    pointer(gradients.dweight, real)[entry] = dweight
+                    pointer(gradients.dbias, real)[entry] = dbias
             take_terms(where, board, terms, OFFSET, TILT)
         if gradients.dx.address:
             apply(where, job)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
 
 _THREADS = 256
-_BLOCKS_PER_PROCESSOR = 8
+_BLOCKS_PER_PROCESSOR = 64  # many more than fit, so that all multiprocessors finish together
 
 
 class _State(NamedTuple):
@@ -30,6 +30,7 @@ class _State(NamedTuple):
     second: int
     weights: Stored  # the products' copy of `[0, decayed)`, as one row
     decayed: int
+    size: int
 
 
 @functools.cache
@@ -87,18 +88,16 @@ def update_kernel(rule: Rule, form: Form) -> Kernel:
                 check += zero * new[j][k]
         return check
 
-    @kernel(threads=_THREADS, overlaps=True, quick_division=True, max_carveout=True)
-    def update(
-        state: _State, start: int, stop: int, squares: int, parts: int, batch: int, result: int
-    ) -> None:
+    @kernel(threads=_THREADS, overlaps=True, quick_division=True)
+    def update(state: _State, squares: int, parts: int, batch: int, result: int) -> None:
         """With `parts`, that many sums of the gradients' `squares` decide the clipping."""
-        i = start + 4 * (cuda.blockIdx.x * _THREADS + cuda.threadIdx.x)
+        i = 4 * (cuda.blockIdx.x * _THREADS + cuda.threadIdx.x)
         factor, check = real(1), real(0)
         ptx.await_predecessor()
         coefficients = table.coefficients_of(batch, factor)
         if parts:
             factor = real(clip_factor(total(squares, parts), table.clip_norm_of(batch)))
-        while i < stop:
+        while i < state.size:
             check += update_four(state, i, factor, coefficients)
             i += 4 * _THREADS * cuda.gridDim.x
         if check != real(0):
@@ -118,29 +117,25 @@ class Updater:
         update: Update,
         weights: gemm.Operand | None = None,
     ) -> None:
-        self._device, self._size, self._clip = backend.device, network.size, update.clip
-        self._real = buffers.parameters.dtype.type
+        self._device, self._real = backend.device, buffers.parameters.dtype.type
         self._kernel = update_kernel(update.rule, weights.form if weights else Form(self._real, 0))
         arrays = buffers.parameters, buffers.gradients, *buffers.moments, None, None
         parameters, gradients, first, second = (0 if a is None else a.address for a in arrays[:4])
         stored = weights.stored if weights else Stored(0, 0, 0)
-        self._state = _State(parameters, gradients, first, second, stored, network.decayed)
-        self._parts = self._blocks(network.size, 4) if update.clip else 0
+        self._state = _State(
+            parameters, gradients, first, second, stored, network.decayed, network.size
+        )
+        self._parts = self._blocks(4) if update.clip else 0
         self._squares = self._device.allocate(8 * self._parts)
 
-    def enqueue(
-        self, batch: int, result: int, span: range | None = None, quiet: bool = False
-    ) -> None:
-        """Updates a `span` of the parameters, or all. `quiet` leaves room for other kernels."""
-        start, stop = (0, self._size) if span is None else (span.start, span.stop)
+    def enqueue(self, batch: int, result: int) -> None:
+        """Queues one update, by the batch record and into the result slots at these addresses."""
         squares = self._squares.address
-        if self._clip:
-            arguments = self._state.gradients, self._size, squares
+        if self._parts:
+            arguments = self._state.gradients, self._state.size, squares
             self._device.launch(squares_kernel(self._real), self._parts, *arguments)
-        blocks = self._blocks(stop - start, 1 if quiet else _BLOCKS_PER_PROCESSOR)
-        self._device.launch(
-            self._kernel, blocks, self._state, start, stop, squares, self._parts, batch, result
-        )
+        blocks = self._blocks(_BLOCKS_PER_PROCESSOR)
+        self._device.launch(self._kernel, blocks, self._state, squares, self._parts, batch, result)
 
-    def _blocks(self, count: int, per_processor: int) -> int:
-        return min(-(-count // (4 * _THREADS)), per_processor * self._device.processors)
+    def _blocks(self, per_processor: int) -> int:
+        return min(-(-self._state.size // (4 * _THREADS)), per_processor * self._device.processors)

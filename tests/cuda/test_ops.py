@@ -110,8 +110,8 @@ def test_activation_and_its_backward(backend, monkeypatch, size, skew):
 @pytest.mark.parametrize(("channels", "run"), [(1, 1), (2, 2), (70_000, 1), (2**31, 1), (1, 2**33)])
 def test_grids_stay_within_their_limits(rows, channels, run):
     shape = walk.Shape(rows, channels, run, 1, 4)
-    lanes, (strips, *others) = walk._summing_layout(shape, 132)
-    assert lanes <= walk.THREADS
+    _, (strips, *others) = walk.summing_layout(shape, 132)
+    assert others == [1, 1] or strips * np.prod(others) <= walk.RESIDENT * 132  # all run at once
     assert 1 <= strips < 2**31
     assert all(1 <= extent <= 65535 for extent in others)
 

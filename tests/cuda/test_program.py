@@ -21,7 +21,6 @@ TANGLED = (
     Dropout(0.25),
     Linear(4, 3),
 )
-PLAIN = Linear(5, 6), fastnn.Tanh(), Linear(6, 3)
 
 
 @pytest.fixture(params=["simulated", "gpu"])
@@ -81,6 +80,45 @@ def test_frozen_statistics(card):
     assert_close(*(model.state_dict() for model in models))
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        (BatchNorm(5, ghost_size=3), fastnn.Tanh(), Dropout(0.25), Linear(5, 3)),
+        (fastnn.BatchRenorm(5, warmup=1, r_max=1.2, d_max=0.3), Linear(5, 3)),
+        (Linear(5, 6, weight_norm=True), fastnn.Tanh(), Linear(6, 3, weight_norm=True)),
+        (Linear(5, 6), fastnn.LayerNorm(6), fastnn.Tanh(), Linear(6, 3), fastnn.RMSNorm(3)),
+    ],
+    ids=["ghost", "renorm", "weight", "row"],
+)
+def test_other_norms(card, layers):
+    x, y = data(32)
+    models = twins(layers)
+    options = {"loss": "mse", "epochs": 1, "batch_size": 11, "recalibrate": False}
+    assert_close(*(model.fit(x, y, optimizer=fastnn.SGD(0.5), **options).loss for model in models))
+    assert_close(*(model.state_dict() for model in models))
+
+
+def test_ghosts_with_several_blocks_each(card, monkeypatch):
+    monkeypatch.setattr(card.device, "processors", 4)
+    x, dy = data(1301, 3)
+    ours, theirs = twins([BatchNorm(3, ghost_size=600)])
+    assert_close(ours.forward(x), theirs.forward(x))
+    assert_close(ours.backward(dy), theirs.backward(dy))
+    assert_close(ours.gradients(), theirs.gradients())
+
+
+@pytest.mark.parametrize("first", [fastnn.Standardize, fastnn.Whiten])
+def test_fixed_layers_and_jacobians(card, first):
+    x, y = data(9, 5, 2)
+    x, y = x + 1e9, y + 1e9
+    layers = Linear(5, 6), BatchNorm(6), fastnn.Tanh(), Linear(6, 2)
+    ours, theirs = twins((first.from_data(x), *layers, fastnn.Unstandardize.from_data(y)))
+    options = {"loss": "mse", "optimizer": fastnn.SGD(0.1)}
+    assert_close(ours.train_step(x, y, **options), theirs.train_step(x, y, **options))
+    assert_close(ours.predict(x) - 1e9, theirs.predict(x) - 1e9)
+    assert_close(ours.jacobian(x), theirs.jacobian(x))
+
+
 def test_forward_backward_and_step(card):
     x, dy = data(7)
     ours, theirs = twins(TANGLED)
@@ -136,17 +174,6 @@ def test_new_arrays_need_no_new_graph(card, monkeypatch):
     for batch in zip(np.split(x, 4), np.split(y, 4)):
         assert_close(*(model.train_step(*batch, loss="mse") for model in (ours, theirs)))
     assert len(captures) == 1
-
-
-def test_large_weights_update_early_to_the_same_bits(card, monkeypatch):
-    def trained():
-        model = twins(PLAIN, "bfloat16")[0]
-        model.fit(*data(8), loss="mse", epochs=3)
-        return model.state_dict()
-
-    expected = trained()
-    monkeypatch.setattr(schedule, "_LARGE_WEIGHT", 6 * 16)
-    np.testing.assert_equal(trained(), expected)
 
 
 @pytest.mark.parametrize("streamed", ["all", "x"])

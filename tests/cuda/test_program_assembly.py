@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 
 import fastnn
-from fastnn.cuda import gather, losses, pointwise, streaming, sums, table, update
+from fastnn.cuda import (
+    gather,
+    losses,
+    maps,
+    pointwise,
+    renorm,
+    streaming,
+    sums,
+    table,
+    update,
+    weights,
+)
 from fastnn.cuda.gemm import Form, hopper, tiling
 from fastnn.cuda.pointwise import Variant, identity
 from fastnn.cuda.transforms import backward_kernel, forward_kernel
@@ -28,7 +39,7 @@ def step_kernels(inner, product):
         losses.score_kernel(None, True, product),
         update.squares_kernel(product.real),
         update.update_kernel(fastnn.Adam().rule, product),
-        gather.scatter_kernel(product.real),
+        gather.scatter_kernel(product),
         table._slide,
         streaming._number_rows,
     ]
@@ -47,6 +58,21 @@ def test_a_step_keeps_to_registers(target, inner, product):
 
 def test_a_step_in_float64():
     assert all(assemble(kernel, AMPERE).cubin for kernel in step_kernels(DOUBLE, DOUBLE))
+
+
+@pytest.mark.parametrize(("target", "form"), [(TURING, PLAIN), (HOPPER, SPLIT)])
+def test_fixed_layers_and_other_norms(target, form):
+    ghosted = Variant(identity, True, PLAIN, ghosted=True)
+    kernels = [
+        maps.scale_kernel(DOUBLE, form),
+        maps.seed_kernel(form),
+        weights.weight_norm_kernel(form),
+        renorm.forward_kernel(form.real),
+        renorm.backward_kernel(form.real),
+        forward_kernel(ghosted, form),
+        backward_kernel(ghosted, PLAIN, form),
+    ]
+    assert all(assemble(kernel, target).cubin for kernel in kernels)
 
 
 def test_narrow_accesses_and_dropout():
