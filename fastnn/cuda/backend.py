@@ -81,25 +81,25 @@ class CudaBackend:
     def activate(self, activation: ActivationLayer, x: Array, dy: Array | None, out: Array) -> None:
         ops.activate(self, activation, x, dy, out)
 
-    def batch_norm(self, x: Array, norm: NormArrays, measure: bool, out: Array) -> None:
-        ops.batch_norm(self, x, norm, measure, out)
+    def batch_norm(self, x: Array, arrays: NormArrays, measure: bool, out: Array) -> None:
+        ops.batch_norm(self, x, arrays, measure, out)
 
     def batch_norm_backward(
-        self, dy: Array, x: Array, norm: NormArrays, out: Array, dweight: Array, dbias: Array
+        self, dy: Array, x: Array, arrays: NormArrays, out: Array, dweight: Array, dbias: Array
     ) -> None:
-        ops.batch_norm_backward(self, dy, x, norm, out, dweight, dbias)
+        ops.batch_norm_backward(self, dy, x, arrays, out, dweight, dbias)
 
-    def row_norm(self, x: Array, norm: NormArrays, centered: bool, out: Array) -> None:
-        row_norms.row_norm(self.device, x, norm, centered, out)
+    def row_norm(self, x: Array, arrays: NormArrays, centered: bool, out: Array) -> None:
+        row_norms.row_norm(self.device, x, arrays, centered, out)
 
     def row_norm_backward(
         self,
         dy: Array,
         x: Array,
-        norm: NormArrays,
+        arrays: NormArrays,
         centered: bool,
         out: Array,
         dweight: Array,
         dbias: Array,
     ) -> None:
-        row_norms.row_norm_backward(self.device, dy, x, norm, centered, out, dweight, dbias)
+        row_norms.row_norm_backward(self.device, dy, x, arrays, centered, out, dweight, dbias)

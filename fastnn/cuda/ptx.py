@@ -105,10 +105,6 @@ def copy_wait(pending: int) -> DeviceFunction:
 # `barrier(name, threads)` joins some of the block's warps. Name 0 belongs to `cuda.syncthreads`.
 barrier = instruction("bar.sync $0, $1;", "", "rr")
 
-# On an int32 in global memory. They order the thread's other accesses for the whole device.
-atomic_add = instruction("atom.acq_rel.gpu.global.add.s32 $0, [$1], $2;", "r", "lr")
-load_acquire = instruction("ld.acquire.gpu.global.b32 $0, [$1];", "r", "l")
-
 cluster_rank = instruction("mov.u32 $0, %cluster_ctarank;", "r", pure=True)
 cluster_sync = instruction("barrier.cluster.arrive; barrier.cluster.wait;")
 

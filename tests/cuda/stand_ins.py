@@ -125,16 +125,6 @@ def _shuffle(source_lane):
     return shuffle
 
 
-def _vote(group, combine):
-    return lambda value: group().meet(None, bool(value), lambda all: int(combine(all.values())))
-
-
-def _ballot(mask, value):
-    return lanes(mask).meet(
-        current().lane, bool(value) << current().lane, lambda v: sum(v.values())
-    )
-
-
 class _ThreadIndex:
     x, y, z = property(lambda _: current().x), 0, 0
 
@@ -159,17 +149,11 @@ _BUILT_INS = {
     "shared": SimpleNamespace(array=_shared_array),
     "local": SimpleNamespace(array=_poisoned),
     "syncthreads": lambda: current().block.everyone.meet(),
-    "syncthreads_or": _vote(lambda: current().block.everyone, any),
-    "syncthreads_and": _vote(lambda: current().block.everyone, all),
     "syncwarp": lambda mask=_FULL_WARP: lanes(mask).meet(),
     "shfl_sync": _shuffle(lambda lane, source: source % 32),
     "shfl_xor_sync": _shuffle(operator.xor),
     "shfl_down_sync": _shuffle(operator.add),
     "shfl_up_sync": _shuffle(operator.sub),
-    "ballot_sync": _ballot,
-    "any_sync": lambda mask, value: _ballot(mask, value) != 0,
-    "all_sync": lambda mask, value: _ballot(mask, not value) == 0,
-    "threadfence": lambda: None,
 }
 _python = functools.cached_property(_python_for)
 _python.attrname = "python"

@@ -93,7 +93,7 @@ def _parts(x: Real) -> tuple[Real, Real, Real]:
 
 
 @device_function
-def split_pair(first: Real, second: Real) -> tuple[int, int, int]:
+def _split_pair(first: Real, second: Real) -> tuple[int, int, int]:
     """Two float32 numbers as a word of each plane."""
     a, b = _parts(first), _parts(second)
     return _pack_leading(a[0], b[0]), _pack_leading(a[1], b[1]), _pack_leading(a[2], b[2])
@@ -114,7 +114,7 @@ def writer(form: Form, count: int) -> DeviceFunction:
     if not form.planes:
         return device_function(plain)
     packed = tabulated(words, lambda i, v: ptx.pack_bfloat16(v[2 * i], v[2 * i + 1]))
-    pairs = tabulated(words, lambda i, v: split_pair(v[2 * i], v[2 * i + 1]))
+    pairs = tabulated(words, lambda i, v: _split_pair(v[2 * i], v[2 * i + 1]))
     plane_of = tabulated(words, lambda i, args: args[0][i][args[1]])
 
     def rounded(stored: Stored, row: int, column: int, values: Any) -> None:
