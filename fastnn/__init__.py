@@ -7,6 +7,7 @@ from fastnn.formulas import activations as _activations
 from fastnn.formulas import losses as _losses
 from fastnn.formulas import optimizers as _optimizers
 from fastnn.formulas.activations import *  # noqa: F403
+from fastnn.formulas.custom import Activation, Loss
 from fastnn.formulas.losses import *  # noqa: F403
 from fastnn.formulas.optimizers import *  # noqa: F403
 from fastnn.nn.fitting import History
@@ -22,11 +23,13 @@ from fastnn.plan.norm_layers import *  # noqa: F403
 __version__ = "0.1.0"
 
 __all__ = [
+    "Activation",
     "DeviceError",
     "DivergenceError",
     "Dropout",
     "History",
     "Linear",
+    "Loss",
     "Recorder",
     "Residual",
     "Sequential",

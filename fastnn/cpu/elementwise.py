@@ -55,6 +55,7 @@ def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", 
     exact = kind.evaluate if kind else _identity
     near = (kind and kind.evaluate_near) or exact
     limited, keeps_slope, chains = near is not exact, mode == "both", mode == "chain"
+    each = lane_by_lane if kind and not kind.vectorizes else lanewise
 
     @kernel(Activate, kind, mode)
     def run(step: Ref, part: Ref) -> None:
@@ -71,7 +72,7 @@ def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", 
                 x = load(row(s.x, i), j, n)
                 if present(center):
                     x = normalize(x, load(center, j, n), load(scale, j, n), load(shift, j, n))
-                y, slope = lanewise(near, x, parameter)
+                y, slope = each(near, x, parameter)
                 if limited:
                     if lane_max(lanewise(_magnitude, x)) > s.reach:
                         y, slope = lane_by_lane(exact, x, parameter)

@@ -8,6 +8,7 @@ from fastnn.cpu.microkernel import transpose_square
 from fastnn.cpu.pointers import Matrix, Reals, advance, present, row
 from fastnn.cpu.simd import (
     first_lanes,
+    lane_by_lane,
     lane_sum,
     lanes,
     lanewise,
@@ -42,7 +43,7 @@ class Score(NamedTuple):
 
 @functools.cache
 def elementwise(kind: type[ElementwiseLoss]) -> Kernel:
-    evaluate = kind.evaluate
+    evaluate, each = kind.evaluate, lanewise if kind.vectorizes else lane_by_lane
 
     @kernel(Score, kind)
     def run(step: Ref, part: Ref) -> None:
@@ -54,7 +55,7 @@ def elementwise(kind: type[ElementwiseLoss]) -> Kernel:
             for j in range(0, s.width, lanes(s.constants)):
                 n = s.width - j
                 prediction, target = load(row(s.prediction, i), j, n), load(row(s.target, i), j, n)
-                value, slope = lanewise(evaluate, prediction, target, load(s.constants, j, n))
+                value, slope = each(evaluate, prediction, target, load(s.constants, j, n))
                 total += widen(first_lanes(value, n, 0) * weight)
                 store(row(s.gradient, i), j, n, slope * (share * weight))
         p.result[0] += lane_sum(total) / s.width

@@ -40,10 +40,12 @@ class ActivationLayer:
     name: ClassVar[str]
     evaluate: ClassVar[Formula]
     evaluate_near: ClassVar[Formula | None] = None
+    vectorizes: ClassVar[bool] = True  # whether one of the two does
 
-    def __init_subclass__(cls, name: str) -> None:
-        cls.name = name
-        ACTIVATIONS[name] = cls
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name:
+            cls.name = name
+            ACTIVATIONS[name] = cls
 
     def __post_init__(self) -> None:
         for field in fields(self):

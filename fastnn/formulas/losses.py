@@ -35,6 +35,7 @@ class ElementwiseLoss(LossFunction):
     """The mean over columns of `evaluate(prediction, target, constant)`: a value and its slope."""
 
     evaluate: ClassVar[Formula]
+    vectorizes: ClassVar[bool] = True
 
 
 def _numbers(name: str, values: ArrayLike, interval: str) -> tuple[float, ...]:
