@@ -79,10 +79,8 @@ class Whitener:
         mean, projection = (
             address_of(buffers.statistics, slot) for slot in (norm.mean, norm.projection)
         )
-        weight, stored = (
-            address_of(buffers.parameters, norm.weight),
-            Tracked(mean, projection, self._momentum),
-        )
+        weight = address_of(buffers.parameters, norm.weight)
+        stored = Tracked(mean, projection, self._momentum)
         arguments = shape, work, stored, z.stored.address, norm.eps, weight, self._sheet
         self._device.launch(groups.forward_kernel(self._real), self._groups, *arguments)
         terms = [Term(z.stored, work.mean, self._sheet)]
@@ -95,10 +93,8 @@ class Whitener:
         if self._measures or dweight:
             work = work._replace(chunks=self._cross(shape, z, work.mean, dy))
         slopes = Slopes(dweight, dbias, self._dy_center, self._dy_sheet, self._sheet)
-        weight, kernel = (
-            address_of(buffers.parameters, norm.weight),
-            groups.backward_kernel(self._real),
-        )
+        weight = address_of(buffers.parameters, norm.weight)
+        kernel = groups.backward_kernel(self._real)
         self._device.launch(kernel, self._groups, shape, work, weight, slopes)
         if dz:
             terms = [Term(dy.stored, self._dy_center, self._dy_sheet)]

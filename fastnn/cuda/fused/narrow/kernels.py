@@ -26,31 +26,23 @@ def train_kernel(layout: Layout, objective: Objective, update: Update | None) ->
 
     Without it, the grid runs one step, and each block writes its part of the gradients.
     """
-    layers, resident, scorer = (
-        layout.layers,
-        update is not None,
-        scoring.scorer(objective, layout.layers[-1].block.outputs, lanes=4),
-    )
+    layers = layout.layers
+    resident = update is not None
+    scorer = scoring.scorer(objective, layout.layers[-1].block.outputs, lanes=4)
     forward = passes.in_turn([passes.forward(layout, layer) for layer in layers[:-1]])
     pairs = reversed(list(zip(layers[1:], layers)))
     backward = passes.in_turn([passes.backward(layout, *pair) for pair in pairs])
-    output, (input_values, fetch_input, place_input) = (
-        passes.output(layout, scorer),
-        passes.inputs(layout),
-    )
+    output = passes.output(layout, scorer)
+    input_values, fetch_input, place_input = passes.inputs(layout)
     read_jobs, load_weights = weights.job_reader(layout), weights.loading(layout)
-    clear, accumulate, store = (
-        weights.clearing(layout),
-        weights.summing(layout),
-        weights.storing(layout),
-    )
+    clear = weights.clearing(layout)
+    accumulate = weights.summing(layout)
+    store = weights.storing(layout)
     learn = weights.updating(layout, learning.learner(update)) if update else _no_learning
 
-    fetch_targets, lane_rows, wanted_shape = (
-        scorer.fetch,
-        2 * layout.height,
-        (2 * layout.height, scorer.wanted),
-    )
+    fetch_targets = scorer.fetch
+    lane_rows = 2 * layout.height
+    wanted_shape = 2 * layout.height, scorer.wanted
     bands, groups, slab, losses = layout.bands, layout.groups, layout.rows, layout.losses
     band_rows = SIDE * layout.height
     band_bytes = tiles.FORMATS[layout.precision].size * layout.height * layout.columns
@@ -71,16 +63,14 @@ def train_kernel(layout: Layout, objective: Objective, update: Update | None) ->
         sums = Sums(
             cuda.local.array(weight_sums, np.float32), cuda.local.array(bias_sums, np.float32)
         )
-        x, wanted = (
-            cuda.local.array(input_values, np.float32),
-            cuda.local.array(wanted_shape, np.float32),
-        )
+        x = cuda.local.array(input_values, np.float32)
+        wanted = cuda.local.array(wanted_shape, np.float32)
         warp = ptx.uint32(cuda.threadIdx.x >> 5)
         index = ptx.int32(warp // ptx.uint32(groups))
         # Rotated, so that the bands' first warps, which do more, use different warp schedulers.
         group = ptx.int32(ptx.uint32(warp + index * groups // 4) % ptx.uint32(groups))
         start, stride = cuda.blockIdx.x * slab, cuda.gridDim.x * slab
-        jobs = read_jobs(tables)
+        jobs, band_tiles = read_jobs(tables), tiles.origin() + index * band_bytes
 
         ptx.await_predecessor()
         fetch_input(x, group, step_of(staged, first).x, start + index * band_rows)
@@ -92,13 +82,7 @@ def train_kernel(layout: Layout, objective: Objective, update: Update | None) ->
             clear(sums)
             top = start
             while True:
-                band = Band(
-                    index,
-                    group,
-                    tiles.origin() + index * band_bytes,
-                    top + index * band_rows,
-                    noise,
-                )
+                band = Band(index, group, band_tiles, top + index * band_rows, noise)
                 place_input(x, band)
                 if resident:
                     fetch_input(x, group, step_of(staged, min(number + 1, last)).x, band.top)
@@ -156,9 +140,8 @@ def merge_kernel(update: Update) -> Kernel:
 
     def load_part(i: int, arguments: Any) -> Any:
         address, size, left = arguments
-        return (
-            learning.load_quad(address + 4 * i * _SLICES * size) if i * _SLICES < left else NO_QUAD
-        )
+        skipped = i * _SLICES
+        return learning.load_quad(address + 4 * skipped * size) if skipped < left else NO_QUAD
 
     load_parts = tabulated(_IN_FLIGHT, load_part)
 

@@ -118,10 +118,8 @@ def forward(layout: Layout, layer: Layer) -> DeviceFunction:
     form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
     size, pack, store = form.size, form.pack, form.store
     outputs, y, dz, width = layer.outputs, layer.y, layer.dz, _stride(layout, layer.outputs)
-    product, activate = (
-        _product(layout, layer, width, backward=False),
-        _activation(layer, height, width),
-    )
+    product = _product(layout, layer, width, backward=False)
+    activate = _activation(layer, height, width)
     sync, stride, values = band_barrier(layout), width * layout.groups, PATCH * height * width
     rounds = -(-outputs // stride)
 
@@ -176,10 +174,8 @@ def output(layout: Layout, scorer: Scorer) -> DeviceFunction:
     form, height, columns = tiles.FORMATS[layout.precision], layout.height, layout.columns
     size, pack, store, layer = form.size, form.pack, form.store, layout.layers[-1]
     width, dz, score, per_row = layer.outputs, layer.dz, scorer.score, scorer.values
-    product, activate = (
-        _product(layout, layer, width, backward=False),
-        _activation(layer, height, width),
-    )
+    product = _product(layout, layer, width, backward=False)
+    activate = _activation(layer, height, width)
     values = PATCH * height * width
 
     @device_function

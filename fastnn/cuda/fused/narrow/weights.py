@@ -111,10 +111,8 @@ def loading(layout: Layout) -> DeviceFunction:
 
     @device_function
     def load(jobs: Jobs, parameters: int) -> None:
-        patches, biases = (
-            cuda.local.array(values, np.float32),
-            fetch_biases((jobs.biases, parameters)),
-        )
+        patches = cuda.local.array(values, np.float32)
+        biases = fetch_biases((jobs.biases, parameters))
         for turn in unroll(turns):
             job = jobs.weights[turn]
             view = tiles.view(

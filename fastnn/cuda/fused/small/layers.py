@@ -116,11 +116,9 @@ def forward_kernel(variant: Variant, fire: DeviceFunction, inputs: int, first: b
     (open_mailbox, add_up), place = exchange(peers if measures else 1), _place(height)
     sides = Side(1, transposed=True), Side(height, transposed=not first)
     multiply = products.product(precision, *sides, inputs, awaits=not first)
-    weights, below, x_pitch = (
-        _weights(inputs, features),
-        _activations(inputs, variant),
-        pitch_of(inputs),
-    )
+    weights = _weights(inputs, features)
+    below = _activations(inputs, variant)
+    x_pitch = pitch_of(inputs)
     mailbox = products.scratch_bytes(height)
 
     @kernel(
@@ -263,9 +261,8 @@ def backward_kernel(variant: Variant, outputs: int) -> Kernel:
         dy, saved = cuda.local.array(height, np.float32), cuda.local.array(saves, np.float32)
         open_mailbox(tiles.origin() + mailbox)
         recalled = recall(layer, saved, rows)
-        multiply(
-            weights(weight), SIDE * cuda.blockIdx.y, above(dz), SIDE * height * cuda.blockIdx.x
-        )
+        top = SIDE * height * cuda.blockIdx.x
+        multiply(weights(weight), SIDE * cuda.blockIdx.y, above(dz), top)
         for i in unroll(height):
             dy[i] = products.total(i)
         finish(layer, dy, saved, recalled, rows, tiles.origin() + mailbox)
@@ -309,10 +306,8 @@ def turning_kernel(
     def turn_around(layer: Layer, last: Layer, staged: Staged, number: int) -> None:
         dy, saved = cuda.local.array(height, np.float32), cuda.local.array(saves, np.float32)
         x, slopes = cuda.local.array(width, np.float32), cuda.local.array(width, np.float32)
-        bias, wanted = (
-            cuda.local.array(width, np.float32),
-            cuda.local.array(wanted_shape, np.float32),
-        )
+        bias = cuda.local.array(width, np.float32)
+        wanted = cuda.local.array(wanted_shape, np.float32)
         gradients = shared_pointer(tiles.origin() + mailbox + MAILBOX_BYTES, np.float32)
         step, top = step_of(staged, number), SIDE * height * cuda.blockIdx.x
         major, minor = products.position(cuda.threadIdx.x)
@@ -334,9 +329,8 @@ def turning_kernel(
         for i in unroll(height):
             row = top + SIDE * i + major
             for j in unroll(width):
-                x[j], slopes[j] = fire(
-                    products.total(i * width + j) + bias[j], last.neuron, 0, 0, 0
-                )
+                value = products.total(i * width + j) + bias[j]
+                x[j], slopes[j] = fire(value, last.neuron, 0, 0, 0)
             loss += score(x, wanted[i], step, row)
             for j in unroll(width):
                 column, dz = SIDE * j + minor, x[j] * slopes[j]
@@ -348,10 +342,9 @@ def turning_kernel(
         for i in unroll(height):
             dy[i] = ZERO
         for column in unroll(outputs):
+            weight = gradients[weights + column]
             for i in unroll(height):
-                dy[i] += (
-                    gradients[(SIDE * i + minor) * pitch + column] * gradients[weights + column]
-                )
+                dy[i] += gradients[(SIDE * i + minor) * pitch + column] * weight
         finish(layer, dy, saved, recalled, step.rows, tiles.origin() + mailbox)
         if cuda.blockIdx.y == 0:
             loss = tiles.lane_sum(loss, 32)

@@ -72,10 +72,8 @@ def product(precision: str, a: Side, b: Side, depth: int, awaits: bool) -> Devic
             fetch_b(right, view)
             for turn in unroll(turns):
                 for n in unroll(down * across):
-                    x, y = (
-                        get(left, turn * down + n // across),
-                        get(right, turn * across + n % across),
-                    )
+                    x = get(left, turn * down + n // across)
+                    y = get(right, turn * across + n % across)
                     put(sums, n, multiply_tiles(pack(x), pack(y), get(sums, n)))
         for n in unroll(down * across):
             address = (

@@ -57,10 +57,8 @@ def weights_kernel(precision: str, update: Update, depth: int) -> Kernel:
         element = 4 * (cuda.threadIdx.x & 63)
         row, column = products.position(element)
         row, column = row + SIDE * (tile >> 1), column + SIDE * (tile & 1)
-        offset, inside = (
-            job.offset + row * job.pitch + column,
-            (row < job.rows) & (column < job.columns),
-        )
+        offset = job.offset + row * job.pitch + column
+        inside = (row < job.rows) & (column < job.columns)
         state = fetch(flat, offset) if inside else NO_STATE
         coefficients = table.coefficients_of(batch, ZERO)
 
