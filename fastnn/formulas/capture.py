@@ -34,7 +34,7 @@ def digest(*parts: object) -> str:
 
 
 def capture(value: Any, single: bool, callers: tuple[Any, ...] = ()) -> Captured:
-    """Raises TypeError, with the end of a sentence about the function, for what cannot be copied."""
+    """What cannot be copied raises TypeError, with the end of a sentence about the function."""
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         array = np.array(value, order="C")
         return Captured(array, digest(array.dtype, array.shape, array.tobytes()))
@@ -65,7 +65,7 @@ def _in_library(value: Any) -> bool:
 
 
 def _narrow(value: Any) -> Any:
-    """A number in a type that leaves float32 arithmetic in float32, if that type has room for it."""
+    """A number in a type that leaves float32 arithmetic in float32, if it fits in one."""
     if isinstance(value, float):
         fits = not np.isfinite(value) or not value or _SINGLE.tiny < abs(np.float64(value)) < 1e38
         return np.float32(value) if fits else value

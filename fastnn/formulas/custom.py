@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 import numba
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.capture import capture, digest
@@ -36,7 +37,7 @@ _kinds: dict[str, Any] = {}
 
 
 class _Compiled:
-    """One of the two functions: formulas of `(x, target)` for each dtype, and their machine code."""
+    """One of the two functions: formulas of `(x, target)` for each dtype, and their code."""
 
     def __init__(self, role: str, function: Scalar, arguments: int) -> None:
         if not callable(function):
@@ -68,7 +69,7 @@ class _Compiled:
             ) from None
         self.vectorizes = all(_is_straight(code) for code in self._machine)
 
-    def __call__(self, x: np.ndarray, target: np.ndarray | float) -> np.ndarray:
+    def __call__(self, x: ArrayLike, target: ArrayLike) -> np.ndarray:
         with np.errstate(all="ignore"):
             return np.vectorize(self._machine[1].ctypes)(x, target)
 
@@ -93,7 +94,7 @@ def _named(function: Formula, identity: str) -> Formula:
 
 
 def _cause(error: Exception) -> str:
-    """The innermost reason in one of Numba's nested messages, and the user's line, if it is there."""
+    """The innermost reason in one of Numba's nested messages, and the user's line if known."""
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     reasons = [
@@ -111,7 +112,7 @@ def _cause(error: Exception) -> str:
 
 
 def _is_straight(compiled: Any) -> bool:
-    """Whether optimized code has nothing that could keep LLVM from vectorizing it, as a loop would."""
+    """Whether optimized code has no loop, or anything else that LLVM might fail to vectorize."""
     name = re.escape(compiled.native_name.removeprefix("cfunc."))
     (code,) = re.findall(rf'define [^@]*@"?{name}\b(.*?)\n}}', compiled.inspect_llvm(), re.DOTALL)
     labels = {match[1]: match.start() for match in re.finditer(r"^(\S+):", code, re.MULTILINE)}
@@ -140,6 +141,16 @@ def _check_derivative(function: _Compiled, derivative: _Compiled, targets: Any) 
         )
 
 
+def _check_at_zero(function: _Compiled, derivative: _Compiled) -> None:
+    """Dead units give exactly 0, and so does the padding of a GPU's tiles."""
+    value, slope = function(0.0, 0.0), derivative(0.0, 0.0)
+    if not np.isfinite([value, slope]).all():
+        raise ValueError(
+            f"an activation and its derivative must be finite at 0, got {value} and {slope}; "
+            "give them values there, as in `math.sin(x) / x if x else 1.0`"
+        )
+
+
 class _Custom:
     name: Any
     function: Scalar
@@ -162,7 +173,9 @@ class _Custom:
             _kinds.setdefault(qualified, _subclass(base, qualified, *pair))
         kind = _kinds[qualified]
         if check:
-            _check_derivative(*kind._compiled, _TARGETS[: 1 if base is Activation else None])
+            _check_derivative(*kind._compiled, (0.0,) if base is Activation else _TARGETS)
+        if base is Activation:
+            _check_at_zero(*kind._compiled)
         self = object.__new__(kind)
         vars(self).update(name=name or _name_of(function), function=function, derivative=derivative)
         return self
@@ -226,7 +239,7 @@ class Activation(_Custom, ActivationLayer):
     _arguments = 1
     parameter = 0.0
 
-    def __call__(self, x: Any) -> np.ndarray:
+    def __call__(self, x: ArrayLike) -> np.ndarray:
         """The function's float64 values at `x`, as it was captured."""
         return self._compiled[0](x, 0.0)
 
@@ -235,7 +248,7 @@ class Activation(_Custom, ActivationLayer):
 class Loss(_Custom, ElementwiseLoss):
     """The mean of `function(prediction, target)` over all outputs.
 
-    `derivative(prediction, target)` is its slope in the prediction. The rest is as for `Activation`.
+    `derivative(prediction, target)` is its slope in the prediction. See `Activation`.
     """
 
     name: str
