@@ -10,6 +10,7 @@ from fastnn.formulas.activations import *  # noqa: F403
 from fastnn.formulas.custom import Activation, Loss
 from fastnn.formulas.losses import *  # noqa: F403
 from fastnn.formulas.optimizers import *  # noqa: F403
+from fastnn.nn.checkpoints import Checkpoint, load
 from fastnn.nn.fitting import History
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Activation",
+    "Checkpoint",
     "DeviceError",
     "DivergenceError",
     "Dropout",
@@ -34,6 +36,7 @@ __all__ = [
     "Residual",
     "Sequential",
     "get_num_threads",
+    "load",
     "mlp",
     "ops",
     "schedules",

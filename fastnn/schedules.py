@@ -3,7 +3,9 @@
 A model counts a schedule's steps from when it first trained with it, or with an equal one.
 """
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, fields
+from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +26,13 @@ class Schedule:
 
     def __call__(self, step: ArrayLike) -> np.ndarray:
         raise NotImplementedError
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """What a model, and its file, know this schedule and every equal one by."""
+        values = ((field.name, getattr(self, field.name)) for field in fields(self))
+        options = (f"{k}={float(v) if isinstance(v, Real) else v!r}" for k, v in values)
+        return f"{type(self).__name__}({', '.join(options)})"
 
 
 @dataclass(frozen=True)

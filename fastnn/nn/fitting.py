@@ -143,10 +143,13 @@ class Fit:
             if not self.recalibrate:
                 running = state.backend.to_host(state.buffers.statistics).copy()
             self._calibrate()
+            state.counters.running = running  # so that a copy made now resumes from them too
         try:
             stalled = self._validate()
             answers = [callback(self.history) for callback in self.callbacks]
         finally:
+            if running is not None:
+                state.counters.running = None
             if running is not None and state.buffers.version == self._calibrated:
                 state.write(running, state.buffers.statistics)
         return stalled or any(isinstance(answer, bool | np.bool_) and answer for answer in answers)

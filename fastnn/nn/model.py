@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastnn import arguments, devices
+from fastnn import arguments, atomic, devices
 from fastnn.errors import DeviceError
 from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Adam, Optimizer
-from fastnn.nn import data, tensors
+from fastnn.nn import data, files, tensors
 from fastnn.nn.fitting import Fit, History, mean_loss
 from fastnn.nn.folding import Inference
 from fastnn.nn.initial import initial
@@ -295,6 +295,14 @@ class Sequential:
         with self._lock:
             tensors.load(self._state, state_dict)
             self._trainer.settle()
+
+    def save(self, path: atomic.PathLike) -> None:
+        """Writes one safetensors file with all that `fastnn.load` needs to predict or to resume.
+
+        A failure leaves an older file at `path` whole.
+        """
+        with self._lock:
+            files.save(path, self._layers, self._state)
 
     def __repr__(self) -> str:
         return tensors.summary(

@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from fastnn import devices
 from fastnn.plan.backend import DTYPES, Array, Backend, Buffers, Precision, Program
 from fastnn.plan.lowering import output_is_wide
 from fastnn.plan.network import Network
 from fastnn.plan.steps import Plan
-from fastnn.schedules import Schedule
 
 _KEPT_PROGRAMS = 8  # each has a workspace, so those used longest ago are dropped
 
@@ -24,9 +25,11 @@ class Counters:
     batches_tracked: tuple[int, ...]  # by each norm
     fitted_rows: int = 0  # the most rows that the stored statistics were trained on
     steps: int = 0
-    optimizer: type | None = None  # the kind that the moments belong to
+    optimizer: str | None = None  # the kind that the moments belong to
     optimizer_steps: int = 0
-    schedules: dict[Schedule, int] = field(default_factory=dict)  # the step each was first used at
+    schedules: dict[str, int] = field(default_factory=dict)  # the step each was first used at
+    # The statistics that training goes on from, while measured ones stand in for them.
+    running: np.ndarray | None = None
 
     def copy(self) -> "Counters":
         return replace(self, schedules=dict(self.schedules))

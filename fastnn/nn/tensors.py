@@ -17,17 +17,30 @@ from fastnn.plan.network import MAGNITUDE, PROJECTION, Network, Slot
 _COUNT = "num_batches_tracked"
 
 
+def _matrices(network: Network, slots: Mapping[str, Slot]) -> set[str]:
+    """The keys of those slots that are matrices. Their tensors are their transposes."""
+    weights = {block.affine.weight for block in network.blocks if block.affine}
+    return {
+        key
+        for key, slot in slots.items()
+        if key.endswith((MAGNITUDE, PROJECTION)) or (slots is network.parameters and slot in weights)
+    }
+
+
 def views(network: Network, slots: Mapping[str, Slot], flat: np.ndarray) -> dict[str, np.ndarray]:
     """Each slot of a host buffer, under its key."""
-    weights = {block.affine.weight for block in network.blocks if block.affine}
+    matrices = _matrices(network, slots)
+    return {k: s.view(flat).T if k in matrices else s.view(flat)[0] for k, s in slots.items()}
 
-    def view(key: str, slot: Slot) -> np.ndarray:
-        matrix = key.endswith((MAGNITUDE, PROJECTION)) or (
-            slots is network.parameters and slot in weights
-        )
-        return slot.view(flat).T if matrix else slot.view(flat)[0]
 
-    return {key: view(key, slot) for key, slot in slots.items()}
+def shapes(network: Network, slots: Mapping[str, Slot]) -> dict[str, tuple[int, ...]]:
+    """The shapes of `views`, with no buffer."""
+    matrices = _matrices(network, slots)
+    return {k: (s.width, s.rows) if k in matrices else (s.width,) for k, s in slots.items()}
+
+
+def count_keys(network: Network) -> list[str]:
+    return [f"{norm.key}.{_COUNT}" for norm in network.norms]
 
 
 def _layer_of(key: str) -> str:
@@ -39,7 +52,7 @@ def _named(
 ) -> dict[str, np.ndarray]:
     tensors = views(network, network.parameters, parameters)
     tensors |= views(network, network.statistics, statistics)
-    tensors |= {f"{norm.key}.{_COUNT}": counts[i, ...] for i, norm in enumerate(network.norms)}
+    tensors |= {key: counts[i, ...] for i, key in enumerate(count_keys(network))}
     order = {info.key: position for position, info in enumerate(network.layers)}
     return {key: tensors[key] for key in sorted(tensors, key=lambda key: order[_layer_of(key)])}
 
@@ -79,7 +92,7 @@ def load(state: State, tensors: Mapping[str, Any]) -> None:
         target[...] = value
     state.write(parameters, state.buffers.parameters)
     state.write(statistics, state.buffers.statistics)
-    counters.batches_tracked = tuple(counts.tolist())
+    counters.batches_tracked, counters.running = tuple(counts.tolist()), None
     # Statistics that were trained elsewhere are taken to rest on many rows.
     trained = any(norm.mean.view(statistics).any() for norm in network.norms)
     counters.fitted_rows = (counters.fitted_rows or FEW_ROWS) if trained else 0

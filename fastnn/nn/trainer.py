@@ -54,7 +54,8 @@ class Trainer:
         if not isinstance(optimizer.lr, Schedule):
             return optimizer.lr
         counters = self.state.counters
-        steps = counters.steps - counters.schedules.get(optimizer.lr, counters.steps) + ahead
+        start = counters.schedules.get(optimizer.lr.identity, counters.steps)
+        steps = counters.steps - start + ahead
         rates = np.broadcast_to(optimizer.lr(steps), steps.shape)
         if not (rates > 0).all():
             raise ValueError(
@@ -70,6 +71,9 @@ class Trainer:
         table["noise"] = np.arange(counters.noise_key, counters.noise_key + count)
         counters.noise_key += count
         if tracked_rows and counters.batches_tracked:
+            if counters.running is not None:
+                self.state.write(counters.running, self.state.buffers.statistics)
+                counters.running = None
             seen = max(counters.batches_tracked)
             table["tracked"] = np.arange(seen, seen + count)
             counters.batches_tracked = tuple(n + count for n in counters.batches_tracked)
@@ -91,12 +95,12 @@ class Trainer:
         if self._age >= _SNAPSHOT_STEPS:
             self._snapshot, self._age = state.snapshot(self._snapshot), 0
         counters = state.counters
-        if counters.optimizer is not type(optimizer):
+        if counters.optimizer != type(optimizer).__name__:
             if counters.optimizer:
                 state.clear_moments()
-            counters.optimizer, counters.optimizer_steps = type(optimizer), 0
+            counters.optimizer, counters.optimizer_steps = type(optimizer).__name__, 0
         if isinstance(optimizer.lr, Schedule):
-            counters.schedules.setdefault(optimizer.lr, counters.steps)
+            counters.schedules.setdefault(optimizer.lr.identity, counters.steps)
         coefficients = table["coefficients"].T
         for i, value in enumerate(
             optimizer.coefficients(rates, ahead + (counters.optimizer_steps + 1))

@@ -1,0 +1,107 @@
+"""A model as one safetensors file. `docs/files.md` defines the format, which must stay readable."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fastnn import arguments, atomic, devices
+from fastnn.formulas.custom import Activation
+from fastnn.nn import tensors
+from fastnn.nn.files import architecture, progress
+from fastnn.nn.files.contents import Contents, expect, fields_of
+from fastnn.nn.initial import blank
+from fastnn.nn.state import Snapshot, State
+from fastnn.plan.backend import DTYPES, Precision
+from fastnn.plan.layers import Layer
+from fastnn.plan.network import Network
+
+VERSION = 1
+_KEY = "fastnn"  # of the description, in the safetensors metadata
+_MAX_DESCRIPTION = 1 << 22  # characters
+
+
+def save(path: atomic.PathLike, layers: tuple[Layer, ...], state: State) -> None:
+    described, fixed = architecture.encode(layers)
+    training, resumed = progress.encode(state)
+    description = {
+        "version": VERSION,
+        "precision": state.buffers.precision,
+        "layers": described,
+        "training": training,
+    }
+    text = json.dumps(description, allow_nan=False)
+    _check_length(text)
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    arrays = {
+        key: np.asarray(array, order="C")
+        for key, array in (tensors.export(state) | fixed | resumed).items()
+    }
+    atomic.write(path, safetensors.numpy.save(arrays, {_KEY: text}))
+
+
+def read(
+    path: atomic.PathLike, custom: Iterable[Activation]
+) -> tuple[tuple[Layer, ...], Precision, Snapshot]:
+    file = Path(path).expanduser()
+    file.open("rb").close()  # for the usual errors about a missing file or a folder
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:
+            return _model(_description(opened.metadata()), Contents(opened), list(custom))
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"cannot load {path}: it is damaged, or is not a safetensors file ({error})"
+        ) from None
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+
+
+def _check_length(text: str) -> None:
+    if len(text) > _MAX_DESCRIPTION:
+        raise ValueError(
+            f"a description may have {_MAX_DESCRIPTION:,} characters, but has {len(text):,}"
+        )
+
+
+def _description(metadata: dict[str, str] | None) -> dict[str, Any]:
+    if _KEY not in (metadata or {}):
+        raise ValueError(
+            "it has tensors but no fastnn model; for weights alone, build the model and call "
+            "load_state_dict(safetensors.numpy.load_file(path))"
+        )
+    text = (metadata or {})[_KEY]
+    _check_length(text)
+    try:
+        description = expect("the description", json.loads(text), dict)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"its description is not valid JSON ({error})") from None
+    version = arguments.integer("the format version", description.get("version"))
+    if version > VERSION:
+        raise ValueError(
+            f"it has format version {version}, and this fastnn reads up to {VERSION}; "
+            "a newer one will (pip install --upgrade fastnn-numba)"
+        )
+    return fields_of("the description", description, ["version", "precision", "layers", "training"])
+
+
+def _model(
+    description: dict[str, Any], contents: Contents, custom: list[Activation]
+) -> tuple[tuple[Layer, ...], Precision, Snapshot]:
+    precision = description["precision"]
+    dtype = DTYPES[arguments.choice("precision", precision, DTYPES)]
+    layers = architecture.decode(description["layers"], contents, custom)
+    network = Network(layers, dtype)
+    # Nothing has been allocated from the description's sizes, and they must first match the file's.
+    parameters = contents.take_slots("", network, network.parameters, dtype)
+    statistics = contents.take_slots("", network, network.statistics, DTYPES["float64"])
+    counts = {key: contents.take(key, (), np.dtype(np.int64)) for key in tensors.count_keys(network)}
+    saved = progress.decode(description["training"], contents, network, dtype)
+    contents.expect_no_more()
+    state = State(network, devices.CPU, precision, blank(network, dtype))
+    tensors.load(state, parameters | statistics | counts)
+    saved.counters.batches_tracked = state.counters.batches_tracked
+    return layers, precision, Snapshot(saved.counters, state.view().arrays + saved.arrays)

@@ -1,0 +1,68 @@
+"""What a file holds beyond the model itself, so that training resumes to the same bits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fastnn import arguments, devices
+from fastnn.nn import tensors
+from fastnn.nn.files.contents import Contents, expect, fields_of
+from fastnn.nn.state import Counters, Snapshot, State
+from fastnn.plan.network import Network, Slot
+
+_NUMBERS = ("order_key", "noise_key", "fitted_rows", "steps", "optimizer_steps")
+_LARGEST = 2**62 + 2**61  # keys start below 2**62, and must have room to count on in 64 bits
+_MOST_MOMENTS = 2
+_MOMENT, _RUNNING = "training.moment{}.", "training.running."
+
+
+def encode(state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    network, counters = state.network, state.counters
+    moments = state.buffers.moments if counters.optimizer else ()
+    buffers = [(_MOMENT.format(i), network.parameters, flat) for i, flat in enumerate(moments)]
+    if counters.running is not None:
+        buffers.append((_RUNNING, network.statistics, counters.running))
+    entry = {name: int(getattr(counters, name)) for name in _NUMBERS} | {
+        "optimizer": counters.optimizer,
+        "moments": len(moments),
+        "schedules": counters.schedules,
+        "running": counters.running is not None,
+    }
+    return entry, {
+        prefix + key: view
+        for prefix, slots, flat in buffers
+        for key, view in tensors.views(network, slots, devices.to_host(flat)).items()
+    }
+
+
+def decode(entry: Any, contents: Contents, network: Network, dtype: np.dtype) -> Snapshot:
+    """The counters but for `batches_tracked`, and the moments."""
+
+    def flat(prefix: str, slots: Mapping[str, Slot], size: int, dtype: np.dtype) -> np.ndarray:
+        values, buffer = contents.take_slots(prefix, network, slots, dtype), np.zeros(size, dtype)
+        for key, view in tensors.views(network, slots, buffer).items():
+            if np.isnan(values[key]).any():
+                raise ValueError(f"{prefix}{key} holds NaN")
+            view[...] = values[key]
+        return buffer
+
+    fields_of("training", entry, [*_NUMBERS, "optimizer", "moments", "schedules", "running"])
+    numbers: dict[str, Any] = {name: _count(name, entry[name], _LARGEST) for name in _NUMBERS}
+    counters = Counters(**numbers, batches_tracked=())
+    if entry["optimizer"] is not None:
+        counters.optimizer = expect("optimizer", entry["optimizer"], str)
+    for identity, start in expect("schedules", entry["schedules"], dict).items():
+        counters.schedules[identity] = _count("a schedule's start", start, counters.steps)
+    if expect("running", entry["running"], bool):
+        wide = np.dtype(np.float64)
+        counters.running = flat(_RUNNING, network.statistics, network.statistics_size, wide)
+    count = _count("moments", entry["moments"], _MOST_MOMENTS if counters.optimizer else 0)
+    moments = [flat(_MOMENT.format(i), network.parameters, network.size, dtype) for i in range(count)]
+    return Snapshot(counters, moments)
+
+
+def _count(name: str, value: Any, most: int) -> int:
+    if arguments.integer(name, value, 0) > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
+    return value
