@@ -50,7 +50,7 @@ def kernel(op, arrays, device, precision):
     return lambda: (forward(*inputs), backward(b, *inputs))[1][0]
 
 
-def _split(state):
+def split(state):
     """A state dict as parameters, with weights as `(in, out)`, and statistics."""
     arrays = {
         key: jnp.asarray(v.T, jnp.float32) for key, v in state.items() if "tracked" not in key
@@ -59,7 +59,7 @@ def _split(state):
     return arrays, statistics
 
 
-def _forward(net, parameters, statistics, x, training, precision):
+def forward(net, parameters, statistics, x, training, precision):
     statistics, stride = dict(statistics), 3 if net.norm else 2
     layers = range(0, stride * (len(net.sizes) - 1), stride)
     for i in layers:
@@ -74,14 +74,14 @@ def _forward(net, parameters, statistics, x, training, precision):
 
 
 def trainer(net, x, y, device, precision):
-    parameters, statistics = _split(with_fastnn.model_of(net).state_dict())
+    parameters, statistics = split(with_fastnn.model_of(net).state_dict())
     optimizer = getattr(optax, net.optimizer)(LEARNING_RATES[net.optimizer])
     criterion = (
         optax.squared_error if net.regression else optax.softmax_cross_entropy_with_integer_labels
     )
 
     def loss_of(parameters, statistics, inputs, targets):
-        outputs, statistics = _forward(net, parameters, statistics, inputs, True, precision)
+        outputs, statistics = forward(net, parameters, statistics, inputs, True, precision)
         return criterion(outputs, targets).mean(), statistics
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -110,6 +110,6 @@ def trainer(net, x, y, device, precision):
 
 
 def predictor(net, state):
-    weights = _split(state)
-    compiled = jax.jit(lambda x: _forward(net, *weights, x, False, "float32")[0])
+    weights = split(state)
+    compiled = jax.jit(lambda x: forward(net, *weights, x, False, "float32")[0])
     return lambda x: np.asarray(compiled(x))

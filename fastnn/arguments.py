@@ -1,5 +1,6 @@
 """Checks of scalar arguments, with errors that give the rule and the value received."""
 
+import functools
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -22,14 +23,18 @@ def integer_fields(description: object, **minimums: int) -> None:
 
 def number(name: str, value: object, interval: str = "(-inf, inf)") -> float:
     """`value` as a finite float within `interval`, which is written like "[0, 1)"."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    x = float(value)
-    low, high = map(float, interval[1:-1].split(","))
+    x, (low, high) = float(value), _ends(interval)
     on_edge = (x == low and interval[0] == "[") or (x == high and interval[-1] == "]")
     if not (math.isfinite(x) and (low < x < high or on_edge)):
         raise ValueError(f"{name} must be a finite number in {interval}, got {value}")
     return x
+
+
+@functools.lru_cache
+def _ends(interval: str) -> tuple[float, ...]:
+    return tuple(map(float, interval[1:-1].split(",")))
 
 
 def choice(name: str, value: object, options: Collection[str]) -> str:

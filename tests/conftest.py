@@ -4,7 +4,7 @@ import pytest
 
 import fastnn
 from fastnn import devices
-from fastnn.cpu import sharing, team
+from fastnn.cpu import sharing, team, templates
 
 
 @functools.cache
@@ -23,6 +23,8 @@ def many_parts(monkeypatch):
     monkeypatch.setattr(sharing, "_MEETING_WORK", 1)
     monkeypatch.setattr(sharing, "_BARRIER", 0)
     monkeypatch.setattr(team, "_threads", 3)
+    yield
+    templates._idle.cache_clear()
 
 
 @pytest.fixture(params=["cpu", "cpu-threads", "cuda"])

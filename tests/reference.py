@@ -162,7 +162,7 @@ def _batch_norm(layer, x, own, tracks):
         r = np.clip(np.sqrt(var + layer.eps) / std, 1 / r_max, r_max)
         d, momentum = (
             np.clip((mean - stored[0]) / std, -d_max, d_max),
-            max(momentum, 1 / (seen + 1)),
+            max(momentum, 10 / (seen + 10)),
         )
     for old, new in zip(stored, (mean, var * len(x) / (len(x) - 1))):
         old += momentum * (new - old)

@@ -1,12 +1,14 @@
 """Kernels that treat each value on its own: activations, dropout and sums. Items are rows."""
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Doubles, Matrix, pointer_like, present, row
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.simd import (
+    halves,
+    join,
     lane_by_lane,
     lane_max,
     lanes,
@@ -49,6 +51,13 @@ def _magnitude(x: Real) -> Real:
     return abs(x) if x == x else type(x)(0)
 
 
+@formula
+def _store_pair(matrix: Matrix, rows: tuple[int, int], j: int, n: int, pair: Any) -> None:
+    first, second = halves(pair)
+    store(row(matrix, rows[0]), j, n, first)
+    store(row(matrix, rows[1]), j, n, second)
+
+
 @functools.cache
 def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", "chain"]) -> Kernel:
     """Writes f to `y`; or that and f' to `slope`; or, for the chain rule, `slope * f'` to `y`."""
@@ -60,27 +69,33 @@ def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", 
     @kernel(Activate, kind, mode)
     def run(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
-        parameter = splat(s.x.data, s.parameter)
+        parameter = type(s.x.data[0])(s.parameter)
         center, scale, shift = (
             row(s.center, p.number),
             row(s.scale, p.number),
             row(s.shift, p.number),
         )
-        for i in range(p.first, p.last):
+        # Two rows at once, since one chain of dependent operations leaves most of a core idle.
+        for upper in range(p.first, p.last, 2):
+            rows = upper, min(upper + 1, p.last - 1)
             for j in range(0, s.width, lanes(s.x.data)):
                 n = s.width - j
-                x = load(row(s.x, i), j, n)
+                a, b = load(row(s.x, rows[0]), j, n), load(row(s.x, rows[1]), j, n)
                 if present(center):
-                    x = normalize(x, load(center, j, n), load(scale, j, n), load(shift, j, n))
+                    terms = load(center, j, n), load(scale, j, n), load(shift, j, n)
+                    a, b = normalize(a, *terms), normalize(b, *terms)
+                x = join(a, b)
                 y, slope = each(near, x, parameter)
                 if limited:
                     if lane_max(lanewise(_magnitude, x)) > s.reach:
                         y, slope = lane_by_lane(exact, x, parameter)
                 if keeps_slope:
-                    store(row(s.slope, i), j, n, slope)
+                    _store_pair(s.slope, rows, j, n, slope)
                 if chains:
-                    y = slope * load(row(s.slope, i), j, n)
-                store(row(s.y, i), j, n, y)
+                    y = slope * join(
+                        load(row(s.slope, rows[0]), j, n), load(row(s.slope, rows[1]), j, n)
+                    )
+                _store_pair(s.y, rows, j, n, y)
 
     return run
 

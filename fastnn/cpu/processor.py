@@ -37,6 +37,7 @@ def _release(b: Builder, word: Value, value: Value) -> Value:
 read = _on_word(types.int64, 0, lambda b, word: b.load_atomic(word, "acquire", 8))
 write = _on_word(types.int64, 1, _release)
 add = _on_word(types.int64, 1, lambda b, word, value: b.atomic_rmw("add", word, value, "acq_rel"))
+lower = _on_word(types.int64, 1, lambda b, word, value: b.atomic_rmw("min", word, value, "acq_rel"))
 replace = _on_word(  # (words, index, old, new): whether the word held `old`, and now holds `new`
     types.boolean, 2, lambda b, *args: b.extract_value(b.cmpxchg(*args, "acq_rel", "acquire"), 1)
 )

@@ -25,7 +25,9 @@ class Program:
         self._row_work = _work(plan, 1) - self._fixed_work
         self._scores = any(isinstance(step, steps.Score) for step in plan.passes[0])
         widest = max(padded(max(b.inputs, b.outputs)) for b in plan.network.blocks)
-        cached = min(_CHUNK_BYTES // (widest * buffers.parameters.itemsize), _MOST_CHUNK_ROWS)
+        keeps = any(isinstance(step, steps.Backward) for step in plan.passes[0])
+        row_bytes = widest * buffers.parameters.itemsize * (3 if keeps else 1)
+        cached = min(_CHUNK_BYTES // row_bytes, _MOST_CHUNK_ROWS)
         # Wide weights come from far away for each chunk, so they need enough rows to pay for that.
         self._part_rows = gemm.MC * max(cached // gemm.MC, min(widest // 128 + 1, 8))
 

@@ -69,11 +69,11 @@ class Routine:
             self._phases.append(len(self._steps))
         entries, parts = len(self._phases), self.space.parts
         table = struct.pack(f"{entries}q", *[entries + start // 8 for start in self._phases])
-        code, spacing = np.frombuffer(table + self._steps, np.int64), 0
+        code, spacing = np.frombuffer(bytearray(table) + self._steps, np.int64), 0
         if parts > 1 and self.space.moves:
             moves = [self.space.moves.get(word, 0) for word in code.tolist()]
             code, spacing = code + np.arange(parts)[:, None] * moves, len(code)
-        self._code = code
+        self.code = code
         self._head = address(code), spacing, entries - 1, parts, self._mode
         return self
 
@@ -88,7 +88,3 @@ class Routine:
         """Runs on `rows` rows, `chunk` at a time. Each part adds to its element of `results`."""
         job = team.JOB.pack(*self._head, address(results), -(-rows // chunk), 0, rows, chunk)
         team.run(job, self.space.parts)
-
-    def once(self, rows: int = 1) -> None:
-        """Finishes the routine, and runs it on one batch."""
-        self.finish().sweep(rows, rows)

@@ -129,6 +129,25 @@ def widen(_: Context, x: Vector) -> Typed:
 
 
 @intrinsic
+def join(_: Context, x: Vector, y: Vector) -> Typed:
+    """The lanes of `x` and then those of `y`, as one vector of two registers."""
+    order = list(range(2 * x.lanes))
+    return Vector(x.dtype, len(order))(x, x), lambda ctx, b, sig, a: v.shuffle(b, a[0], a[1], order)
+
+
+@intrinsic
+def halves(_: Context, x: Vector) -> Typed:
+    """The inverse of `join`."""
+    half = x.lanes // 2
+
+    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
+        parts = [v.shuffle(b, args[0], args[0], [*range(i, i + half)]) for i in (0, half)]
+        return ctx.make_tuple(b, sig.return_type, parts)
+
+    return types.UniTuple(Vector(x.dtype, half), 2)(x), emit
+
+
+@intrinsic
 def first_lanes(_: Context, x: Vector, count: Type, fill: Type) -> Typed:
     """`x`, with `fill` in the lanes from `count` on."""
 

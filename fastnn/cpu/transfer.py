@@ -8,7 +8,7 @@ import numpy as np
 from fastnn.cpu.host import CACHE_LINE
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import Matrix, Words, advance, pointer_to, prefetch, present, row
-from fastnn.cpu.processor import invoke
+from fastnn.cpu.processor import invoke, lower
 from fastnn.cpu.simd import lanes, load, store
 from fastnn.cpu.walker import kernel
 from fastnn.formulas import random
@@ -77,7 +77,7 @@ class Gather(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """Each part lowers its `found` to the position of its first invalid value, from `origin`."""
+    """Lowers `found[0]` to the position of the first invalid value, counted from `origin`."""
 
     data: int
     down: int  # strides, in elements
@@ -147,7 +147,7 @@ def scan(source: np.dtype) -> Kernel:
                 valid = (x >= s.low) & (x <= s.high) & ((s.whole == 0) | (x == np.floor(x)))
                 first = min(first, s.width if valid else j)
             if first < s.width:
-                s.found[p.number] = min(s.found[p.number], s.origin + i * s.width + first)
+                lower(s.found, 0, s.origin + i * s.width + first)
                 return
 
     return run

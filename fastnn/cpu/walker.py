@@ -31,6 +31,7 @@ class Batch(NamedTuple):
     clip_norm: float
     coefficients: tuple[float, float, float, float, float, float, float, float]
     tracked: int
+    all_rows: int
 
 
 class Part(NamedTuple):

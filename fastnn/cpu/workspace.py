@@ -21,11 +21,13 @@ class Workspace:
     def __init__(self, dtype: np.dtype, parts: int) -> None:
         self.dtype, self.parts = dtype, parts
         self.moves: dict[int, int] = {}  # how much further on each part has a private matrix
+        self.bytes = 0
         self._arrays: list[np.ndarray] = []
 
     def allocate(self, size: int, dtype: np.dtype) -> int:
         """The address of new zeros."""
         self._arrays.append(aligned_zeros(size, dtype))
+        self.bytes += size * dtype.itemsize
         return address(self._arrays[-1])
 
     def constant(self, values: np.ndarray, dtype: np.dtype | None = None) -> int:

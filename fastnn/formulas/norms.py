@@ -113,10 +113,11 @@ def renorm_terms(
 def renorm_schedule(tracked: int, warmup: int, momentum: float) -> tuple[float, float]:
     """The `opening` of `renorm_terms`, and the momentum for `track`, after `tracked` batches.
 
-    The first batches get a plain average, which leaves nothing of the initial 0 and 1.
+    The momentum starts at 1, which leaves nothing of the initial 0 and 1, and falls so that the
+    average covers about the last tenth of the training, until it is down to the layer's own.
     """
     opening = 1.0 if tracked >= 2 * warmup else max(0.0, (tracked - warmup) / warmup)
-    return opening, max(momentum, 1.0 / (tracked + 1))
+    return opening, max(momentum, 10.0 / (tracked + 10))
 
 
 @formula

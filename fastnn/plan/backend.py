@@ -31,6 +31,7 @@ BATCH = np.dtype(
         ("clip_norm", np.float64),
         ("coefficients", np.float64, COEFFICIENTS),  # for the optimizer's rule
         ("tracked", np.int64),  # the batches that the stored statistics have seen before this one
+        ("all_rows", np.int64),  # the rows of all of `Plan.peers` together; unused with no peers
     ]
 )
 

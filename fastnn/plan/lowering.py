@@ -10,10 +10,12 @@ from fastnn.formulas.losses import LossFunction
 from fastnn.plan.network import Network, Node, Norm, Skip, Whitening
 from fastnn.plan.steps import (
     Add,
+    AllReduce,
     Backward,
     Forward,
     Load,
     Map,
+    Peers,
     Plan,
     Score,
     Seed,
@@ -67,22 +69,25 @@ def measured(network: Network) -> list[Norm | Whitening]:
     return [norm for norm in network.norms if not (isinstance(norm, Norm) and norm.renorm)]
 
 
-def measurement(network: Network) -> Plan:
+def measurement(network: Network, peers: Peers | None = None) -> Plan:
     """Replaces the statistics of the `measured` norms with one batch's, with dropout off."""
     steps, norms = _Trace(network, Statistics.STORED, training=False).steps, measured(network)
     for i, step in enumerate(steps):
         if isinstance(step, Forward) and step.block.norm in norms:
             steps[i], last = replace(step, statistics=Statistics.MEASURE), i
-    return Plan(network, (tuple(steps[: last + 1]),))
+    return Plan(network, (tuple(steps[: last + 1]),), peers)
 
 
-def training(network: Network, objective: Objective, update: Update, frozen: bool) -> Plan:
+def training(
+    network: Network, objective: Objective, update: Update, frozen: bool, peers: Peers | None = None
+) -> Plan:
     """One whole optimizer step."""
     trace = _Trace(network, Statistics.STORED if frozen else Statistics.TRACK, training=True)
     gradient = Tensor(network.outputs)
     trace.score(objective, gradient)
     trace.backward(trace.tape, gradient, needs_dx=False)
-    return Plan(network, ((*trace.steps, update),))
+    exchange = [AllReduce()] if peers else []
+    return Plan(network, ((*trace.steps, *exchange, update),), peers)
 
 
 def differentiation(network: Network) -> Plan:

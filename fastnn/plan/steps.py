@@ -6,7 +6,7 @@ block, its `Forward` keeps in a form of the back end's choice.
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -123,6 +123,11 @@ class Score:
 
 
 @dataclass(frozen=True)
+class AllReduce:
+    """Gives the whole gradient buffer to `Peers.add_gradients`."""
+
+
+@dataclass(frozen=True)
 class Update:
     """Applies `rule` to every parameter, with the batch's coefficients.
 
@@ -134,7 +139,7 @@ class Update:
     clip: bool
 
 
-Step = Load | Store | Map | Seed | Forward | Backward | Add | Score | Update
+Step = Load | Store | Map | Seed | Forward | Backward | Add | Score | AllReduce | Update
 
 
 def inputs(step: Step) -> tuple[Tensor, ...]:
@@ -151,6 +156,32 @@ def inputs(step: Step) -> tuple[Tensor, ...]:
     return ()
 
 
+class Peers(Protocol):
+    """Processes that run one plan together, each on its own rows of every batch, which may be none.
+
+    Each call works in place on host arrays, and leaves the same bits in every process. Wherever a
+    step would divide by the batch's rows, it divides by `all_rows`. A norm that measures calls
+    `merge` in its `Forward` and `add` in its `Backward`, once each and in the order of the steps.
+    Ghost batches stay within a process, so such a norm merges only what it tracks, and adds nothing.
+    """
+
+    def merge(self, rows: int, mean: np.ndarray, var: np.ndarray) -> None:
+        """From the float64 mean and biased variance of this process's `rows`, to those of all.
+
+        With no rows they may hold anything. For whitening, `mean` is `(groups, size)`, and `var` is
+        the `(groups, size, size)` covariances, before `eps` is added.
+        """
+
+    def add(self, sums: np.ndarray) -> None:
+        """Adds up the float64 sums over rows that a norm's backward pass needs.
+
+        The gradients of that norm's weight and bias are then made from these totals.
+        """
+
+    def add_gradients(self, network: Network, gradients: np.ndarray) -> None:
+        """Adds up the gradient buffers. Those that were made from totals count once."""
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Passes over one batch that share their tensors. Most plans have a single pass.
@@ -161,3 +192,4 @@ class Plan:
 
     network: Network
     passes: tuple[tuple[Step, ...], ...]
+    peers: Peers | None = None

@@ -86,7 +86,7 @@ def test_renorm_keeps_its_own_averages_which_forget_their_start_at_once(device):
     np.testing.assert_array_equal(
         kept.state_dict()["0.running_var"], recalibrated.state_dict()["0.running_var"]
     )
-    assert_close(kept.state_dict()["0.running_mean"], X.mean(0) + 100, 1e-6)
+    assert_close(kept.state_dict()["0.running_mean"], X.mean(0) + 100, 3e-3)
 
 
 def test_whitening_decorrelates_in_training_and_inference(device):
