@@ -36,7 +36,9 @@ def uses(form):
     ids=str,
 )
 def test_products_neither_spill_nor_serialise(target, form, tile):
-    for layout, epilogue in uses(form):
+    # The plain kernel's tiles differ only in sizes, so they share out the uses.
+    position = tiling.candidates(target, form).index(tile)
+    for layout, epilogue in uses(form) if form.planes else [uses(form)[position]]:
         if not form.planes:
             kernel, instruction = plain.product_kernel(tile, form.real, layout, epilogue), "fma."
         elif target == HOPPER:

@@ -1,16 +1,16 @@
 """Turns matrices of any strides into operands."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastnn.cuda import ptx
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.device import Device
-from fastnn.cuda.gemm.operands import Form, Operand, Stored, writer
+from fastnn.cuda.gemm.operands import Form, Operand, Stored, run_reader, writer
 from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.toolchain import cuda, device_function, pointer, tabulated
+from fastnn.cuda.toolchain import cuda, device_function
 
 _THREADS = 256
 _GROUP = 8  # values for each thread: 16 bytes of a plane
@@ -39,14 +39,7 @@ def convert(device: Device, *pairs: tuple[DeviceArray, Operand]) -> None:
 
 @functools.cache
 def conversion_kernel(form: Form) -> Kernel:
-    real, itemsize = form.real, np.dtype(form.real).itemsize
-    load, write = ptx.loader(real, _GROUP), writer(form, _GROUP)
-
-    def element(i: int, at: tuple[int, int, int]) -> Any:
-        address, stride, left = at
-        return pointer(address + i * stride, real)[0] if i < left else real(0)
-
-    gather = tabulated(_GROUP, element)
+    read, write = run_reader(form.real, _GROUP), writer(form, _GROUP)
 
     @device_function
     def convert_group(job: _Job, block: int) -> None:
@@ -54,12 +47,8 @@ def conversion_kernel(form: Form) -> Kernel:
         groups = np.uint64((job.columns + _GROUP - 1) // _GROUP)
         row, column = int(np.int64(index // groups)), int(np.int64(index % groups)) * _GROUP
         if row < job.rows:
-            address, left = job.address + row * job.row_stride, job.columns - column
-            address += column * job.column_stride
-            if job.column_stride == itemsize and left >= _GROUP and address % 16 == 0:
-                write(job.out, row, column, load(address))
-            else:
-                write(job.out, row, column, gather((address, job.column_stride, left)))
+            address = job.address + row * job.row_stride + column * job.column_stride
+            write(job.out, row, column, read(address, job.column_stride, job.columns - column))
 
     @kernel(_THREADS, overlaps=True)
     def convert_operands(first: _Job, first_blocks: int, second: _Job) -> None:

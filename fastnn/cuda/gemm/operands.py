@@ -12,7 +12,7 @@ import numpy as np
 
 from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
-from fastnn.cuda.toolchain import DeviceFunction, device_function, instruction, tabulated
+from fastnn.cuda.toolchain import DeviceFunction, device_function, instruction, pointer, tabulated
 from fastnn.formulas.elementary import Real
 
 _leading = instruction("and.b32 $0, $1, 0xffff0000;", "f", "f", pure=True)
@@ -154,3 +154,23 @@ def reader(form: Form, count: int) -> DeviceFunction:
         return added((unpacked(high), unpacked(middle), unpacked(load(address + 2 * stored.plane))))
 
     return device_function(rounded if form.planes == 1 else split)
+
+
+@functools.cache
+def run_reader(real: Any, count: int) -> DeviceFunction:
+    """`read(address, stride, left)` gives `count` values anywhere in memory; past `left`, zeros."""
+    load, itemsize = ptx.loader(real, count), np.dtype(real).itemsize
+
+    def element(i: int, at: tuple[int, int, int]) -> Any:
+        address, stride, left = at
+        return pointer(address + i * stride, real)[0] if i < left else real(0)
+
+    one_by_one = tabulated(count, element)
+
+    @device_function
+    def read(address: int, stride: int, left: int) -> Any:
+        if (stride == itemsize) & (left >= count) & (address & 15 == 0):
+            return load(address)
+        return one_by_one((address, stride, left))
+
+    return read

@@ -12,22 +12,19 @@ import numpy as np
 from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
 from fastnn.cuda.gemm.epilogues import Epilogue
-from fastnn.cuda.gemm.operands import Operand, Stored
+from fastnn.cuda.gemm.operands import Operand, Stored, run_reader
 from fastnn.cuda.gemm.tiling import Layout, Tile, Work, locate
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.toolchain import (
     DeviceFunction,
     cuda,
     device_function,
-    pointer,
     shared_memory,
-    shared_pointer,
     tabulated,
     unroll,
 )
 
 _THREADS = 256
-_PADDING = 4  # elements after each row in shared memory, which spread a column over the banks
 
 
 def launch(
@@ -43,33 +40,32 @@ def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) ->
     count, row_threads = rows * columns // _THREADS, columns // 4
     my_rows = count // 4
     itemsize = np.dtype(real).itemsize
-    a_pitch, b_pitch = (rows + _PADDING) * itemsize, (columns + _PADDING) * itemsize
-    read_a, put_a = _mover(real, rows, depth, layout.a_along_k)
-    read_b, put_b = _mover(real, columns, depth, layout.b_along_k)
-    load_rows, load_columns = ptx.loader(real, my_rows, "shared"), ptx.loader(real, 4, "shared")
+    read_a, put_a, load_rows = _mover(real, rows, depth, layout.a_along_k, my_rows)
+    read_b, put_b, load_columns = _mover(real, columns, depth, layout.b_along_k, 4)
+    blocks = 8 // itemsize  # where registers allow, one block multiplies while another waits
     Arguments: Any = epilogue.Arguments
     _, fetch, emit = epilogue
 
     @device_function
-    def add_step(sums: Any, a: int, b: int) -> None:
+    def add_step(sums: Any, a: int, row: int, b: int, column: int) -> None:
         # A sum of short sums: one long float32 sum would be several times less accurate.
         partial = cuda.local.array(count, real)
         for i in unroll(count):
             partial[i] = sums[i] if itemsize == 8 else real(0)
         for k in unroll(depth):
-            left, right = load_rows(a + k * a_pitch), load_columns(b + k * b_pitch)
+            left, right = load_rows(a, row, k), load_columns(b, column, k)
             for i in unroll(count):
                 partial[i] += left[i >> 2] * right[i & 3]
         for i in unroll(count):
             sums[i] = partial[i] if itemsize == 8 else sums[i] + partial[i]
 
-    @kernel(_THREADS, blocks=1, shared=depth * (a_pitch + b_pitch), overlaps=True)
+    @kernel(_THREADS, blocks=blocks, shared=depth * (rows + columns) * itemsize, overlaps=True)
     def product_plain(a: Stored, b: Stored, work: Work, arguments: Arguments) -> None:
         row_tile, column_tile, part = locate(work, cuda.blockIdx.x)
         row, column = row_tile * rows, column_tile * columns
         thread = cuda.threadIdx.x & _THREADS - 1
         my_row, my_column = thread // row_threads * my_rows, thread % row_threads * 4
-        a_step, b_step = shared_memory(), shared_memory() + depth * a_pitch
+        a_step, b_step = shared_memory(), shared_memory() + depth * rows * itemsize
         sums = cuda.local.array(count, real)
         for i in unroll(count):
             sums[i] = 0
@@ -83,7 +79,7 @@ def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) ->
             cuda.syncthreads()
             k += depth  # the next step is on its way while this one is multiplied
             a_next, b_next = read_a((a, row, work.m, k, end)), read_b((b, column, work.n, k, end))
-            add_step(sums, a_step + my_row * itemsize, b_step + my_column * itemsize)
+            add_step(sums, a_step, my_row, b_step, my_column)
             cuda.syncthreads()
 
         row, column = row + my_row, column + my_column
@@ -97,30 +93,58 @@ def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) ->
 
 
 def _mover(
-    real: Any, width: int, depth: int, along_k: bool
-) -> tuple[DeviceFunction, DeviceFunction]:
-    """Functions that read a thread's share of an operand's step, and put it in shared memory."""
-    turns, per_row = width * depth // _THREADS, depth if along_k else width
+    real: Any, width: int, depth: int, along_k: bool, taken: int
+) -> tuple[DeviceFunction, ...]:
+    """Three functions that take a step of one operand from memory to the threads that multiply.
+
+    `read` gives a thread's share, in runs of four. `put` stores that in shared memory, with a row
+    for each K. `load(step, across, k)` gives `taken` adjacent values of such a row.
+    """
+    itemsize, runs = np.dtype(real).itemsize, width * depth // 4
+    turns, per_row = -(-runs // _THREADS), (depth if along_k else width) // 4
+    read_run, piece = run_reader(real, 4), min(taken, 4)
+    store_one, store_run = ptx.storer(real, 1, "shared"), ptx.storer(real, 4, "shared")
+    load_piece = ptx.loader(real, piece, "shared")
 
     @device_function
-    def place(turn: int) -> tuple[int, int]:
-        index = turn * _THREADS + (cuda.threadIdx.x & _THREADS - 1)
-        y, x = index // per_row, index % per_row
+    def place(across: int, k: int) -> int:
+        # Runs along K go down a column, and the swizzle spreads a warp's over the banks.
+        swizzled = (
+            across ^ (k * (32 // depth)) & (width - 1) & -(128 // depth) if along_k else across
+        )
+        return (k * width + swizzled) * itemsize
+
+    @device_function
+    def run_of(turn: int) -> tuple[int, int]:
+        """If there are fewer runs than threads, some are moved twice."""
+        index = turn * _THREADS + (cuda.threadIdx.x & _THREADS - 1) & runs - 1
+        y, x = index // per_row, index % per_row * 4
         return (y, x) if along_k else (x, y)
 
     def read(turn: int, at: tuple[Stored, int, int, int, int]) -> Any:
         stored, first, extent, start, end = at
-        across, k = place(turn)
+        across, k = run_of(turn)
         across, k = first + across, start + k
-        row, column = (across, k) if along_k else (k, across)
-        if (across < extent) & (k < end):
-            return pointer(stored.address + row * stored.pitch, real)[column]
-        return real(0)
+        row, rows, column, columns = (
+            (across, extent, k, end) if along_k else (k, end, across, extent)
+        )
+        address = stored.address + row * stored.pitch + column * itemsize
+        return read_run(address, itemsize, columns - column if row < rows else 0)
 
     @device_function
     def put(step: int, values: Any) -> None:
         for turn in unroll(turns):
-            across, k = place(turn)
-            shared_pointer(step, real)[k * (width + _PADDING) + across] = values[turn]
+            across, k = run_of(turn)
+            if along_k:
+                for i in unroll(4):
+                    store_one(step + place(across, k + i), values[turn][i])
+            else:
+                store_run(step + place(across, k), values[turn])
 
-    return tabulated(turns, read), put
+    def one_piece(step: int, across: int, k: int) -> Any:
+        return load_piece(step + place(across, k))
+
+    def two_pieces(step: int, across: int, k: int) -> Any:
+        return load_piece(step + place(across, k)) + load_piece(step + place(across + 4, k))
+
+    return tabulated(turns, read), put, device_function(two_pieces if taken == 8 else one_piece)

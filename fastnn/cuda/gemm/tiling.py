@@ -117,7 +117,8 @@ def choose(device: Device, form: Form, m: int, n: int, k: int, launch: int = 350
         for slices in {max(int(waves * device.processors / tiles), fewest) for waves in _WAVES}:
             work = divide(tile, m, n, k, slices)
             adding = launch + work.slices * m * n / 350 if work.slices > 1 else 0
-            waves = _ceiling(work.units, device.processors)
+            # A block of the plain kernel needs a second beside it to hide its waits.
+            waves = _ceiling(work.units, device.processors) + (0 if form.planes else 0.5)
             options.append(Choice(waves * _cycles(form, tile, work) + adding, tile, work))
     return min(options)
 

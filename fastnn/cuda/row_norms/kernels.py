@@ -135,7 +135,7 @@ def backward_kernel(real: Any, vector: int) -> Kernel:
     @kernel(THREADS, overlaps=True)
     def row_norm_backward(groups: Groups, sharing: Teams, arrays: Pass) -> None:
         place, norm, job = place_of(groups, sharing, vector), arrays.norm, (groups, arrays)
-        group = min(place.group, groups.count - 1)
+        group = min(place.group, groups.total - 1)
         ptx.await_predecessor()
         mean = pointer(norm.mean, np.float64)[group] if groups.centered else 0.0
         rstd = norms.inverse_deviation(pointer(norm.var, np.float64)[group], norm.eps)

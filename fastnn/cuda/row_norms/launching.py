@@ -39,7 +39,7 @@ def row_norm_backward(
     dbias: DeviceArray,
 ) -> None:
     groups = _groups(x, centered)
-    terms = device.allocate(groups.count * kernels.TERMS * x.dtype.itemsize)
+    terms = device.allocate(groups.total * kernels.TERMS * x.dtype.itemsize)
     arrays = Pass(_rows(x), _rows(out), _norm(norm), _rows(dy), terms.address)
     _backward(device, x.dtype.type, groups, arrays, dweight.address, dbias.address)
 
@@ -109,7 +109,7 @@ def _backward(
     vector, itemsize = _vector(groups, arrays), np.dtype(real).itemsize
     teams.launch(device, kernels.backward_kernel(real, vector), groups, vector, arrays)
     if dweight:
-        rows, width = groups.count // groups.per_row, groups.per_row * groups.size
+        rows, width = groups.total // groups.per_row, groups.per_row * groups.size
         shape = Shape(rows, width // groups.length, groups.length, vector, itemsize)
         kernel = kernels.parameters_kernel(real, vector)
         Summer(device).launch(kernel, shape, groups, arrays, dweight, dbias, for_all=False)

@@ -21,9 +21,9 @@ _RESIDENT = 4  # blocks on each multiprocessor that keep the memory busy
 
 
 class Groups(NamedTuple):
-    """`count` runs of `size` columns, `per_row` in a row. `length` columns share a weight."""
+    """`total` runs of `size` columns, `per_row` in a row. `length` columns share a weight."""
 
-    count: int
+    total: int
     per_row: int
     size: int
     length: int
@@ -53,8 +53,8 @@ class Place(NamedTuple):
 
 def launch(device: Device, kernel: Kernel, groups: Groups, vector: int, *arguments: Any) -> None:
     """Queues a kernel that takes the groups and the teams as its first arguments."""
-    teams = _teams(groups.count, groups.size, vector, device.processors)
-    blocks = -(-(groups.count * teams.parts << teams.lane_bits) // THREADS)
+    teams = _teams(groups.total, groups.size, vector, device.processors)
+    blocks = -(-(groups.total * teams.parts << teams.lane_bits) // THREADS)
     with device:
         if teams.parts > 1:
             partials = device.scratch(16 * blocks)
@@ -82,7 +82,7 @@ def place_of(groups: Groups, teams: Teams, vector: int) -> Place:
     part, row = team - group * teams.parts, group // groups.per_row
     first = (group - row * groups.per_row) * groups.size
     start = first + part * teams.span
-    end = min(start + teams.span, first + groups.size) if group < groups.count else 0
+    end = min(start + teams.span, first + groups.size) if group < groups.total else 0
     return Place(team, lane, group, row, first, start + lane * vector, end, lanes * vector)
 
 
