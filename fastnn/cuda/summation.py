@@ -102,8 +102,9 @@ def summation(
 ) -> DeviceFunction:
     """`total(walk, mail, job)` gives the owner of each channel two sums over all its values.
 
-    `add((job, sums), fetched, row, column)` adds to the thread's `(2, vector)` `real` sums. Unless
-    they are `for_all`, only a block that `leads` waits for the totals.
+    `fetch` gives values of type `given`, and `add((job, sums), fetched, row, column)` adds to the
+    thread's `(2, vector)` sums of type `real`. Unless the totals are `for_all`, only a block that
+    `leads` waits for them.
     """
     fetch_for_sums = device_function(lambda args, row, column: fetch(args[0], row, column))
     traverse = traversal(given, vector, fetch_for_sums, add)

@@ -29,7 +29,7 @@ def add_kernel(left: Form, right: Form, target: Form) -> Kernel:
     emit = device_function(lambda job, pair, row, column: write(job[2], row, column, added(pair)))
     apply = walk.traversal(target.real, 4, fetch, emit)
 
-    @kernel(threads=THREADS, blocks=walk.RESIDENT, overlaps=True)
+    @kernel(threads=THREADS, blocks=1, overlaps=True)
     def add_matrices(where: Walk, a: Stored, b: Stored, out: Stored) -> None:
         ptx.await_predecessor()
         apply(where, (a, b, out))
@@ -48,7 +48,7 @@ def column_sums_kernel(source: Form, vector: int) -> Kernel:
 
     total = summation(real, vector, gemm.reader(source, vector), add, np.float64, for_all=False)
 
-    @kernel(threads=THREADS, blocks=walk.RESIDENT, overlaps=True)
+    @kernel(threads=THREADS, blocks=1, overlaps=True)
     def sum_columns(where: Walk, x: Stored, out: int, mail: Mail) -> None:
         ptx.await_predecessor()
         channel, (column_sum, _) = walk.owned_channel(where), total(where, mail, x)

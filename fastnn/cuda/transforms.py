@@ -5,6 +5,7 @@ then keep their columns' terms in registers while they go down the rows.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,8 +37,6 @@ from fastnn.cuda.toolchain import (
 from fastnn.cuda.walk import MOST_SLOTS, THREADS, Walk, leads, owned_channel, slot_of
 from fastnn.formulas import norms
 
-_SETTINGS = {"blocks": walk.RESIDENT, "overlaps": True, "quick_division": True}
-
 
 class Tracked(NamedTuple):
     """Stored statistics that follow the batch's, unless their addresses are 0."""
@@ -55,6 +54,12 @@ class Gradients(NamedTuple):
     dweight: int = 0
     dbias: int = 0
     measured: int = False  # whether the statistics came from `x`
+
+
+def _kernel_for(variant: Variant) -> Callable[..., Kernel]:
+    """With no terms to keep, two blocks fit, and one's arithmetic hides the other's loads."""
+    blocks = 1 if variant.normalizes or variant.source.real is np.float64 else 2
+    return kernel(threads=THREADS, blocks=blocks, overlaps=True, quick_division=True)
 
 
 @functools.cache
@@ -157,7 +162,7 @@ def forward_kernel(variant: Variant, target: Form) -> Kernel:
     fetch = device_function(lambda job, row, column: read(job[0].x, row, column))
     apply = walk.traversal(real, vector, fetch, emit, backwards=normalizes)
 
-    @kernel(threads=THREADS, **_SETTINGS)
+    @_kernel_for(variant)
     def transform_forward(
         whole: Walk, transform: Transform, y: Stored, tracked: Tracked, mail: Mail
     ) -> None:
@@ -227,7 +232,7 @@ def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
     total = summation(source.real, vector, fetch, add, summed)
     apply = walk.traversal(real, vector, fetch, emit, backwards=normalizes)
 
-    @kernel(threads=THREADS, **_SETTINGS)
+    @_kernel_for(variant)
     def transform_backward(
         whole: Walk, transform: Transform, gradients: Gradients, mail: Mail
     ) -> None:

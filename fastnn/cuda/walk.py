@@ -16,12 +16,15 @@ from fastnn.cuda.kernel import Kernel
 from fastnn.cuda.reductions import log2, power_of_two
 from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, int32, tabulated, unroll
 
-THREADS = 256
-RESIDENT = 2  # blocks that fit on a multiprocessor
+# A summing block has a multiprocessor to itself. Smaller ones, let in early one by one as the
+# kernel before them ends, would crowd onto some multiprocessors and leave others idle.
+THREADS = 512
 MOST_SLOTS = 128  # channels in a strip
-_DEPTH = 8  # rows that a thread has on their way from memory at once
+_DEPTH = 4  # rows that a thread has on their way from memory at once
 _ALONE_ROWS = 512  # up to here, one block sums a strip sooner than several can compare notes
 _GRID_LIMIT = 65535
+_LINE_BYTES = 128
+_WAVES = 8
 
 
 class Shape(NamedTuple):
@@ -118,11 +121,7 @@ def traversal(
 
         return go
 
-    deeply, in_pairs, singly = (
-        in_groups(_DEPTH if real is np.float32 else _DEPTH // 2),
-        in_groups(2),
-        in_groups(1),
-    )
+    deeply, singly = in_groups(_DEPTH if real is np.float32 else _DEPTH // 2), in_groups(1)
 
     @device_function
     def traverse(walk: Walk, job: Any) -> None:
@@ -136,7 +135,6 @@ def traversal(
         while column < min(start + walk.span, walk.channels * walk.run):
             row = walk.origin + (last if backwards else first)
             row, left = deeply(job, row, step, walk.rows - first, column)
-            row, left = in_pairs(job, row, step, left, column)
             singly(job, row, step, left, column)
             column += int32(cuda.gridDim.z * lanes * vector)
 
@@ -146,7 +144,7 @@ def traversal(
 def launch(device: Device, kernel: Kernel, shape: Shape, *arguments: Any) -> None:
     """Queues a kernel that needs no sums. It takes the walk as its first argument."""
     lanes = _lanes(shape, MOST_SLOTS // shape.vector)
-    walk, grid = _layout(shape, lanes, 32 * device.processors, _DEPTH)
+    walk, grid = _layout(shape, lanes, _WAVES * device.processors, _DEPTH)
     device.launch(kernel, grid, walk, *arguments)
 
 
@@ -158,10 +156,10 @@ def summing_layout(shape: Shape, processors: int) -> Layout:
     """
     lanes = _lanes(shape, MOST_SLOTS // shape.vector)
     if shape.run > 1:
-        return _layout(shape, lanes, RESIDENT * processors, _DEPTH)
+        return _layout(shape, lanes, processors, _DEPTH)
     rows = shape.rows // shape.ghosts
     alone = rows <= _ALONE_ROWS
-    narrowest = (16 if alone else 32) // shape.vector
+    narrowest = (16 if alone else _LINE_BYTES // shape.itemsize) // shape.vector
     most_slabs = 1 if alone else math.sqrt(rows * shape.itemsize / 128)
 
     def fills(lanes: int) -> bool:
@@ -171,7 +169,7 @@ def summing_layout(shape: Shape, processors: int) -> Layout:
 
     while lanes > narrowest and not fills(lanes):
         lanes //= 2
-    return _layout(shape, lanes, 1 if alone else processors, _DEPTH // 2)
+    return _layout(shape, lanes, 1 if alone else processors, 2)
 
 
 def _lanes(shape: Shape, most: int) -> int:

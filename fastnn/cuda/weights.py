@@ -49,7 +49,7 @@ def weight_norm_kernel(target: Form) -> Kernel:
     total = summation(np.float64, 4, fetch, add, np.float64)
     apply = walk.traversal(np.float64, 4, fetch, emit, backwards=True)
 
-    @kernel(threads=THREADS, blocks=walk.RESIDENT, overlaps=True)
+    @kernel(threads=THREADS, blocks=1, overlaps=True)
     def weight_norm(
         where: Walk, v: Stored, w: Stored, out: Stored, magnitude: int, dmagnitude: int, mail: Mail
     ) -> None:

@@ -111,7 +111,7 @@ def test_activation_and_its_backward(backend, monkeypatch, size, skew):
 def test_grids_stay_within_their_limits(rows, channels, run):
     shape = walk.Shape(rows, channels, run, 1, 4)
     _, (strips, *others) = walk.summing_layout(shape, 132)
-    assert others == [1, 1] or strips * np.prod(others) <= walk.RESIDENT * 132  # all run at once
+    assert others == [1, 1] or strips * np.prod(others) <= 132  # all run at once
     assert 1 <= strips < 2**31
     assert all(1 <= extent <= 65535 for extent in others)
 
