@@ -29,6 +29,7 @@ class Case(NamedTuple):
     targets: str = "values"
     weighted: bool = False
     frozen: bool = False
+    offset: float = 0.0  # added to inputs and targets, in float64
 
 
 def stack(sizes, activation, norm=None, dropout=0.0):
@@ -52,6 +53,11 @@ MIXED_NORMS = (
     fastnn.Softplus(),
 )  # fmt: skip
 BIASED_NORM = Linear(130, 4), BatchNorm(4), fastnn.Tanh(), Linear(4, 19)
+FAR = 1e9 + np.random.default_rng(0).standard_normal((9, 5))
+STANDARDIZED = (
+    fastnn.Standardize.from_data(FAR), *stack([5, 6, 1], "tanh"),
+    fastnn.Unstandardize.from_data(FAR[:, :1]),
+)  # fmt: skip
 
 # fmt: off
 AWKWARD = {
@@ -59,6 +65,7 @@ AWKWARD = {
     "resident-options": Case(
         "resident", ODD_ONE, 40, 20, fastnn.Quantile([0.2, 0.7]), ADAMW, "bfloat16", weighted=True
     ),
+    "standardized": Case("resident", STANDARDIZED, 25, 10, offset=1e9),
     "narrow": Case(
         "narrow", stack([3, 18, 19], "gelu", dropout=0.2), 170, 150, SMOOTHED, CLIPPED,
         targets="labels", weighted=True,
@@ -102,22 +109,24 @@ FULL_SIZE = {
 # fmt: on
 
 
-def data_for(case, outputs):
+def data_for(case):
+    linears = [layer for layer in case.layers if isinstance(layer, Linear)]
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((case.rows, case.layers[0].in_features), np.float32)
-    y = np.sin(x @ rng.standard_normal((x.shape[1], outputs), np.float32)) + 0.5
+    x = rng.standard_normal((case.rows, linears[0].in_features), np.float32)
+    y = np.sin(x @ rng.standard_normal((x.shape[1], linears[-1].out_features), np.float32)) + 0.5
     if case.targets == "labels":
         y = y.argmax(1)
     elif case.targets == "probabilities":
         y = np.exp(y) / np.exp(y).sum(1, keepdims=True)
+    if case.offset:
+        x, y = x + np.float64(case.offset), y + np.float64(case.offset)
     return x, y, rng.uniform(0.2, 2, case.rows) if case.weighted else None
 
 
 def train(case, device, precision):
     """The state before and after an epoch, and its loss."""
     model = fastnn.Sequential(*case.layers, seed=1, device=device, precision=precision)
-    outputs = [layer for layer in case.layers if isinstance(layer, Linear)][-1].out_features
-    x, y, weight = data_for(case, outputs)
+    x, y, weight = data_for(case)
     before = model.state_dict()
     history = model.fit(
         x,
@@ -249,6 +258,7 @@ def schedule_for(case, backend):
         ((Linear(3, 8), fastnn.LayerNorm(8), Linear(8, 1)), 64, "float32", HOPPER),
         ((Linear(3, 8), fastnn.BatchWhitening(8), Linear(8, 1)), 64, "float32", HOPPER),
         ((Linear(3, 8, weight_norm=True), Linear(8, 1)), 64, "float32", HOPPER),
+        ((fastnn.Whiten.from_data(FAR), Linear(5, 1)), 64, "float32", HOPPER),
         (stack([3, 8, 1000], "relu"), 64, "float32", HOPPER),
         (stack([3, 8, 1], "relu", "batch"), 4096, "float32", HOPPER),
         (stack([3, 8, 1], "relu", "batch"), 256, "float32", AMPERE),

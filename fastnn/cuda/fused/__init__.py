@@ -24,6 +24,6 @@ def schedule(
         return None
     if layout := fit(chain, buffers.precision, rows, device.processors, device.shared_limit):
         return NarrowSchedule(backend, chain, buffers, rows, layout)
-    if split := divide(chain, rows, device):
+    if split := divide(chain, buffers.precision, rows, device):
         return SmallSchedule(backend, chain, buffers, rows, split)
     return None

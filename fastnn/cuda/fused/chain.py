@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fastnn.plan.lowering import Objective
 from fastnn.plan.network import Block, Network, Norm
-from fastnn.plan.steps import Backward, Forward, Load, Plan, Score, Statistics, Update
+from fastnn.plan.steps import Backward, Forward, Load, Map, Plan, Score, Statistics, Update
 
 
 class Chain(NamedTuple):
@@ -15,6 +15,7 @@ class Chain(NamedTuple):
     statistics: Statistics
     objective: Objective
     update: Update
+    maps: dict[str, Map]  # by source: what is done to each of its columns before it is rounded
 
 
 def _is_plain(block: Block) -> bool:
@@ -32,7 +33,11 @@ def recognize(plan: Plan) -> Chain | None:
     update = steps[-1]
     if other_passes or not scores or not isinstance(update, Update):
         return None
-    if not all(isinstance(step, Load | Forward | Score | Backward) for step in steps[:-1]):
+    if not all(isinstance(step, Load | Map | Forward | Score | Backward) for step in steps[:-1]):
+        return None
+    sources = {step.out: step.source for step in steps if isinstance(step, Load)}
+    maps = [step for step in steps if isinstance(step, Map)]
+    if not all(step.x in sources and step.factor.ndim == 1 for step in maps):
         return None
     blocks = tuple(step.block for step in forwards)
     if blocks != plan.network.nodes or not all(map(_is_plain, blocks)):
@@ -40,4 +45,5 @@ def recognize(plan: Plan) -> Chain | None:
     if blocks[-1].norm or blocks[-1].dropout:
         return None
     objective = Objective(scores[0].loss, scores[0].labels, scores[0].weight is not None)
-    return Chain(plan.network, blocks, forwards[0].statistics, objective, update)
+    by_source: dict[str, Map] = {sources[step.x]: step for step in maps}
+    return Chain(plan.network, blocks, forwards[0].statistics, objective, update, by_source)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import gather, losses, table
+from fastnn.cuda import gather, losses, maps, table
 from fastnn.cuda.fused.chain import Chain
 from fastnn.cuda.fused.tiles import Matrix
 from fastnn.cuda.gemm import Form, Operand, Stored
@@ -73,23 +73,36 @@ class Stage:
     def __init__(self, backend: "CudaBackend", chain: Chain, rows: int) -> None:
         (loss, labels, weighted), outputs = chain.objective, chain.blocks[-1].outputs
         self._device = device = backend.device
-        self._widths = {"x": chain.blocks[0].inputs, "y": 1 if labels else outputs}
-        if weighted:
-            self._widths["weight"] = 1
-        sizes = {name: 4 * rows * pitch_of(width) for name, width in self._widths.items()}
-        self._steps = min(max(_BUDGET // sum(sizes.values()), 1), table.WINDOW)
-        self._memory = {name: device.allocate(self._steps * size) for name, size in sizes.items()}
+        widths = {"x": chain.blocks[0].inputs, "y": 1 if labels else outputs}
+        widths |= {"weight": 1} if weighted else {}
+        step_bytes = 4 * rows * sum(map(pitch_of, widths.values()))
+        self._steps = min(max(_BUDGET // step_bytes, 1), table.WINDOW)
+
+        def allocate(form: Form, width: int) -> Operand:
+            pitch, height = form.itemsize * pitch_of(width), self._steps * rows
+            memory = device.allocate(height * pitch)
+            return Operand(form, Stored(memory.address, pitch, 0), height, width, owner=memory)
+
+        self._staged = {name: allocate(Form(np.float32, 0), n) for name, n in widths.items()}
+        self._unmapped = {name: allocate(maps.WIDE, widths[name]) for name in chain.maps}
+        self._terms = {
+            name: maps.table(backend, [step.center, step.factor, step.shift])
+            for name, step in chain.maps.items()
+        }
         self._constants = losses.constants(backend, loss, outputs, np.float32)
 
     def fill(self, window: Window, rows: int) -> Iterator[Staged]:
         """Gathers the window's steps, as many at a time as fit."""
-        at = {name: memory.address for name, memory in self._memory.items()}
-        x = Matrix(at["x"], pitch_of(self._widths["x"]), rows, self._widths["x"])
-        others = at["y"], pitch_of(self._widths["y"]), at.get("weight", 0), self._constants.address
+        at = {name: matrix.stored.address for name, matrix in self._staged.items()}
+        inputs, targets = self._staged["x"].columns, self._staged["y"].columns
+        x = Matrix(at["x"], pitch_of(inputs), rows, inputs)
+        others = at["y"], pitch_of(targets), at.get("weight", 0), self._constants.address
         for first in range(0, window.count, self._steps):
             part = window.part(first, min(self._steps, window.count - first))
-            for name, width in self._widths.items():
-                stored = Stored(at[name], 4 * pitch_of(width), 0)
-                out = Operand(Form(np.float32, 0), stored, part.count * rows, width)
-                gather.gather(self._device, part, name, rows, out)
+            for name, matrix in self._staged.items():
+                out = matrix.head(part.count * rows)
+                loaded = self._unmapped.get(name, out).head(out.rows)
+                gather.gather(self._device, part, name, rows, loaded)
+                if name in self._terms:
+                    maps.scale(self._device, loaded, self._terms[name], out)
             yield Staged(part, x, *others, np.float32(1 / rows))

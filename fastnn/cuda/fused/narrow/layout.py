@@ -14,6 +14,8 @@ from fastnn.plan.network import Block
 MAX_BANDS = 8
 _MAX_ROWS = 1 << 30  # rows are counted in 32 bits
 _RESIDENT_TURNS = 3  # each takes registers for the optimizer's state
+# A few blocks that each load many tiles for a layer are slower than many that share them out.
+_FEW_ROWS, _MANY_TILES = 256, 32
 _MAX_LAYERS = 12  # the kernel has code for each
 _MAX_OUTPUT_TILES = 4  # one warp holds all of a row's outputs
 # One block runs whole steps if its forward pass reads at most these bytes of weights. Past that,
@@ -124,6 +126,8 @@ def fit(chain: Chain, precision: str, rows: int, processors: int, limit: int) ->
     if any(block.norm for block in blocks) or len(blocks) > _MAX_LAYERS:
         return None
     if tiles.count(blocks[-1].outputs) > _MAX_OUTPUT_TILES or rows > _MAX_ROWS:
+        return None
+    if rows <= _FEW_ROWS and _weight_tiles(blocks) > _MANY_TILES * len(blocks):
         return None
     slab, size = power_of_two(tiles.count(rows)), tiles.FORMATS[precision].size
     if slab <= MAX_BANDS and slab * _weight_tiles(blocks) * size <= _RESIDENT_BYTES:

@@ -30,9 +30,9 @@ _MAX_HEIGHT = 8
 _MAX_BANDS = 64
 _MAX_OUTPUTS = 128
 _MAX_OUTPUT_TILES = 14  # for a block's rows: each warp keeps a part of all of them in registers
-# Products of two tiles in the forward pass, for each layer and multiprocessor. Past this, the
-# general schedule's large tiles save more traffic than its extra launches cost.
-_MAX_WORK = 256
+# Products of two tiles in the forward pass, for each hidden layer and multiprocessor. Past this,
+# the general schedule's large tiles save more traffic than its extra launches cost.
+_MAX_WORK = {"float32": 100, "bfloat16": 72}
 
 
 class Split(NamedTuple):
@@ -46,14 +46,14 @@ class Split(NamedTuple):
         return SIDE * self.bands * self.height
 
 
-def divide(chain: Chain, rows: int, device: Device) -> Split | None:
+def divide(chain: Chain, precision: str, rows: int, device: Device) -> Split | None:
     """The split for batches of `rows` rows, or None if the step is not small."""
     (*hidden, last), row_tiles = chain.blocks, tiles.count(rows)
     work = row_tiles * sum(tiles.count(b.inputs) * tiles.count(b.outputs) for b in chain.blocks)
     if (
         not hidden
         or last.outputs > _MAX_OUTPUTS
-        or work > _MAX_WORK * len(hidden) * device.processors
+        or work > _MAX_WORK[precision] * len(hidden) * device.processors
     ):
         return None
     most = _MAX_BANDS
