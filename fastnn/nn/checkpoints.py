@@ -34,7 +34,8 @@ class Checkpoint:
 
     In the file's name, `{epoch}` stands for the epoch of this call, from 1, and `{step}` for all
     the steps that the model has taken; `{epoch:03d}` pads. With `best_only`, it saves only when the
-    validation loss is the least that this callback has saved, which is kept as `best`.
+    validation loss is the least that this callback has saved, which is kept as `best`. With `comm`,
+    only rank 0 saves.
     """
 
     def __init__(self, path: atomic.PathLike, *, every: int = 1, best_only: bool = False) -> None:
@@ -53,7 +54,9 @@ class Checkpoint:
         if self.best_only and not history.val_loss:
             raise ValueError("best_only needs validation_data, to tell which epoch is best")
         epoch = len(history.loss)
-        if epoch % self.every or (self.best_only and not history.val_loss[-1] < self.best):
+        if history.rank or epoch % self.every:
             return
-        model.save(self._path(epoch, model._state.counters.steps))
+        if self.best_only and not history.val_loss[-1] < self.best:
+            return
+        model.save(self._path(epoch, model.steps))
         self.best = min([self.best, *history.val_loss[-1:]])

@@ -72,6 +72,13 @@ def _as_affine(item: _Item) -> _Affine | None:
     return _Affine(own["running_mean"], matrix * own.get("weight", 1), own.get("bias", 0.0))
 
 
+def affine_of(layer: Layer, own: Tensors) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
+    """A norm with stored statistics as `(x - center) @ matrix + shift`; see `_Affine`."""
+    affine = _as_affine(_Item(layer, own))
+    assert affine
+    return affine[:3]
+
+
 def _linear(weight: np.ndarray, bias: np.ndarray) -> _Item:
     return _Item(Linear(*weight.shape[::-1]), {"weight": weight, "bias": bias})
 

@@ -52,6 +52,7 @@ class Frozen(NamedTuple):
     inputs: int
     outputs: int
     dtype: np.dtype
+    result_dtype: np.dtype
     first: tuple[Primitive, ...]
     body: tuple[Primitive, ...]
     last: tuple[Primitive, ...]

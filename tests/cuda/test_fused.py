@@ -271,6 +271,15 @@ def test_other_plans_are_left_to_the_general_schedule(layers, batch, precision, 
     assert schedule_for(case, simulated_backend(capability, processors=132)) is None
 
 
+def kernels_of(case, capability, monkeypatch):
+    backend, kernels = simulated_backend(capability, processors=132), {}
+    schedule = schedule_for(case, backend)
+    assert path_of(schedule) == case.path
+    monkeypatch.setattr(backend.device, "launch", lambda kernel, *_: kernels.setdefault(kernel))
+    schedule.enqueue(0, case.batch, Table(backend.device, 1).window(1))
+    return list(kernels)
+
+
 @pytest.mark.parametrize(
     "name, precision, capability",
     [
@@ -283,12 +292,7 @@ def test_other_plans_are_left_to_the_general_schedule(layers, batch, precision, 
 )
 def test_kernels_assemble_with_their_arrays_in_registers(name, precision, capability, monkeypatch):
     case = FULL_SIZE[name]._replace(precision=precision)
-    backend, kernels = simulated_backend(capability, processors=132), {}
-    schedule = schedule_for(case, backend)
-    assert path_of(schedule) == case.path
-    monkeypatch.setattr(backend.device, "launch", lambda kernel, *_: kernels.setdefault(kernel))
-    schedule.enqueue(0, case.batch, Table(backend.device, 1).window(1))
-    for kernel in kernels:
+    for kernel in kernels_of(case, capability, monkeypatch):
         assembly = assemble(kernel, capability)
         assert assembly.stack <= 256, kernel.name  # a few spills are cheaper than half the warps
         assert "ld.local" not in assembly.ptx, kernel.name

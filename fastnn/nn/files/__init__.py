@@ -98,7 +98,9 @@ def _model(
     # Nothing has been allocated from the description's sizes, and they must first match the file's.
     parameters = contents.take_slots("", network, network.parameters, dtype)
     statistics = contents.take_slots("", network, network.statistics, DTYPES["float64"])
-    counts = {key: contents.take(key, (), np.dtype(np.int64)) for key in tensors.count_keys(network)}
+    counts = {
+        key: contents.take(key, (), np.dtype(np.int64)) for key in tensors.count_keys(network)
+    }
     saved = progress.decode(description["training"], contents, network, dtype)
     contents.expect_no_more()
     state = State(network, devices.CPU, precision, blank(network, dtype))

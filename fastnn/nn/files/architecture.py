@@ -102,9 +102,13 @@ def decode(entries: Any, contents: Contents, custom: list[Activation]) -> tuple[
         title = f"layer {key}"
         name = expect(f"the type of {title}", expect(title, entry, dict).get("type"), str)
         if name not in _KINDS:
-            raise ValueError(f"{title} has the unknown type {name[:40]!r}; it may need a newer fastnn")
+            raise ValueError(
+                f"{title} has the unknown type {name[:40]!r}; it may need a newer fastnn"
+            )
         if name == "Residual":
-            return Residual(*stack(fields_of(title, entry, ["type", "layers"])["layers"], f"{key}."))
+            return Residual(
+                *stack(fields_of(title, entry, ["type", "layers"])["layers"], f"{key}.")
+            )
         if name == "Activation":
             return _resolve(fields_of(title, entry, ["type", "name", "samples"]), custom)
         try:

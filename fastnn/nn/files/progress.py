@@ -58,7 +58,9 @@ def decode(entry: Any, contents: Contents, network: Network, dtype: np.dtype) ->
         wide = np.dtype(np.float64)
         counters.running = flat(_RUNNING, network.statistics, network.statistics_size, wide)
     count = _count("moments", entry["moments"], _MOST_MOMENTS if counters.optimizer else 0)
-    moments = [flat(_MOMENT.format(i), network.parameters, network.size, dtype) for i in range(count)]
+    moments = [
+        flat(_MOMENT.format(i), network.parameters, network.size, dtype) for i in range(count)
+    ]
     return Snapshot(counters, moments)
 
 

@@ -1,0 +1,146 @@
+"""A network as a Numba function of one row, for users' own compiled code.
+
+The function is a thin shell that checks its arguments, makes a frame on the stack and calls the
+cached kernels, so a new network compiles little.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.errors import TypingError
+from numba.extending import intrinsic
+
+from fastnn.cpu import kernel
+from fastnn.cpu.embedded import kernels
+from fastnn.cpu.embedded.program import Pass, RowProgram
+from fastnn.cpu.host import CACHE_LINE
+from fastnn.cpu.simd import Context, Type, Typed
+from fastnn.cpu.vector_ir import I8, I64, Builder, Value
+from fastnn.plan.primitives import Frozen
+
+# Numba never frees machine code, and any of it may hold the addresses of one of these.
+_compiled_in: set[RowProgram] = set()
+
+
+def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
+    """`f(x, out)`, or `f(x, out, jac)`."""
+    program, inputs, outputs = RowProgram(network, jacobian), network.inputs, network.outputs
+    new_frame, (source, run, target) = _frames(program), _entries(program, lambda p: p.values)
+    wrong_x, wrong_out = f"x must have {inputs} values", f"out must have {outputs} values"
+    wrong_jac = f"jac must have the shape ({outputs}, {inputs})"
+
+    # With no reference counts, threads that read the same array do not contend for its count.
+    jit = numba.njit(nogil=True, **kernel.OPTIONS)
+
+    @jit
+    def evaluate(frame: int, x: Any, out: Any) -> None:
+        if len(x) != inputs:
+            raise ValueError(wrong_x)
+        if len(out) != outputs:
+            raise ValueError(wrong_out)
+        for i in range(inputs):
+            source(frame)[i] = x[i]
+        run(frame)
+        for j in range(outputs):
+            out[j] = target(frame)[j]
+
+    def network_of_row(x: Any, out: Any) -> None:
+        _check_types(x, out, None)
+        evaluate(new_frame(), x, out)
+
+    if not jacobian:
+        return jit(network_of_row)
+    seed, differentiate, slopes = _entries(program, lambda p: p.slopes[0])
+    backward = program.backward
+    seeds, width = (outputs, inputs) if backward else (inputs, outputs)
+
+    def network_and_jacobian(x: Any, out: Any, jac: Any) -> None:
+        _check_types(x, out, jac)
+        if jac.shape != (outputs, inputs):
+            raise ValueError(wrong_jac)
+        frame = new_frame()
+        evaluate(frame, x, out)
+        for k in range(seeds):
+            for i in range(seeds):
+                seed(frame)[i] = i == k
+            differentiate(frame)
+            for i in range(width):
+                jac[(k, i) if backward else (i, k)] = slopes(frame)[i]
+
+    return jit(network_and_jacobian)
+
+
+@intrinsic
+def _check_types(_: Context, x: Type, out: Type, jac: Type) -> Typed:
+    def is_array(kind: Type, ndim: int) -> bool:
+        return isinstance(kind, types.Array) and kind.ndim == ndim
+
+    is_row = is_array(x, 1) or isinstance(x, types.UniTuple)
+    if not is_row or not isinstance(x.dtype, types.Float | types.Integer | types.Boolean):
+        raise TypingError(f"x must be one row of real numbers, got {x}")
+    for name, kind, ndim in [("out", out, 1), ("jac", jac, 2)][: 1 + (jac != types.none)]:
+        if not (is_array(kind, ndim) and isinstance(kind.dtype, types.Float) and kind.mutable):
+            raise TypingError(f"{name} must be a writable {ndim}-D array of floats, got {kind}")
+    return types.void(x, out, jac), lambda ctx, *_: ctx.get_dummy_value()
+
+
+def _frames(program: RowProgram) -> Any:
+    """`new_frame()` gives the address of stack memory that lasts until its caller returns."""
+
+    @intrinsic
+    def new_frame(_: Context) -> Typed:
+        def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
+            with b.goto_entry_block():  # `cgutils.alloca_once` would clear it at each call
+                frame = b.alloca(ir.ArrayType(I8, program.frame_bytes))
+            frame.align = CACHE_LINE
+            return b.ptrtoint(frame, I64)
+
+        return types.int64(), emit
+
+    return new_frame
+
+
+def _entries(program: RowProgram, chosen: Callable[[RowProgram], Pass]) -> tuple[Any, Any, Any]:
+    """Functions of a frame: a pointer to a pass's source, a run of it, and a pointer to its target.
+
+    They read addresses only as they compile, so that a pickled copy finds its own.
+    """
+
+    def pointer(end: str) -> Any:
+        @intrinsic
+        def locate(_: Context, frame: Type) -> Typed:
+            place = getattr(chosen(program), end)
+            kind = types.CPointer(numba.from_dtype(place.dtype))
+
+            def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
+                return b.inttoptr(b.add(args[0], I64(place.offset)), ctx.get_value_type(kind))
+
+            return kind(frame), emit
+
+        return locate
+
+    @intrinsic
+    def run(_: Context, frame: Type) -> Typed:
+        def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
+            addresses = _lasting(program, chosen(program).code)
+            # A dynamic address keeps Numba from caching a caller, which would outlive the weights.
+            code, walk = (ctx.add_dynamic_addr(b, each, "a fastnn network") for each in addresses)
+            record = cgutils.alloca_once_value(b, args[0])
+            kind = ir.FunctionType(ir.VoidType(), [code.type, record.type])
+            b.call(b.bitcast(walk, kind.as_pointer()), [code, record])
+            return ctx.get_dummy_value()
+
+        return types.void(frame), emit
+
+    return pointer("source"), run, pointer("target")
+
+
+def _lasting(program: RowProgram, code: int) -> tuple[int, int]:
+    """The addresses of some code and of the kernel that walks it, valid from now on."""
+    _compiled_in.add(program)
+    return code, kernels.walk[np.dtype(np.float64)]
