@@ -35,6 +35,10 @@ def _cuda() -> Any:
     return importlib.import_module("fastnn.cuda")
 
 
+def gpu_count() -> int:
+    return _cuda().driver.device_count()
+
+
 def on_gpu(data: object) -> bool:
     # `is_cuda` comes first because reading the interface takes PyTorch several microseconds.
     return getattr(data, "is_cuda", None) is True or hasattr(data, "__cuda_array_interface__")

@@ -17,7 +17,7 @@ from fastnn.plan.steps import Update
 
 
 class AffineSteps:
-    """`update` is the one that ends the pass, if any.
+    """`update` is the one that takes the gradient straight from this pass, if any.
 
     `gathered` says whether the input comes straight from the user's data, and goes nowhere else.
     """

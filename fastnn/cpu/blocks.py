@@ -13,7 +13,7 @@ from fastnn.cpu.whitening import WhiteningSteps
 from fastnn.formulas import random
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import RowNorm, Whitening
-from fastnn.plan.steps import Backward, Forward, Statistics
+from fastnn.plan.steps import Backward, Forward, Peers, Statistics
 
 
 class Normalizer(Protocol):
@@ -36,12 +36,13 @@ class BlockSteps:
         buffers: Buffers,
         prologue: Routine,
         affine: AffineSteps | None,
+        peers: Peers | None,
     ) -> None:
         self._step, self._matrices, self._buffers, self.affine = step, matrices, buffers, affine
         self._width = step.block.outputs
-        self._norm = self._normalizer(prologue)
+        self._norm = self._normalizer(prologue, peers)
 
-    def _normalizer(self, prologue: Routine) -> Normalizer | None:
+    def _normalizer(self, prologue: Routine, peers: Peers | None) -> Normalizer | None:
         layer, statistics = self._step.block.norm, self._step.statistics
         where = self._matrices.space, self._buffers, self._matrices.rows, self._width
         if layer is None:
@@ -49,10 +50,12 @@ class BlockSteps:
         if isinstance(layer, RowNorm):
             return RowNormSteps(*where, layer)
         if isinstance(layer, Whitening):
-            return WhiteningSteps(*where, layer, statistics)
+            return WhiteningSteps(*where, layer, statistics, peers)
         if layer.ghost_size and statistics is Statistics.TRACK:
-            return GhostNormSteps(*where, layer)
-        return BatchNormSteps(*where, layer, statistics, None if self._step.training else prologue)
+            return GhostNormSteps(*where, layer, peers)
+        return BatchNormSteps(
+            *where, layer, statistics, None if self._step.training else prologue, peers
+        )
 
     def forward(self, routine: Routine) -> None:
         step, matrices, width = self._step, self._matrices, self._width

@@ -48,7 +48,7 @@ def elementwise(kind: type[ElementwiseLoss]) -> Kernel:
     @kernel(Score, kind)
     def run(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
-        share = splat(s.constants, 1.0 / (p.rows * s.width))
+        share = splat(s.constants, 1.0 / (p.all_rows * s.width))
         total = widen(splat(s.constants, 0))
         for i in range(p.first, p.last):
             weight = s.weight.data[i] if present(s.weight.data) else type(s.constants[0])(1)
@@ -112,7 +112,7 @@ def cross_entropy(step: Ref, part: Ref) -> None:
             all_odds += widen(odd)
             all_mass += widen(mass)
         log_odds, mass_per_odds = lanewise(_row_terms, all_odds, all_mass, zero)
-        share, losses = weight * (1.0 / p.rows), widen(zero)
+        share, losses = weight * (1.0 / p.all_rows), widen(zero)
         for at in range(0, s.width * vector, vector):
             gap, odd, mass = (
                 load(gaps, at, vector),

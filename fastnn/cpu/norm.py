@@ -87,7 +87,7 @@ def merge(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     groups = _groups(p, s.ghost_size)
     start, stop = (p.number, p.number + 1) if s.alone else (0, groups)
-    for j in range(0, s.width if p.first < p.last else 0, lanes(s.mean.data)):
+    for j in range(0, s.width if p.first < p.last or s.alone else 0, lanes(s.mean.data)):
         n, count = s.width - j, 0.0
         mean = m2 = splat(s.mean.data, 0)
         for other in range(start, stop):
@@ -98,7 +98,7 @@ def merge(step: Ref, part: Ref) -> None:
                 _, mean, m2 = lanewise(norms.merge, count, mean, m2, rows, theirs[0], theirs[1])
                 count += rows
         store(row(s.mean, p.number), j, n, mean)
-        store(row(s.var, p.number), j, n, m2 * (1.0 / count))
+        store(row(s.var, p.number), j, n, m2 * (1.0 / max(count, 1.0)))
 
 
 class Track(NamedTuple):
@@ -119,7 +119,7 @@ class Track(NamedTuple):
 @kernel(Track)
 def track(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
-    momentum, rows = s.momentum, float(p.rows)
+    momentum, rows = s.momentum, float(p.all_rows)
     if s.warmup >= 0:
         momentum = norms.renorm_schedule(p.batch[0].tracked, s.warmup, momentum)[1]
     for j in range(0, s.width if p.first < p.last else 0, lanes(s.stored_mean)):
@@ -307,7 +307,7 @@ def backward(step: Ref, part: Ref) -> None:
     center, scale = row(s.center, p.number), row(s.scale, p.number)
     offset, tilt = row(s.offset, p.number), row(s.tilt, p.number)
     start, stop = (p.number, p.number + 1) if s.alone else (0, p.parts)
-    share = s.measured / (p.last - p.first if s.alone else p.rows)
+    share = s.measured / (max(p.last - p.first, 1) if s.alone else p.all_rows)
     for j in range(0, s.width, lanes(center)):
         n = s.width - j
         total = _sum_rows(center, s.total, start, stop, j, n)

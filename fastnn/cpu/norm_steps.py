@@ -1,15 +1,18 @@
 """Puts the kernels of a batch norm on `(rows, width)` into a routine, for a model or for an op."""
 
 import copy
+import functools
+
+import numpy as np
 
 from fastnn.cpu import elementwise, norm
 from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Matrix, slot_address
 from fastnn.cpu.routine import Routine
-from fastnn.cpu.workspace import Workspace
+from fastnn.cpu.workspace import DOUBLE, Workspace
 from fastnn.formulas.norms import ghost_count
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Norm, Renorm
-from fastnn.plan.steps import Statistics
+from fastnn.plan.steps import Peers, Statistics
 
 Scaling = tuple[Matrix, Matrix, Matrix]  # the terms of `norms.normalize`, with a row for each part
 UNSCALED: Scaling = ABSENT, ABSENT, ABSENT
@@ -66,12 +69,23 @@ class Vectors:
 class _Placed:
     """A norm's places in a model's buffers."""
 
-    def __init__(self, buffers: Buffers, layer: Norm) -> None:
-        self._layer = layer
+    def __init__(self, buffers: Buffers, layer: Norm, peers: Peers | None) -> None:
+        self._layer, self._peers = layer, peers
         self._weight = Matrix(slot_address(buffers.parameters, layer.weight), 0)
         self._bias = Matrix(slot_address(buffers.parameters, layer.bias), 0)
         statistics = buffers.statistics
         self._stored = slot_address(statistics, layer.mean), slot_address(statistics, layer.var)
+
+    def _merge_once(self, routine: Routine, vectors: Vectors, ghost_size: int = 0) -> None:
+        """Gives `vectors` one copy of the moments of the whole batch, the peers' rows included."""
+        space, peers = routine.space, self._peers
+        vectors.use(*(space.allocate(vectors.width, DOUBLE) for _ in range(2)))
+        routine.add(norm.merge, vectors.merge(ghost_size=ghost_size), 1)
+        if peers:
+            mean, var = (
+                space.view(each, 1, vectors.width)[0] for each in (vectors.mean, vectors.var)
+            )
+            routine.pause(lambda rows: peers.merge(rows, mean, var))
 
     def _track(self, routine: Routine, vectors: Vectors, momentum: float, warmup: int = -1) -> None:
         record = norm.Track(
@@ -92,8 +106,9 @@ class BatchNormSteps(_Placed):
         layer: Norm,
         statistics: Statistics,
         prologue: Routine | None,
+        peers: Peers | None,
     ) -> None:
-        super().__init__(buffers, layer)
+        super().__init__(buffers, layer, peers)
         self._statistics, self._prologue = statistics, prologue
         self._vectors = Vectors(space, width, layer.eps)
         self._renorm: norm.Renormalize | None = None
@@ -107,7 +122,10 @@ class BatchNormSteps(_Placed):
         else:
             routine.add(norm.measure, vectors.measure(z))
             routine.barrier()
-            routine.add(norm.merge, vectors.merge(), routine.space.parts)
+            if self._peers:
+                self._merge_once(routine, vectors)
+            else:
+                routine.add(norm.merge, vectors.merge(), routine.space.parts)
             if self._statistics is Statistics.MEASURE:
                 self._track(routine, vectors, 1.0)
             elif layer.renorm:
@@ -135,6 +153,12 @@ class BatchNormSteps(_Placed):
         vectors, measured = self._vectors, self._statistics is not Statistics.STORED
         routine.add(norm.sum_columns, vectors.sums(dy, slope, dz, self._z))
         routine.barrier()
+        if measured and (peers := self._peers):
+            pair = (
+                routine.space.view(m, routine.space.parts, vectors.width)
+                for m in (vectors.total, vectors.moment)
+            )
+            routine.pause(functools.partial(_add_over_peers, peers, list(pair)))
         g = dy if slope is ABSENT else dz
         routine.add(norm.backward, vectors.gradient(g, self._z, dz, dweight, dbias, measured))
         if self._renorm and dweight:
@@ -143,13 +167,27 @@ class BatchNormSteps(_Placed):
             )
 
 
+def _add_over_peers(peers: Peers, sums: list[np.ndarray], rows: int) -> None:
+    """Leaves the totals of all peers' parts as the first part's sums, and zeros as the others'."""
+    totals = np.array([by_part.sum(0) for by_part in sums])
+    peers.add(totals)
+    for by_part, total in zip(sums, totals):
+        by_part[0], by_part[1:] = total, 0
+
+
 class GhostNormSteps(_Placed):
     """The same kernels, with each ghost batch in the role of a part. A part takes whole ones."""
 
     def __init__(
-        self, space: Workspace, buffers: Buffers, rows: int, width: int, layer: Norm
+        self,
+        space: Workspace,
+        buffers: Buffers,
+        rows: int,
+        width: int,
+        layer: Norm,
+        peers: Peers | None,
     ) -> None:
-        super().__init__(buffers, layer)
+        super().__init__(buffers, layer, peers)
         self._size = layer.ghost_size or rows
         self._vectors = Vectors(space, width, layer.eps, ghost_count(rows, self._size))
 
@@ -162,8 +200,7 @@ class GhostNormSteps(_Placed):
         routine.add_for_ghosts(elementwise.activate(None, "value"), vectors.normalize(z, y), size)
         routine.barrier()
         whole = copy.copy(vectors)
-        whole.mean, whole.var = routine.space.doubles_per_part(vectors.width, 2)
-        routine.add(norm.merge, whole.merge(ghost_size=size), 1)
+        self._merge_once(routine, whole, size)
         self._track(routine, whole, self._layer.momentum)
         return y, UNSCALED
 

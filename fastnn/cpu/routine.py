@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Routine:
         self.space, self._mode = space, mode
         self._steps = bytearray()
         self._phases = [0]  # in bytes
+        self._pauses: list[tuple[int, Callable[[int], object]]] = []
         self._deferred: list[tuple[Kernel, Any, int]] = []
 
     def __bool__(self) -> bool:
@@ -53,6 +55,12 @@ class Routine:
         if self.space.parts > 1 and len(self._steps) > self._phases[-1]:
             self._phases.append(len(self._steps))
 
+    def pause(self, action: Callable[[int], object]) -> None:
+        """`run` leaves the compiled code here, and calls `action` with the batch's rows."""
+        if len(self._steps) > self._phases[-1]:
+            self._phases.append(len(self._steps))
+        self._pauses.append((len(self._phases) - 1, action))
+
     def defer(self, kernel: Kernel, record: Any, count: int) -> None:
         """Keeps a step that needs a barrier before it, so that many can share one at `resume`."""
         self._deferred.append((kernel, record, count))
@@ -74,17 +82,36 @@ class Routine:
             moves = [self.space.moves.get(word, 0) for word in code.tolist()]
             code, spacing = code + np.arange(parts)[:, None] * moves, len(code)
         self.code = code
-        self._head = address(code), spacing, entries - 1, parts, self._mode
+        self._head = address(code), spacing, parts, self._mode
+        self._phase_count = entries - 1
         return self
 
     def run(self, batches: np.ndarray) -> np.ndarray:
         """Runs on each of a table of batches, and returns their results."""
+        if not self._pauses:
+            return self._run(batches, 0, self._phase_count)
+        results = np.zeros(len(batches))
+        for i, rows in enumerate(batches["rows"].tolist()):
+            start = 0
+            for stop, action in self._pauses:
+                results[i : i + 1] += self._run(batches[i : i + 1], start, stop)
+                action(rows)
+                start = stop
+            results[i : i + 1] += self._run(batches[i : i + 1], start, self._phase_count)
+        return results
+
+    def _run(self, batches: np.ndarray, start: int, stop: int) -> np.ndarray:
         results = np.zeros((self.space.parts, len(batches)))
-        job = team.JOB.pack(*self._head, address(results), len(batches), address(batches), 0, 0)
-        team.run(job, self.space.parts)
+        table = len(batches), address(batches), 0, 0
+        team.run(
+            team.JOB.pack(*self._head, start, stop - start, address(results), *table),
+            self.space.parts,
+        )
         return functools.reduce(np.add, results)
 
     def sweep(self, rows: int, chunk: int, results: np.ndarray | None = None) -> None:
         """Runs on `rows` rows, `chunk` at a time. Each part adds to its element of `results`."""
-        job = team.JOB.pack(*self._head, address(results), -(-rows // chunk), 0, rows, chunk)
+        job = team.JOB.pack(
+            *self._head, 0, self._phase_count, address(results), -(-rows // chunk), 0, rows, chunk
+        )
         team.run(job, self.space.parts)

@@ -38,6 +38,7 @@ class Schedule:
 
     def __init__(self, plan: Plan, buffers: Buffers, rows: int, parts: int) -> None:
         self._network, self._buffers, self._rows = plan.network, buffers, rows
+        self._peers = plan.peers
         self._space = Workspace(buffers.parameters.dtype, parts)
         self._matrices = Matrices(self._space, rows)
         (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
@@ -59,13 +60,13 @@ class Schedule:
     def _block(self, step: steps.Forward, part: tuple[steps.Step, ...]) -> BlockSteps:
         affine = None
         if step.block.affine:
-            update = part[-1] if isinstance(part[-1], steps.Update) else None
+            update = part[-1] if isinstance(part[-1], steps.Update) and not self._peers else None
             added = (s for s in part if isinstance(s, steps.Add) and step.x in steps.inputs(s))
             gathered = part[0] == steps.Load("x", step.x) and not any(added)
             affine = AffineSteps(
                 self._space, self._buffers, self._rows, step.block.affine, update, gathered
             )
-        return BlockSteps(step, self._matrices, self._buffers, self.prologue, affine)
+        return BlockSteps(step, self._matrices, self._buffers, self.prologue, affine, self._peers)
 
     def _lower(self, part: tuple[steps.Step, ...]) -> Pass:
         routine, ports, matrices = Routine(self._space, FLUSH_SUBNORMALS), Ports(), self._matrices
@@ -97,6 +98,8 @@ class Schedule:
                     self._score(routine, step)
                 case steps.Backward(forward):
                     self._blocks[forward].backward(routine, step)
+                case steps.AllReduce():
+                    self._all_reduce(routine)
                 case steps.Update():
                     self._update(routine, step)
                 case _:
@@ -179,10 +182,17 @@ class Schedule:
         for affine in self._affines.values():
             affine.finish(routine)
 
+    def _all_reduce(self, routine: Routine) -> None:
+        peers, network, gradients = self._peers, self._network, self._buffers.gradients
+        assert peers and gradients is not None
+        self._finish_gradients(routine)
+        routine.pause(lambda rows: peers.add_gradients(network, gradients))
+
     def _update(self, routine: Routine, step: steps.Update) -> None:
         """Each part updates its own rows of each weight, and the last one all the vectors."""
         buffers, network = self._buffers, self._network
-        self._finish_gradients(routine)
+        if not self._peers:
+            self._finish_gradients(routine)
         if step.clip or not all(affine.by_rows for affine in self._affines.values()):
             routine.barrier()
         squares = DoubleMatrix(0, 0)

@@ -5,12 +5,15 @@ not promise that iterations run at once, and its thread pools break under fork o
 """
 
 import atexit
+import contextlib
+import contextvars
 import ctypes
 import functools
 import os
 import struct
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import joblib
@@ -26,11 +29,12 @@ from fastnn.cpu.walker import Job, Seat
 _WORD = np.dtype(np.int64)
 JOB = struct.Struct(f"{len(Job._fields)}q")
 _threads: int | None = None
+_shared = contextvars.ContextVar("threads of a process that shares its cores", default=0)
 
 
 def get_num_threads() -> int:
     """The most threads that a CPU kernel uses. Small steps use fewer."""
-    return _threads or _default_threads()
+    return _threads or _shared.get() or _default_threads()
 
 
 def set_num_threads(n: int) -> None:
@@ -39,6 +43,16 @@ def set_num_threads(n: int) -> None:
     if arguments.integer("n", n) > walker.MAX_THREADS:
         raise ValueError(f"n must be at most {walker.MAX_THREADS}, got {n}")
     _threads = int(n)
+
+
+@contextlib.contextmanager
+def share_of_cores(share: float) -> Iterator[None]:
+    """For a while, the default is only this share of the cores that the process may use."""
+    token = _shared.set(max(1, min(int(joblib.cpu_count() * share + 1e-6), _default_threads())))
+    try:
+        yield
+    finally:
+        _shared.reset(token)
 
 
 @functools.cache

@@ -43,6 +43,7 @@ class Part(NamedTuple):
     last: int
     start: int  # the batch's
     rows: int
+    all_rows: int  # with those of the plan's peers
     order: int
     batch: Annotated[Any, Batch]
     result: Doubles  # one number, which kernels add to
@@ -63,9 +64,10 @@ class Job(NamedTuple):
 
     code: Words
     spacing: int  # words from one part's copy of the code to the next, or 0 if they share one
-    phases: int
     parts: int
     mode: int  # bits to set in the floating-point mode
+    first_phase: int
+    phases: int
     results: Doubles  # (parts, batch_count) for a table; (parts,) for chunks
     batch_count: int
     batches: Annotated[Any, Batch]
@@ -116,7 +118,19 @@ def span(count: int, parts: int, number: int) -> tuple[int, int]:
 @formula
 def with_items(p: Part, number: int, parts: int, first: int, last: int) -> Part:
     """Another share of the same batch, for a kernel that calls a kernel."""
-    return Part(number, parts, first, last, p.start, p.rows, p.order, p.batch, p.result, p.scratch)
+    return Part(
+        number,
+        parts,
+        first,
+        last,
+        p.start,
+        p.rows,
+        p.all_rows,
+        p.order,
+        p.batch,
+        p.result,
+        p.scratch,
+    )
 
 
 class Ghosts(NamedTuple):
@@ -141,6 +155,7 @@ def for_ghosts(step: Ref, part: Ref) -> None:
 def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
     """Runs one part of the job's phase `turn`, which counts on through the batches."""
     index, phase = divmod(turn, job.phases)
+    phase += job.first_phase
     batch, result = job.batches, advance(job.results, number)
     if present(batch):
         batch, result = (
@@ -148,9 +163,11 @@ def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
             advance(job.results, number * job.batch_count + index),
         )
         start, rows, order = batch[0].start, batch[0].rows, batch[0].order
+        all_rows = max(batch[0].all_rows, rows)
     else:
         start = index * job.chunk
         rows, order = min(job.chunk, job.rows - start), IN_ORDER
+        all_rows = rows
     mode = cpu.float_mode()
     cpu.set_float_mode(mode | job.mode)
     own_rows = span(rows, job.parts, number)
@@ -159,7 +176,9 @@ def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
     while at < code[phase + 1]:
         function, count, length = code[at], code[at + 1], code[at + 2]
         first, last = own_rows if count == BATCH_ROWS else span(count, job.parts, number)
-        part = Part(number, job.parts, first, last, start, rows, order, batch, result, scratch)
+        part = Part(
+            number, job.parts, first, last, start, rows, all_rows, order, batch, result, scratch
+        )
         cpu.invoke(function, advance(code, at + STEP_HEADER), part)
         at += length
     cpu.set_float_mode(mode)

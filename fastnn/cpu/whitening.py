@@ -5,6 +5,8 @@ All of it is in float64, and every product goes through the ordinary kernel for 
 
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
+
 from fastnn.cpu import elementwise, gemm, norm
 from fastnn.cpu.kernel import Ref
 from fastnn.cpu.norm_steps import UNSCALED, Scaling
@@ -32,9 +34,9 @@ from fastnn.formulas.elementary import formula
 from fastnn.formulas.whitening import DY, DZ, IDENTITY, Y, Z
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Whitening, padded
-from fastnn.plan.steps import Statistics
+from fastnn.plan.steps import Peers, Statistics
 
-# A group's squares, after those of the tables. The first holds the means, and then the trace.
+# A group's squares, after those of the tables. The rows of the first hold the means, sums, and the trace.
 _MEANS, _W, _Q, _SPARE = range(-4, 0)
 
 
@@ -124,20 +126,41 @@ def _run_table(s: Groups, p: Part, group: int, n: int) -> None:
 
 
 @formula
-def _centered(
-    x: Matrix, left: int, n: int, rows: int, mean: Doubles, measures: bool, out: DoubleMatrix
-) -> None:
-    """Copies `n` columns of `x` to `out`, less `mean`, which it may measure first."""
+def _centered(x: Matrix, left: int, n: int, rows: int, mean: Doubles, out: DoubleMatrix) -> None:
+    """Copies `n` columns of `x` to `out`, less `mean`."""
     for j in range(0, n, lanes(x.data)):
-        origin = widen(load(x.data, left + j, n - j))
-        if measures:
-            total = widen(splat(x.data, 0))
-            for i in range(rows):
-                total += widen(load(row(x, i), left + j, n - j)) - origin
-            store(mean, j, n - j, origin + total * (1.0 / rows))
-        center = load_like(origin, mean, j, n - j)
+        center = load_like(splat(x.data, 0), mean, j, n - j)
         for i in range(rows):
             store(row(out, i), j, n - j, widen(load(row(x, i), left + j, n - j)) - center)
+
+
+@formula
+def _sums(x: DoubleMatrix, n: int, rows: int, out: Doubles) -> None:
+    for j in range(0, n, lanes(out)):
+        total = splat(out, 0)
+        for i in range(rows):
+            total += load(row(x, i), j, n - j)
+        store(out, j, n - j, total)
+
+
+@kernel(Groups)
+def measure(step: Ref, part: Ref) -> None:
+    """Leaves the means, and the covariance in `Y`."""
+    s, p = step[0], part[0]
+    centered, share = _band(s, p, 0), 1.0 / max(p.rows, 1)
+    for group in range(p.first, p.last):
+        left = group * s.size
+        n, means, y = min(s.size, s.width - left), _square(s, group, _MEANS), _square(s, group, Y)
+        for c in range(n):
+            means.data[c] = s.x.data[left + c]  # sums about a value of the column lose nothing
+        _centered(s.x, left, n, p.rows, means.data, centered)
+        _sums(centered, n, p.rows, row(means, 1))
+        for c in range(n):
+            means.data[c] += row(means, 1)[c] * share
+        _centered(s.x, left, n, p.rows, means.data, centered)
+        _multiply(s, p, centered, True, centered, y, n, n, p.rows)
+        for j in range(n * s.pitch):
+            y.data[j] *= share
 
 
 @kernel(Groups)
@@ -147,22 +170,21 @@ def forward(step: Ref, part: Ref) -> None:
     for group in range(p.first, p.last):
         left = group * s.size
         n, means, w = min(s.size, s.width - left), _square(s, group, _MEANS), _square(s, group, _W)
-        for c in range(n):
-            means.data[c] = s.stored_mean[left + c]
-        _centered(s.x, left, n, p.rows, means.data, s.measures != 0, centered)
         trace = 1.0
         if s.measures:
-            y, identity = _square(s, group, Y), _square(s, group, IDENTITY)
-            _multiply(s, p, centered, True, centered, y, n, n, p.rows)
-            trace = 0.0
+            y, identity, trace = _square(s, group, Y), _square(s, group, IDENTITY), 0.0
             for c in range(n):
                 row(identity, c)[c] = 1.0
-                row(y, c)[c] += s.eps * p.rows
-                trace += row(y, c)[c] / p.rows
+                row(y, c)[c] += s.eps
+                trace += row(y, c)[c]
             for j in range(n * s.pitch):
-                y.data[j] *= 1.0 / (trace * p.rows)
+                y.data[j] *= 1.0 / trace
             _run_table(s, p, group, n)
-            row(means, 2)[0] = trace
+        else:
+            for c in range(n):
+                means.data[c] = s.stored_mean[left + c]
+        row(means, 2)[0] = trace
+        _centered(s.x, left, n, p.rows, means.data, centered)
         z, root, keep = _square(s, group, Z), trace**-0.5, 1.0 - s.momentum
         for i in range(n):
             stored = advance(row(s.stored, i), left)
@@ -184,6 +206,21 @@ def forward(step: Ref, part: Ref) -> None:
 
 
 @kernel(Groups)
+def correlate(step: Ref, part: Ref) -> None:
+    """Leaves `Q`, and the sums of `dy`."""
+    s, p = step[0], part[0]
+    centered, dy = _band(s, p, 0), _band(s, p, 1)
+    for group in range(p.first, p.last):
+        left = group * s.size
+        n, means = min(s.size, s.width - left), _square(s, group, _MEANS)
+        _centered(s.x, left, n, p.rows, means.data, centered)
+        norm.clear(row(means, 1), n)
+        _centered(s.dy, left, n, p.rows, row(means, 1), dy)
+        _sums(dy, n, p.rows, row(means, 1))
+        _multiply(s, p, centered, True, dy, _square(s, group, _Q), n, n, p.rows)
+
+
+@kernel(Groups)
 def backward(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     centered, dy, direct = _band(s, p, 0), _band(s, p, 1), _band(s, p, 2)
@@ -191,12 +228,7 @@ def backward(step: Ref, part: Ref) -> None:
         left = group * s.size
         n, means, w = min(s.size, s.width - left), _square(s, group, _MEANS), _square(s, group, _W)
         q, spare, dz = _square(s, group, _Q), _square(s, group, _SPARE), _square(s, group, DZ)
-        mean_dy, trace = row(means, 1), row(means, 2)[0] if s.measures else 1.0
-        _centered(s.x, left, n, p.rows, means.data, False, centered)
-        norm.clear(mean_dy, n)
-        # A batch's own centered columns sum to 0, so there centering dy leaves Q as it is.
-        _centered(s.dy, left, n, p.rows, mean_dy, s.measures != 0, dy)
-        _multiply(s, p, centered, True, dy, q, n, n, p.rows)
+        of_bias, trace = row(means, 1), row(means, 2)[0]
         for c in range(n):
             weight, of_weight = s.weight[left + c] if present(s.weight) else 1.0, 0.0
             for i in range(n):
@@ -204,10 +236,9 @@ def backward(step: Ref, part: Ref) -> None:
                 row(dz, i)[c] = row(q, i)[c] * (weight * trace**-0.5)
                 row(spare, c)[i] = row(w, i)[c] * weight
             if present(s.dweight):
-                s.dweight[left + c], of_bias = of_weight, mean_dy[c] * p.rows
-                for i in range(0 if s.measures else p.rows):
-                    of_bias += row(dy, i)[c]
-                s.dbias[left + c] = of_bias
+                s.dweight[left + c], s.dbias[left + c] = of_weight, of_bias[c]
+            of_bias[c] *= s.measures / p.all_rows
+        _centered(s.dy, left, n, p.rows, of_bias, dy)
         _multiply(s, p, dy, False, spare, direct, p.rows, n, n)
         if s.measures:
             _run_table(s, p, group, n)
@@ -223,7 +254,8 @@ def backward(step: Ref, part: Ref) -> None:
             for i in range(n):
                 for c in range(n):
                     both = row(by_y, i)[c] + row(by_y, c)[i] - (2.0 * along if i == c else 0.0)
-                    row(q, i)[c] = both * (1.0 / (trace * p.rows))
+                    row(q, i)[c] = both * (1.0 / (trace * p.all_rows))
+            _centered(s.x, left, n, p.rows, means.data, centered)
             _multiply(s, p, centered, False, q, dy, p.rows, n, n)
         like = splat(s.weight, 0)
         for i in range(p.rows):
@@ -243,7 +275,9 @@ class WhiteningSteps:
         width: int,
         layer: Whitening,
         statistics: Statistics,
+        peers: Peers | None,
     ) -> None:
+        self._peers = peers if statistics is not Statistics.STORED else None
         self._groups, pitch = -(-width // layer.size), padded(layer.size)
         self._tables = (
             whitening.forward_table(layer.iterations),
@@ -272,9 +306,22 @@ class WhiteningSteps:
             momentum=layer.momentum if statistics is Statistics.TRACK else 1.0,
         )
 
+    def _view(self, routine: Routine, number: int, rows: int | None = None) -> np.ndarray:
+        """One square of each group, or its first rows."""
+        s = self._record
+        squares = routine.space.view(s.squares, self._groups, s.squares.pitch)
+        return squares.reshape(self._groups, -1, s.pitch, s.pitch)[
+            :, number - _MEANS, : rows or s.size, : s.size
+        ]
+
     def forward(self, routine: Routine, z: Matrix, y: Matrix) -> tuple[Matrix, Scaling]:
         self._record = self._record._replace(x=z, out=y)
         routine.open_rows(z, y)
+        if self._record.measures:
+            routine.add(measure, self._record, self._groups)
+        if peers := self._peers:
+            means, covariances = self._view(routine, _MEANS)[:, 0], self._view(routine, Y)
+            routine.pause(lambda rows: peers.merge(rows, means, covariances))
         routine.add(forward, self._record, self._groups)
         routine.barrier()
         return y, UNSCALED
@@ -285,6 +332,16 @@ class WhiteningSteps:
         g, table = elementwise.chain(routine, dy, slope, dz, self._record.width), self._tables[1]
         record = self._record._replace(dy=g, out=dz, dweight=dweight, dbias=dbias)
         routine.open_rows(g, dz)
+        routine.add(correlate, record, self._groups)
+        if peers := self._peers:
+            q, sums = self._view(routine, _Q), self._view(routine, _MEANS, 2)[:, 1:]
+
+            def add(rows: int) -> None:
+                both = np.concatenate([q, sums], 1)
+                peers.add(both)
+                q[:], sums[:] = both[:, :-1], both[:, -1:]
+
+            routine.pause(add)
         routine.add(
             backward, record._replace(table=address(table), products=len(table)), self._groups
         )

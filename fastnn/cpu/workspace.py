@@ -30,6 +30,12 @@ class Workspace:
         self.bytes += size * dtype.itemsize
         return address(self._arrays[-1])
 
+    def view(self, matrix: DoubleMatrix, rows: int, width: int) -> np.ndarray:
+        """Part of one of the workspace's allocations, for NumPy."""
+        owner = next(a for a in self._arrays if 0 <= matrix.data - address(a) < a.nbytes)
+        strides = matrix.pitch * DOUBLE.itemsize, DOUBLE.itemsize
+        return np.ndarray((rows, width), DOUBLE, owner, matrix.data - address(owner), strides)
+
     def constant(self, values: np.ndarray, dtype: np.dtype | None = None) -> int:
         """The address of a copy of `values`, in the workspace's dtype or another."""
         location = self.allocate(values.size, dtype or self.dtype)

@@ -4,6 +4,7 @@ Statistics are float64 throughout. Only the three maps applied to each value are
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,15 @@ def merge(
     share = other_count / (count + other_count)
     gap = other_mean - mean
     return count + other_count, mean + gap * share, m2 + other_m2 + (gap * count) * (gap * share)
+
+
+def merge_jointly(
+    count: float, mean: Any, m2: Any, other_count: float, other_mean: Any, other_m2: Any
+) -> Moments:
+    """`merge` for NumPy stacks of vectors, whose M2 are matrices of sums of products."""
+    gap, share = other_mean - mean, other_count / (count + other_count)
+    between = gap[..., None] * gap[..., None, :] * (count * share)
+    return count + other_count, mean + gap * share, m2 + other_m2 + between
 
 
 @formula

@@ -1,20 +1,25 @@
 """Population statistics for batch norm: Algorithm 2 of Ioffe and Szegedy (2015)."""
 
-import itertools
 from typing import Any
 
 import numpy as np
 
 from fastnn.formulas import norms
+from fastnn.nn import streams
+from fastnn.nn.batches import share
+from fastnn.nn.data import Dataset
 from fastnn.nn.state import State
 from fastnn.nn.trainer import batch_table
 from fastnn.plan import lowering
-from fastnn.plan.backend import Feed
+from fastnn.plan.backend import Backend, Feed
 from fastnn.plan.network import Norm
+from fastnn.plan.steps import Peers
 
 SAMPLE_ROWS = 16384  # which gives a mean to under 1% of its feature's spread
+_SAMPLE_VALUES = 1 << 25  # very long rows get a smaller sample
 _BATCH_ROWS = 2048  # large, so that each layer sees nearly what it will at inference
 _SAMPLE_KEY = 0  # a fixed shuffle, which leaves the training's random state alone
+_RUN_ROWS = 16  # a sample of streamed data is read in runs of this many rows
 _FORGOTTEN = 1e-6
 
 
@@ -24,22 +29,35 @@ def remembers_start(state: State) -> bool:
     return any((1 - norm.momentum) ** batches > _FORGOTTEN for norm, batches in pairs)
 
 
-def recalibrate(state: State, feed: Feed) -> None:
-    """Replaces the stored statistics with those of a sample of `feed`, with dropout off."""
-    layers, sample = lowering.measured(state.network), min(feed.rows, SAMPLE_ROWS)
+def sample_of(data: Dataset, backend: Backend) -> tuple[Feed, np.ndarray]:
+    """This rank's part of the batches that measure the statistics."""
+    feed, key = data.feed, _SAMPLE_KEY
+    assert feed.x is not None
+    fitting = max(_BATCH_ROWS, _SAMPLE_VALUES // feed.x.shape[1])
+    sample = min(data.all_rows, SAMPLE_ROWS, fitting)
+    batches = -(-sample // _BATCH_ROWS)
+    all_edges = sample * np.arange(batches + 1) // batches
+    edges = share(data, all_edges)
+    if streams.is_streamed(feed):
+        (feed,) = streams.Windows(feed, backend, _RUN_ROWS).stream([(key, 0, int(edges[-1]))])
+    table = batch_table(edges[:-1], np.diff(edges), key)
+    table["all_rows"] = np.diff(all_edges)
+    return feed, table
+
+
+def recalibrate(state: State, feed: Feed, table: np.ndarray, peers: Peers | None) -> None:
+    """Replaces the stored statistics with those of a sample, with dropout off."""
+    layers, seen = lowering.measured(state.network), 0
     if not layers:
         return
-    batches = -(-sample // _BATCH_ROWS)
-    edges = [sample * i // batches for i in range(batches + 1)]
     moments: dict[Norm, Any] = {n: (0.0, 0.0, 0.0) for n in layers if isinstance(n, Norm)}
     average = np.zeros(state.network.statistics_size)
-    with state.program(-(-sample // batches), lowering.measurement) as program:
-        for start, stop in itertools.pairwise(edges):
-            rows = stop - start
+    with state.program(max(1, int(table["rows"].max())), lowering.measurement, peers) as program:
+        for i, rows in enumerate(table["all_rows"].tolist()):
             state.changed()
-            program.run(feed, batch_table(start, rows, _SAMPLE_KEY))
-            measured = state.backend.to_host(state.buffers.statistics)
-            average += (measured - average) * (rows / stop)
+            program.run(feed, table[i : i + 1])
+            measured, seen = state.backend.to_host(state.buffers.statistics), seen + rows
+            average += (measured - average) * (rows / seen)
             for layer, so_far in moments.items():
                 batch: Any = rows, layer.mean.view(measured), layer.var.view(measured) * (rows - 1)
                 moments[layer] = norms.merge(*so_far, *batch)

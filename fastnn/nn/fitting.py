@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from fastnn.formulas.optimizers import Optimizer
-from fastnn.formulas.random import IN_ORDER
-from fastnn.nn import calibration
+from fastnn.nn import calibration, streams
+from fastnn.nn.batches import Batches
 from fastnn.nn.data import Dataset
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import Trainer, batch_table, check_batch_rows, update_of
+from fastnn.nn.trainer import Trainer, check_batch_rows, update_of
 from fastnn.plan import lowering
+from fastnn.plan.backend import Feed
 
 FEW_ROWS = 256  # too few to measure statistics that were trained on more
 _CALL_SECONDS = 0.05  # Python sees Ctrl-C only between compiled calls
@@ -28,17 +29,20 @@ class History:
     """What one call of `fit` did, with a float for each epoch.
 
     `loss` is the mean over the epoch's rows, as each batch had it before its update. `val_loss` is
-    empty with no validation data. `best_epoch` is the index of the least `val_loss`.
+    empty with no validation data. `best_epoch` is the index of the least `val_loss`. `rank` is this
+    process's in `comm`, so that a callback can act on one rank only.
     """
 
     loss: list[float] = field(default_factory=list)
     val_loss: list[float] = field(default_factory=list)
     best_epoch: int | None = None
+    rank: int = field(default=0, compare=False, repr=False)
 
 
 def mean_loss(state: State, data: Dataset) -> float:
-    with state.program(None, lowering.evaluation, data.objective) as program:
-        return program.sweep(data.feed) / data.feed.rows
+    with data.group.together(), state.program(None, lowering.evaluation, data.objective) as program:
+        total = sum(map(program.sweep, streams.in_order(data.feed, state.backend)))
+    return sum(data.group.gather(total)) / data.all_rows
 
 
 @dataclass
@@ -59,38 +63,39 @@ class Fit:
 
     def __post_init__(self) -> None:
         state = self.state = self.trainer.state
-        rows = self.data.feed.rows
+        rows, self.group = self.data.all_rows, self.data.group
         if self.freeze_statistics is None:
-            self.freeze_statistics = rows < min(FEW_ROWS, state.counters.fitted_rows)
+            fitted_rows = self.group.gather(state.counters.fitted_rows)[0]
+            self.freeze_statistics = rows < min(FEW_ROWS, fitted_rows)
         self.tracks = bool(state.network.norms) and not self.freeze_statistics
-        self.batch_size = min(self.batch_size, rows)
+        size = min(self.batch_size, rows)
         if self.tracks:
-            check_batch_rows(state, self.batch_size)
+            check_batch_rows(state, size)
         # A last batch of one row has no statistics, so that row joins the batch before it.
-        joins = self.tracks and rows % self.batch_size == 1
-        self.epoch_steps = -(-rows // self.batch_size) - joins
-        self.update = update_of(self.optimizer)
+        joins = self.tracks and rows % size == 1
+        self.batches = Batches(self.data, size, joins, self.shuffle, state.backend)
+        self.epoch_steps, self.update = self.batches.epoch_steps, update_of(self.optimizer)
         frozen = bool(state.network.norms) and not self.tracks
-        self.kind = (
-            self.batch_size + joins,
-            lowering.training,
-            self.data.objective,
-            self.update,
-            frozen,
-        )
-        if self.patience is None and not self.callbacks:
-            self.trainer.rates(self.optimizer, np.array([self.epochs * self.epoch_steps - 1]))
-        self.history = History()
+        plan = lowering.training, self.data.objective, self.update, frozen, self.group.peers
+        self.kind = self.batches.most_rows, *plan
+        self._has_callbacks = any(self.group.gather(bool(self.callbacks)))
+        with self.group.together():
+            if self.patience is None and not self._has_callbacks and not self.group.rank:
+                self.trainer.rates(self.optimizer, np.array([self.epochs * self.epoch_steps - 1]))
+        self.history = History(rank=self.group.rank)
         self._done, self._epoch_sum = 0, 0.0
+        self._sample: tuple[Feed, np.ndarray] | None = None
         self._best: Snapshot | None = None
         self._calibrated = -1  # the state's version when it last was
 
     def run(self, progress: bool | None) -> History:
         state, total = self.state, self.epochs * self.epoch_steps
-        watched = bool(self.validation or self.callbacks)
+        watched = bool(self.validation) or self._has_callbacks
+        self.group.broadcast(state)
         state.reserve(self.update.rule.moments)
         self.trainer.settle()
-        with _progress_bar(progress, total, self.history) as show:
+        bar = _progress_bar(False if self.group.rank else progress, total, self.history)
+        with bar as show, contextlib.closing(self.batches):
             while self._done < total:
                 # With nobody to look at each epoch, one compiled call may run many.
                 goal = self._done + self.epoch_steps if watched else total
@@ -108,32 +113,35 @@ class Fit:
 
     def _train(self, goal: int) -> None:
         """One compiled call, of as many steps toward `goal` as take a short while."""
-        trainer, rows = self.trainer, self.data.feed.rows
+        trainer, group, rows = self.trainer, self.group, self.data.all_rows
         affordable = int(_CALL_SECONDS / trainer.step_seconds.get(self.kind, _CALL_SECONDS))
-        count = min(goal - self._done, max(1, affordable), _CALL_STEPS)
-        epochs, positions = np.divmod(np.arange(self._done, self._done + count), self.epoch_steps)
-        ahead, starts = epochs - epochs[0], positions * self.batch_size
-        sizes = np.where(positions == self.epoch_steps - 1, rows - starts, self.batch_size)
-        order = self.state.counters.order_key + ahead if self.shuffle else IN_ORDER
-        table = batch_table(starts, sizes, order)
+        wanted = min(goal - self._done, max(1, affordable), _CALL_STEPS)
+        count = min(group.gather(self.batches.available(self._done, wanted)))
+        with group.together():
+            feed, table = self.batches.take(
+                self._done, count, self.state.counters.order_key, self.epochs
+            )
+        epochs = np.arange(self._done, self._done + count) // self.epoch_steps
         with self.state.program(*self.kind) as program:
             start = time.perf_counter()
             results = trainer.run(
-                program, self.data.feed, table, self.optimizer, self.tracks, epochs
+                program, feed, table, self.optimizer, rows * self.tracks, epochs, group
             )
             trainer.step_seconds[self.kind] = (time.perf_counter() - start) / count
         self._done += count
         finished = self._done // self.epoch_steps - int(epochs[0])
         sums = np.zeros(finished + 1)
         sums[0] = self._epoch_sum
-        np.add.at(sums, ahead, results)  # one by one, so that the bits do not depend on `count`
+        np.add.at(sums, epochs - epochs[0], results)  # one by one, so that `count` changes no bits
         self.history.loss += (sums[:-1] / rows).tolist()
         self._epoch_sum = sums[-1]
         self.state.counters.order_key += finished
 
     def _calibrate(self) -> None:
-        if self._calibrated != self.state.buffers.version:
-            calibration.recalibrate(self.state, self.data.feed)
+        if any(self.group.gather(self._calibrated != self.state.buffers.version)):
+            with self.group.together():
+                self._sample = self._sample or calibration.sample_of(self.data, self.state.backend)
+            calibration.recalibrate(self.state, *self._sample, self.group.peers)
             self._calibrated = self.state.buffers.version
 
     def _review(self) -> bool:
@@ -146,13 +154,15 @@ class Fit:
             state.counters.running = running  # so that a copy made now resumes from them too
         try:
             stalled = self._validate()
-            answers = [callback(self.history) for callback in self.callbacks]
+            with self.group.together():
+                answers = [callback(self.history) for callback in self.callbacks]
         finally:
             if running is not None:
                 state.counters.running = None
             if running is not None and state.buffers.version == self._calibrated:
                 state.write(running, state.buffers.statistics)
-        return stalled or any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+        stops = any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+        return any(self.group.gather(stalled or stops))
 
     def _validate(self) -> bool:
         """Whether patience has run out."""

@@ -3,25 +3,31 @@
 import functools
 import threading
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastnn import arguments, atomic, devices
+from fastnn.cpu import embedded
 from fastnn.errors import DeviceError
 from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Adam, Optimizer
-from fastnn.nn import data, files, tensors
+from fastnn.nn import data, files, streams, tensors
 from fastnn.nn.fitting import Fit, History, mean_loss
 from fastnn.nn.folding import Inference
+from fastnn.nn.freezing import freeze
+from fastnn.nn.group import Group
 from fastnn.nn.initial import initial
 from fastnn.nn.state import Snapshot, State
 from fastnn.nn.trainer import Trainer, batch_table, check_batch_rows, update_of
 from fastnn.plan import lowering
 from fastnn.plan.backend import DTYPES, Array, Backend, Feed, Precision, Program
+from fastnn.plan.fixed_layers import FixedLayer
 from fastnn.plan.layers import Layer, checked
 from fastnn.plan.network import Network
+from fastnn.plan.primitives import Frozen
 from fastnn.plan.steps import Plan
 
 _DEFAULT_OPTIMIZER = Adam()
@@ -80,6 +86,11 @@ class Sequential:
         """The precision that the model was made with."""
         return self._state.buffers.precision
 
+    @property
+    def steps(self) -> int:
+        """How many optimizer steps the model has taken."""
+        return self._state.counters.steps
+
     def to(self, device: str) -> Self:
         """Moves all state to `device`, and returns the model."""
         backend = devices.backend_named(device)
@@ -116,7 +127,8 @@ class Sequential:
     ) -> float:
         """The mean loss in inference mode. The arguments are as for `fit`."""
         state = self._state
-        return mean_loss(state, data.dataset(state, data.loss_function(loss), X, y, sample_weight))
+        loss = data.loss_function(loss)
+        return mean_loss(state, data.dataset(state, loss, X, y, sample_weight, streamed=True))
 
     def fit(
         self,
@@ -135,6 +147,7 @@ class Sequential:
         recalibrate: bool = True,
         freeze_statistics: bool | None = None,
         progress: bool | None = None,
+        comm: Any = None,
     ) -> History:
         """Trains on `X` of `(rows, inputs)`. A second call goes on where the first one ended.
 
@@ -150,35 +163,51 @@ class Sequential:
             freeze_statistics: train with batch norm's stored statistics, and keep them. None does
                 so when a model that was fitted on more rows gets fewer than 256.
             progress: show a bar. None does so on a terminal or in a notebook.
+            comm: an mpi4py communicator. Each rank passes its own rows, `batch_size` is that of
+                all together, and all end with the same model.
         """
-        loss = data.loss_function(loss)
-        callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-        if not all(map(callable, callbacks)):
-            raise TypeError(f"callbacks must be functions of (model, history), got {callbacks!r}")
-        if validation_data is None:
-            if patience is not None:
-                raise ValueError("patience needs validation_data, to tell which epoch is best")
-        elif not isinstance(validation_data, tuple | list) or len(validation_data) not in (2, 3):
-            raise TypeError("validation_data must be a tuple (X, y) or (X, y, sample_weight)")
-        with self._lock:
-            state = self._state
+        group = Group(comm)
+        with self._lock, group.running():
+            with group.together():
+                loss, callbacks = data.loss_function(loss), _checked_callbacks(callbacks)
+                _check_validation(validation_data, patience)
+                update_of(optimizer)
+                options: dict[str, Any] = {
+                    "optimizer": optimizer,
+                    "epochs": arguments.integer("epochs", epochs, 0),
+                    "batch_size": arguments.integer("batch_size", batch_size),
+                    "shuffle": shuffle,
+                    "patience": None
+                    if patience is None
+                    else arguments.integer("patience", patience, 0),
+                    "recalibrate": recalibrate,
+                    "freeze_statistics": freeze_statistics,
+                }
+            if group.peers:
+                self._join(
+                    group, loss=loss, use_of_validation_data=bool(validation_data), **options
+                )
+            prepare = functools.partial(data.dataset, self._state, loss, group=group, streamed=True)
             fit = Fit(
                 self._trainer,
-                data.dataset(state, loss, X, y, sample_weight),
-                data.dataset(state, loss, *validation_data, role="validation ")
-                if validation_data
-                else None,
-                optimizer,
-                arguments.integer("epochs", epochs, 0),
-                arguments.integer("batch_size", batch_size),
-                shuffle,
-                None if patience is None else arguments.integer("patience", patience, 0),
-                [functools.partial(self._call_back, callback) for callback in callbacks],
-                recalibrate,
-                freeze_statistics,
+                prepare(X, y, sample_weight),
+                prepare(*validation_data, role="validation ") if validation_data else None,
+                callbacks=[functools.partial(self._call_back, callback) for callback in callbacks],
+                **options,
             )
             self._has_gradients = False
             return fit.run(progress)
+
+    def _join(self, group: Group, **options: object) -> None:
+        """Checks that all ranks train one model alike, and spreads those on one GPU over the host's."""
+        fixed = [layer for layer in self._layers if isinstance(layer, FixedLayer)]
+        digests = [zlib.crc32(layer.mean.tobytes() + layer.std.tobytes()) for layer in fixed]
+        group.expect_same(layers=self._layers, precision=self.precision, **options)
+        group.expect_same(**{"data in from_data, by its checksum": digests})
+        sharing = [rank for rank, device in group.neighbours(self.device) if device == self.device]
+        with group.together():
+            if self.device != "cpu" and len(sharing) > 1:
+                self.to(f"cuda:{sharing.index(group.rank) % devices.gpu_count()}")
 
     def _call_back(self, callback: Callable[..., object], history: History) -> object:
         state = self._state
@@ -200,14 +229,15 @@ class Sequential:
         update = update_of(optimizer)
         with self._lock:
             state = self._state
-            feed, objective = data.dataset(state, data.loss_function(loss), x, y, sample_weight)
+            feed, objective, *_ = data.dataset(state, data.loss_function(loss), x, y, sample_weight)
             check_batch_rows(state, feed.rows)
             state.reserve(update.rule.moments)
             self._has_gradients = False
             with state.program(feed.rows, lowering.training, objective, update, False) as program:
                 table = batch_table(0, feed.rows)
                 return (
-                    float(self._trainer.run(program, feed, table, optimizer, True)[0]) / feed.rows
+                    float(self._trainer.run(program, feed, table, optimizer, feed.rows)[0])
+                    / feed.rows
                 )
 
     def forward(self, x: Any) -> Any:
@@ -304,6 +334,18 @@ class Sequential:
         with self._lock:
             files.save(path, self._layers, self._state)
 
+    def as_njit(self, *, jacobian: bool = False) -> Callable[..., None]:
+        """A frozen copy of `predict` for one row, to call inside `@njit` and `prange` code.
+
+        It is `f(x, out)`, for `(inputs,)` and `(outputs,)`, or with `jacobian`, `f(x, out, jac)`,
+        where `jac` is `(outputs, inputs)`. It runs on the CPU, with no GIL and no allocation.
+        """
+        return embedded.compiled(self._frozen(), jacobian)
+
+    def _frozen(self) -> Frozen:
+        with self._lock:
+            return freeze(self._layers, self._state)
+
     def __repr__(self) -> str:
         return tensors.summary(
             self._state.network, f"Sequential on {self.device}, {self.precision}"
@@ -326,10 +368,31 @@ class Sequential:
         self._install(Network(self._layers, DTYPES[precision]), backend, precision, snapshot)
 
 
+def _checked_callbacks(callbacks: Any) -> list[Callable[..., object]]:
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, callbacks)):
+        raise TypeError(f"callbacks must be functions of (model, history), got {callbacks!r}")
+    return callbacks
+
+
+def _check_validation(validation_data: object, patience: object) -> None:
+    if validation_data is None:
+        if patience is not None:
+            raise ValueError("patience needs validation_data, to tell which epoch is best")
+    elif not isinstance(validation_data, tuple | list) or len(validation_data) not in (2, 3):
+        raise TypeError("validation_data must be a tuple (X, y) or (X, y, sample_weight)")
+
+
 def _infer(
     state: State, idle: list[Program], lower: Callable[..., Plan], X: Any, width: int
 ) -> Any:
-    x = data.matrix("X", X, state.network.inputs)
+    x = data.matrix("X", X, state.network.inputs, True)
+    if type(x) is streams.Sliced:
+        out, done = devices.CPU.empty((len(x), width), state.result_dtype), 0
+        for window in streams.in_order(Feed(len(x), x), devices.CPU):
+            out[done : done + window.rows] = _infer(state, idle, lower, window.x, width)
+            done += window.rows
+        return out
     home, rows = devices.backend_of(x), x.shape[0]
     at_home = home is state.backend
     out = _output(state, home, (rows, width))

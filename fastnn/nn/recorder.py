@@ -66,7 +66,7 @@ class Recorder:
         start = Snapshot(source.counters, source.view().arrays[:2])
         state = State(network, source.backend, model.precision, start)
         if self._loss:
-            feed, objective = data.dataset(state, self._loss, self._x, self._y)
+            feed, objective, *_ = data.dataset(state, self._loss, self._x, self._y)
         else:
             x = data.staged(state, data.matrix("X", self._x, network.inputs))
             feed, objective = Feed(arguments.integer("the number of rows", x.shape[0]), x), None

@@ -7,6 +7,7 @@ import numpy as np
 from fastnn.errors import DivergenceError
 from fastnn.formulas.optimizers import Optimizer
 from fastnn.formulas.random import IN_ORDER
+from fastnn.nn.group import ALONE, RANK_STRIDE, Group
 from fastnn.nn.state import Snapshot, State
 from fastnn.plan.backend import BATCH, Feed, Program
 from fastnn.plan.steps import Update
@@ -85,10 +86,11 @@ class Trainer:
         feed: Feed,
         table: np.ndarray,
         optimizer: Optimizer,
-        tracks: bool = False,
+        tracked_rows: int = 0,
         epochs: np.ndarray | None = None,
+        group: Group = ALONE,
     ) -> np.ndarray:
-        """One update for each batch; returns their summed losses. `epochs` numbers them, for errors."""
+        """One update for each batch; returns their summed losses. `epochs` is for errors."""
         state, count = self.state, len(table)
         ahead = np.arange(count)
         rates = self.rates(optimizer, ahead)
@@ -109,12 +111,13 @@ class Trainer:
         table["clip_norm"] = optimizer.clip_norm or 0
         # The counters move first: Ctrl-C is raised only once the compiled steps are done.
         if feed.x is not None:
-            self.count_passes(table, feed.rows if tracks else 0)
+            self.count_passes(table, tracked_rows)
+            table["noise"] += group.rank * RANK_STRIDE
         counters.steps += count
         counters.optimizer_steps += count
         self._age += count
         try:
-            results = program.run(feed, table)
+            results = group.total(program.run(feed, table))
         except BaseException:
             self._age = _SNAPSHOT_STEPS
             if not self._finite():

@@ -27,7 +27,7 @@ BAD_FITS = [
     ({"X": np.ma.masked_invalid(spoiled(X, np.inf))}, "nan at row 1050, column 2"),
     ({"X": X[:, :4]}, "X must have shape (rows, 5), got (1100, 4)"),
     ({"X": X[:, None]}, "use .reshape(-1, 5)"),
-    ({"X": X[:0], "y": Y[:0]}, "at least 1"),
+    ({"X": X[:0], "y": Y[:0]}, "at least 1 row"),
     ({"y": Y[1:]}, "got 1100 and 1099"),
     ({"y": spoiled(Y, 3).astype(int)}, "class numbers from 0 to 2, got 3 at row 1050"),
     ({"y": spoiled(Y, -1).astype(np.int8)}, "class numbers from 0 to 2, got -1 at row 1050"),

@@ -17,10 +17,8 @@ STILL = {"loss": "mse", "optimizer": nn.SGD(0.0)}
 def test_each_learns(device, norm):
     model = nn.mlp([5, 64, 64, 3], norm=norm, seed=0, device=device)
     assert model.layers[0].bias == (norm not in ("renorm", "whiten"))
-    history = model.fit(
-        X, Y, loss="cross_entropy", epochs=25, batch_size=32, validation_data=table(300, seed=1)
-    )
-    assert history.val_loss[-1] < 0.25
+    model.fit(X, Y, loss="cross_entropy", epochs=25, batch_size=32)
+    assert model.evaluate(X, Y, loss="cross_entropy") < 0.15
 
 
 @pytest.mark.parametrize(
