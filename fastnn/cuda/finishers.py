@@ -1,5 +1,7 @@
 """Launches what follows a block's product, for each kind of batch norm that it may have."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,11 +12,11 @@ from fastnn.cuda.matrices import ABSENT, address_of, shape_of
 from fastnn.cuda.pointwise import Dropout, Norm, Transform, Variant
 from fastnn.cuda.summation import Mail, Summer
 from fastnn.cuda.transforms import Gradients, Tracked
-from fastnn.formulas.norms import ghost_count
+from fastnn.formulas.norms import ghost_count, track
 from fastnn.formulas.random import drop_threshold
 from fastnn.plan import network
 from fastnn.plan.backend import Buffers
-from fastnn.plan.steps import Forward, Statistics
+from fastnn.plan.steps import Forward, Peers, Statistics
 
 if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
@@ -27,6 +29,8 @@ class Turn(NamedTuple):
 
     batch: int  # the address of its record
     summer: Summer
+    all_rows: int  # of the batch, with those of the `peers`
+    peers: Peers | None
 
 
 def finisher(backend: "CudaBackend", buffers: Buffers, forward: Forward, rows: int) -> "Finisher":
@@ -49,6 +53,7 @@ class Finisher:
 
     _norm = Norm()
     _ghosted = False
+    measures = False  # whether it needs the rest of the batch, and so must run even with no rows
 
     def __init__(self, backend: "CudaBackend", buffers: Buffers, forward: Forward) -> None:
         self._device, self._buffers, self._block = backend.device, buffers, forward.block
@@ -77,8 +82,6 @@ class Finisher:
 
 
 class _StoredNorm(Finisher):
-    _measures = False
-
     def __init__(
         self, backend: "CudaBackend", buffers: Buffers, forward: Forward, layer: network.Norm
     ) -> None:
@@ -88,7 +91,7 @@ class _StoredNorm(Finisher):
         self._layer, self._norm = layer, Norm(weight, bias, mean, var, layer.eps)
 
     def backward(self, dy: Operand, z: Operand, dz: Operand, turn: Turn, learns: bool) -> None:
-        if learns or self._measures:
+        if learns or self.measures:
             self._sum_backward(dy, z, dz, turn, self._learned(learns))
         else:
             super().backward(dy, z, dz, turn, learns)
@@ -102,16 +105,31 @@ class _StoredNorm(Finisher):
         self, dy: Operand, z: Operand, dz: Operand, turn: Turn, learned: tuple[int, int]
     ) -> None:
         variant, transform = self.describe(z, turn)
-        kernel = transforms.backward_kernel(variant, dy.form, dz.form)
-        gradients = Gradients(dy.stored, dz.stored, *learned, self._measures)
-        turn.summer.launch(kernel, shape_of(z, self._ghosts(z.rows)), transform, gradients)
+        kernel, shape = (
+            transforms.backward_kernel(variant, dy.form, dz.form),
+            shape_of(z, self._ghosts(z.rows)),
+        )
+        gradients = Gradients(dy.stored, dz.stored, *learned, turn.all_rows if self.measures else 0)
+        if not (turn.peers and self.measures) or self._ghosted:
+            turn.summer.launch(kernel, shape, transform, gradients)
+            return
+        sums = np.zeros((2, z.columns))
+        memory = self._device.allocate(sums.nbytes)
+        if z.rows:
+            summing = Gradients(dy.stored, ABSENT, sums=memory.address)
+            turn.summer.launch(kernel, shape, transform, summing)
+            self._device.download(sums, memory.address)
+        turn.peers.add(sums)
+        self._device.upload(memory.address, sums)
+        gradients = gradients._replace(sums=memory.address)
+        walk.launch(self._device, kernel, shape, transform, gradients, Mail())
 
     def _ghosts(self, rows: int) -> int:
         return 1
 
 
 class _BatchNorm(_StoredNorm):
-    _measures = True
+    measures = True
 
     def __init__(
         self,
@@ -128,17 +146,46 @@ class _BatchNorm(_StoredNorm):
         self._norm = self._norm._replace(mean=both[0].address, var=both[1].address)
 
     def forward(self, z: Operand, y: Operand, turn: Turn) -> None:
-        self._measure(z, y, turn, self._tracked)
+        if turn.peers:
+            self._survey(z, y, turn, self._tracked)
+            super().forward(z, y, turn)
+        else:
+            self._measure(z, y, turn, self._tracked)
 
-    def _measure(self, z: Operand, y: Operand, turn: Turn, track: Tracked, ghosts: int = 1) -> None:
+    def _survey(self, z: Operand, y: Operand, turn: Turn, tracked: Tracked) -> None:
+        """Only measures the whole batch, and moves the stored statistics if they are `tracked`."""
+        if z.rows:
+            self._measure(z, y._replace(stored=ABSENT), turn, Tracked() if turn.peers else tracked)
+        if not turn.peers:
+            return
+        with self._on_host(self._norm.mean, self._norm.var) as (mean, var):
+            turn.peers.merge(z.rows, mean, var)
+        if tracked.mean:
+            with self._on_host(tracked.mean, tracked.var) as stored:
+                count = turn.all_rows
+                stored[:] = track(stored[0], stored[1], count, mean, var * count, tracked.momentum)
+
+    @contextlib.contextmanager
+    def _on_host(self, *addresses: int) -> Iterator[np.ndarray]:
+        """Float64 vectors of the device, to be changed in place."""
+        vectors = np.empty((len(addresses), self._block.outputs))
+        for vector, address in zip(vectors, addresses):
+            self._device.download(vector, address)
+        yield vectors
+        for vector, address in zip(vectors, addresses):
+            self._device.upload(address, vector)
+
+    def _measure(
+        self, z: Operand, y: Operand, turn: Turn, tracked: Tracked, ghosts: int = 1
+    ) -> None:
         """`y` may be `ABSENT`."""
         variant, transform = self.describe(z, turn)
         kernel = transforms.forward_kernel(variant, y.form)
-        turn.summer.launch(kernel, shape_of(z, ghosts), transform, y.stored, track)
+        turn.summer.launch(kernel, shape_of(z, ghosts), transform, y.stored, tracked)
 
 
 class _GhostNorm(_BatchNorm):
-    """Each ghost batch has statistics and parameter gradients of its own."""
+    """Each ghost batch has statistics and parameter gradients of its own. Peers share none."""
 
     _ghosted = True
 
@@ -158,10 +205,13 @@ class _GhostNorm(_BatchNorm):
         return ghost_count(rows, self._size)
 
     def forward(self, z: Operand, y: Operand, turn: Turn) -> None:
-        self._measure(z, y._replace(stored=ABSENT), turn, self._tracked)
-        self._measure(z, y, turn, Tracked(), self._ghosts(z.rows))
+        self._survey(z, y, turn, self._tracked)
+        if z.rows:
+            self._measure(z, y, turn, Tracked(), self._ghosts(z.rows))
 
     def backward(self, dy: Operand, z: Operand, dz: Operand, turn: Turn, learns: bool) -> None:
+        if not z.rows:
+            return
         shares, size = (self._shares[0].address, self._shares[1].address), self._shares.strides[2]
         self._sum_backward(dy, z, dz, turn, shares)
         kernel = sums.column_sums_kernel(z.form._replace(planes=0), 1)
@@ -186,8 +236,15 @@ class _Renorm(_BatchNorm):
         self._norm = self._norm._replace(weight=self._terms.weight, bias=self._terms.bias)
 
     def forward(self, z: Operand, y: Operand, turn: Turn) -> None:
-        self._measure(z, y._replace(stored=ABSENT), turn, Tracked())
-        arguments = self._terms, self._given, self._tracked, self._layer.renorm, z.rows, turn.batch
+        self._survey(z, y, turn, Tracked())
+        arguments = (
+            self._terms,
+            self._given,
+            self._tracked,
+            self._layer.renorm,
+            turn.all_rows,
+            turn.batch,
+        )
         self._device.launch(renorm.forward_kernel(self._real), self._blocks, *arguments)
         Finisher.forward(self, z, y, turn)
 

@@ -44,6 +44,7 @@ class _Batch(NamedTuple):
     gradient: Stored
     constants: Stored  # one row
     rows: int
+    all_rows: int  # with those of other processes
     width: int
     smoothing: float
     lane_bits: int  # 2**lane_bits threads share a row, four columns at a time
@@ -161,7 +162,7 @@ def score_kernel(evaluate: Formula | None, labels: bool, form: Form) -> Kernel:
             if batch.weight.address:
                 weight = pointer(batch.weight.address + row * batch.weight.pitch, real)[0]
             keep = wanted == row and batch.gradient.address != 0
-            share = score_row(batch, row, column, weight / real(batch.rows), keep)
+            share = score_row(batch, row, column, weight / real(batch.all_rows), keep)
             total += np.float64(weight) * share if wanted == row else 0.0
             first += band * cuda.gridDim.x
         total = block_sum(total, _THREADS)
@@ -183,6 +184,7 @@ def score(
     step: Score,
     matrices: Mapping[Tensor, Operand],
     constants: DeviceArray,
+    all_rows: int,
     result: int,
 ) -> None:
     """Queues `step`, which leaves its sum in the slots at `result`."""
@@ -197,6 +199,7 @@ def score(
         gradient.stored if gradient else _ABSENT,
         Stored(constants.address, 0, 0),
         rows,
+        all_rows,
         width,
         step.loss.label_smoothing if isinstance(step.loss, CrossEntropy) else 0.0,
         log2(lanes),

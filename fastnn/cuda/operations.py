@@ -11,6 +11,7 @@ from fastnn.plan import steps
 from fastnn.plan.network import Affine, Block, Norm
 from fastnn.plan.steps import (
     Add,
+    AllReduce,
     Backward,
     Forward,
     Load,
@@ -100,7 +101,7 @@ class Mix:
 
 
 Operation = (
-    Load | Store | Seed | Add | Score | Update | Scale | Mix | Project | Learn
+    Load | Store | Seed | Add | Score | AllReduce | Update | Scale | Mix | Project | Learn
     | Finish | FinishBackward | Normalize | NormalizeBackward
 )  # fmt: skip
 
@@ -207,7 +208,7 @@ def traffic(operation: Operation) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...
             return steps.inputs(operation), (out,)
         case Score(gradient=result):
             return steps.inputs(operation), (result,) if result else ()
-        case Store() | Update():
+        case Store() | AllReduce() | Update():
             return steps.inputs(operation), ()
         case _:
             assert_never(operation)

@@ -81,7 +81,8 @@ def batch_norm_backward(
 ) -> None:
     shape, form = _shape(x, dy, out), _form(x)
     kernel = backward_kernel(Variant(identity, True, form, shape.vector), form, form)
-    gradients = Gradients(_stored(dy), _stored(out), dweight.address, dbias.address, True)
+    count = shape.rows * shape.run
+    gradients = Gradients(_stored(dy), _stored(out), dweight.address, dbias.address, count)
     Summer(backend.device).launch(kernel, shape, _transform(x, norm), gradients)
 
 

@@ -36,7 +36,7 @@ class Program:
         self._streamer = Streamer(backend)
         self._rows = 0
         if rows is not None:
-            self._make_room(rows)
+            self._make_room(max(rows, 1))
 
     def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
         results = np.zeros(len(batches))
@@ -75,19 +75,29 @@ class Program:
         self._schedule, self._rows = schedule, rows
 
     def _start(self, piece: Piece, part: int) -> None:
-        """Queues all of a piece's steps, in windows whose lengths are powers of two."""
-        rows = piece.batches["rows"]
-        edges = [0, *(np.flatnonzero(rows[1:] != rows[:-1]) + 1).tolist(), len(rows)]
         with self._device:
             self._table.load(piece.feed, piece.batches, piece.packed)
             if self._version != self._buffers.version:
                 self._schedule.refresh()
                 self._version = self._buffers.version
-            for first, last in itertools.pairwise(edges):
-                while first < last:
-                    count = min(power_of_two(last - first + 1) // 2, self._table.width)
-                    self._replay(part, int(rows[first]), count)
-                    first += count
+            if not self._plan.peers:
+                self._replay_all(part, piece.batches["rows"])
+                return
+        # Steps that wait for peers run one by one, and leave the device to other threads meanwhile.
+        assert isinstance(self._schedule, GeneralSchedule)
+        window = self._table.window(1)
+        for rows, all_rows in piece.batches[["rows", "all_rows"]].tolist():
+            self._schedule.enqueue(part, rows, window, all_rows)
+            self._table.slide(window)
+
+    def _replay_all(self, part: int, rows: np.ndarray) -> None:
+        """Queues steps of these sizes, in windows whose lengths are powers of two."""
+        edges = [0, *(np.flatnonzero(rows[1:] != rows[:-1]) + 1).tolist(), len(rows)]
+        for first, last in itertools.pairwise(edges):
+            while first < last:
+                count = min(power_of_two(last - first + 1) // 2, self._table.width)
+                self._replay(part, int(rows[first]), count)
+                first += count
 
     def _replay(self, part: int, rows: int, count: int) -> None:
         """A capture costs more than it saves on a window that never returns, as in `predict`."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, assert_never
+from typing import TYPE_CHECKING, Any, NamedTuple, assert_never
 
 from fastnn.cuda import gather, gemm, losses, maps, operations, pointwise, sums, walk, workspace
 from fastnn.cuda.finishers import Finisher, Turn, finisher
@@ -28,7 +28,18 @@ from fastnn.cuda.weights import Weights
 from fastnn.cuda.whitening import Whitener
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import RowNorm, padded
-from fastnn.plan.steps import Add, Forward, Load, Plan, Score, Seed, Store, Tensor, Update
+from fastnn.plan.steps import (
+    Add,
+    AllReduce,
+    Forward,
+    Load,
+    Plan,
+    Score,
+    Seed,
+    Store,
+    Tensor,
+    Update,
+)
 
 if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
@@ -38,14 +49,6 @@ _WINDOW_OPERATIONS = 512  # longer graphs only take longer to capture
 _LOADED_VALUES = 1 << 25  # in a window's batches together
 _LARGE_WEIGHT = 1 << 21  # values, from which a weight's gradient fills the card by itself
 _BIAS_LANE = 2
-
-
-class Normalizer(Protocol):
-    """A norm with kernels of its own. It keeps what it needs from one call to the other."""
-
-    def forward(self, z: Operand, out: Operand) -> None: ...
-
-    def backward(self, dy: Operand, z: Operand, dz: Operand | None, learns: bool) -> None: ...
 
 
 class _Step(NamedTuple):
@@ -67,30 +70,36 @@ class GeneralSchedule:
     def __init__(self, backend: "CudaBackend", plan: Plan, buffers: Buffers, rows: int) -> None:
         device = self._device = backend.device
         self._buffers, self._passes = buffers, operations.expand(plan)
+        self._network, self._peers = plan.network, plan.peers
         everything = [operation for part in self._passes for operation in part]
         loaded = rows * sum(padded(op.out.width) for op in everything if isinstance(op, Load))
         steps = min(_LOADED_VALUES // max(loaded, 1), _WINDOW_OPERATIONS // len(everything))
-        steps = min(steps, _LONGEST_WINDOW) if len(plan.passes) == 1 else 1
+        steps = min(steps, _LONGEST_WINDOW) if len(plan.passes) == 1 and not plan.peers else 1
         self.window = max(power_of_two(steps + 1) // 2, 1)
 
         form = gemm.form(device, buffers.precision)
         self._matrices = workspace.allocate(device, everything, form, rows, self.window)
         multiplies = any(isinstance(operation, Project) for operation in everything)
-        network = plan.network
+        network = self._network
         self._weights = Weights(
             device, network, buffers, form if multiplies else Form(form.real, 0)
         )
         self._lanes = itertools.cycle(range(_BIAS_LANE))  # for weight gradients
         self._finishers: dict[Forward, Finisher] = {}
-        self._normalizers: dict[Forward, Normalizer] = {}
+        self._normalizers: dict[Forward, RowNormalizer | Whitener] = {}
         self._constants: dict[Operation, Any] = {}
         for operation in everything:
             match operation:
                 case Finish(forward) | Project(then=Finish(forward)):
                     self._finishers[forward] = finisher(backend, buffers, forward, rows)
+                case Normalize(forward) if isinstance(forward.block.norm, RowNorm):
+                    self._normalizers[forward] = RowNormalizer(backend, buffers, forward, rows)
                 case Normalize(forward):
-                    kind = RowNormalizer if isinstance(forward.block.norm, RowNorm) else Whitener
-                    self._normalizers[forward] = kind(backend, buffers, forward, rows)
+                    self._normalizers[forward] = Whitener(
+                        backend, buffers, forward, rows, plan.peers
+                    )
+                case AllReduce():
+                    self._staging = device.pinned(network.size, buffers.parameters.dtype)
                 case Scale(constants=constants) | Mix(constants=constants):
                     self._constants[operation] = maps.table(backend, constants)
                 case Score(loss, prediction):
@@ -103,20 +112,32 @@ class GeneralSchedule:
     def refresh(self) -> None:
         self._weights.refresh()
 
-    def enqueue(self, part: int, rows: int, window: Window) -> None:
+    def enqueue(self, part: int, rows: int, window: Window, all_rows: int = 0) -> None:
+        """With peers, whose batches together have `all_rows`, it waits and cannot be captured."""
+        if not rows and self._buffers.gradients is not None:
+            self._device.zero(self._buffers.gradients.address, self._buffers.gradients.nbytes)
         loads = [operation for operation in self._passes[part] if isinstance(operation, Load)]
         for load in loads:
             gather.gather(self._device, window, load.source, rows, self._matrices[load.out])
         matrices = {tensor: matrix.head(rows) for tensor, matrix in self._matrices.items()}
         summer, bias_summer = Summer(self._device), Summer(self._device)
         for index in range(window.count):
-            turn = Turn(window.batch(index), summer)
+            turn = Turn(window.batch(index), summer, max(all_rows, rows), self._peers)
             step = _Step(matrices, window.part(index, 1), turn, bias_summer)
             for operation in self._passes[part]:
-                self._launch(operation, step)
+                if rows or self._is_collective(operation):
+                    self._launch(operation, step)
             self._device.join()
             for load in loads:
                 matrices[load.out] = below(matrices[load.out])
+
+    def _is_collective(self, operation: Operation) -> bool:
+        """Whether it has work to do even when all the rows are the peers'."""
+        if isinstance(operation, Finish | FinishBackward):
+            return self._finishers[operation.forward].measures
+        if isinstance(operation, Normalize | NormalizeBackward):
+            return isinstance(self._normalizers[operation.forward], Whitener)
+        return isinstance(operation, AllReduce | Update)
 
     def _launch(self, operation: Operation, step: _Step) -> None:
         device, (matrices, window, turn, _) = self._device, step
@@ -135,12 +156,17 @@ class GeneralSchedule:
             case Normalize(forward, z, out):
                 self._normalizers[forward].forward(matrices[z], matrices[out])
             case NormalizeBackward(forward, z, dy, dz, learns):
-                wanted = matrices[dz] if dz else None
-                self._normalizers[forward].backward(matrices[dy], matrices[z], wanted, learns)
+                norm = self._normalizers[forward]
+                arguments = matrices[dy], matrices[z], matrices[dz] if dz else None, learns
+                if isinstance(norm, Whitener):
+                    norm.backward(*arguments, turn.all_rows)
+                else:
+                    norm.backward(*arguments)
             case Score():
-                losses.score(
-                    device, operation, matrices, self._constants[operation], window.results
-                )
+                constants = self._constants[operation]
+                losses.score(device, operation, matrices, constants, turn.all_rows, window.results)
+            case AllReduce():
+                self._add_gradients()
             case Update():
                 device.join()
                 self._updater.enqueue(window.batches, window.results)
@@ -159,6 +185,14 @@ class GeneralSchedule:
                 gather.scatter(device, window, matrices[x], column)
             case _:
                 assert_never(operation)
+
+    def _add_gradients(self) -> None:
+        gradients, staging = self._buffers.gradients, self._staging
+        assert gradients is not None and self._peers
+        self._device.copy(staging.ctypes.data, gradients.address, staging.nbytes)
+        self._device.synchronize()
+        self._peers.add_gradients(self._network, staging)
+        self._device.copy(gradients.address, staging.ctypes.data, staging.nbytes)
 
     def _multiply(self, a: Operand, b: Operand, out: Operand, bias: int = 0) -> None:
         gemm.multiply(self._device, a, b, gemm.store(out.form), Output(out.stored, bias))

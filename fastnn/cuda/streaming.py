@@ -69,7 +69,9 @@ class Streamer:
         packed = tuple(n for n in table.SOURCES if isinstance(getattr(feed, n), np.ndarray))
         moved = [a for a in (*(getattr(feed, n) for n in packed), feed.out) if a is not None]
         row_bytes = _ROW_NUMBER.itemsize + sum(a.shape[1] * a.dtype.itemsize for a in moved)
-        count = int(np.clip(PIECE_BYTES // (row_bytes * batches["rows"].max()), 1, table.CAPACITY))
+        count = int(
+            np.clip(PIECE_BYTES // (row_bytes * batches["rows"].max(initial=1)), 1, table.CAPACITY)
+        )
         groups = [batches[first : first + count] for first in range(0, len(batches), count)]
         self._device.synchronize()  # an earlier run may still be reading the buffers
         numbered, returning = self._number(feed, groups[0], 0), None
@@ -126,7 +128,7 @@ class Streamer:
 
     def _pinned(self, name: str, side: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = int(np.prod(shape)) * dtype.itemsize
-        if len(self._buffers.get((name, side), ())) < size:
+        if (name, side) not in self._buffers or len(self._buffers[name, side]) < size:
             self._buffers[name, side] = self._device.pinned(size, np.uint8)
         return self._buffers[name, side][:size].view(dtype).reshape(shape)
 

@@ -47,13 +47,14 @@ class Tracked(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """`dx`, `dweight` and `dbias` may be absent. The last two have a row for each ghost."""
+    """All but `dy` may be absent. `dweight` and `dbias` have a row for each ghost."""
 
     dy: Stored
     dx: Stored
     dweight: int = 0
     dbias: int = 0
-    measured: int = False  # whether the statistics came from `x`
+    samples: int = 0  # that each channel's statistics came from; 0 for stored ones
+    sums: int = 0  # the address of float64 `(2, channels)`: written if it sums, and otherwise read
 
 
 def _kernel_for(variant: Variant) -> Callable[..., Kernel]:
@@ -249,9 +250,16 @@ def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
                 rstd = norms.inverse_deviation(var, transform.norm.eps)
                 publish_terms(mean, rstd, weight, bias, board)
             take_terms(where, board, terms, CENTER, SHIFT)
-            share = 1 / (where.rows * where.run) if gradients.measured else 0.0
+            count = where.rows if ghosted else gradients.samples
+            share = 1 / count if count else 0.0
             plain, moment = total(where, mail, job) if mail.parts else (0.0, 0.0)
             if channel >= 0:
+                if gradients.sums:
+                    sums, other = pointer(gradients.sums, np.float64), where.channels + channel
+                    if not mail.parts:
+                        plain, moment = sums[channel], sums[other]
+                    elif leads():
+                        sums[channel], sums[other] = plain, moment
                 slot = cuda.threadIdx.x
                 dweight, dbias, board[OFFSET, slot], board[TILT, slot] = norms.backward_terms(
                     plain, moment, share, mean, rstd, board[CENTER, slot]

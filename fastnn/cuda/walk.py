@@ -193,7 +193,7 @@ def _layout(shape: Shape, lanes: int, blocks: int, rounds: int) -> Layout:
     rows, channels, run, vector, _, ghosts = shape
     strips, slots = _strips(shape, lanes), lanes * vector if run == 1 else 1
     share = min(max(blocks // strips, 1), _GRID_LIMIT)
-    slabs = min(-(-rows * lanes // (THREADS * rounds * ghosts)), share)
+    slabs = min(-(-max(rows, 1) * lanes // (THREADS * rounds * ghosts)), share)
     parts = min(-(-run // (lanes * vector)), share // slabs)
     dealt = slabs * THREADS // lanes
     sizes = rows, channels, run, slots * run, (rows - 1) // dealt * dealt

@@ -7,6 +7,7 @@ import fastnn
 from fastnn import BatchNorm, Dropout, Linear, Residual
 from fastnn.cuda import fused, interop, schedule, streaming, table
 from tests.cuda import harness
+from tests.nn.test_peers import ranks  # noqa: F401
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-11, "bfloat16": 3e-2}
 TANGLED = (
@@ -117,6 +118,28 @@ def test_fixed_layers_and_jacobians(card, first):
     assert_close(ours.train_step(x, y, **options), theirs.train_step(x, y, **options))
     assert_close(ours.predict(x) - 1e9, theirs.predict(x) - 1e9)
     assert_close(ours.jacobian(x), theirs.jacobian(x))
+
+
+def test_peers_with_many_rows_one_row_and_none(card, ranks, monkeypatch):  # noqa: F811
+    layers = (
+        fastnn.BatchRenorm(5, warmup=0),
+        fastnn.BatchWhitening(5, group_size=3, iterations=2),
+        BatchNorm(5, ghost_size=2),
+        Linear(5, 3),
+        BatchNorm(3),
+    )
+    (x, y), shards = data(7), [slice(0), slice(6), slice(6, 7)]
+    monkeypatch.setattr(card, "stage", lambda array: array)  # which makes every shard stream
+    monkeypatch.setattr(fastnn.devices, "gpu_count", lambda: 1)
+
+    def train(comm):
+        models, rows = twins(layers, "float64"), shards[comm.rank]
+        options = {"loss": "mse", "epochs": 1, "optimizer": fastnn.SGD(0.5), "recalibrate": False}
+        losses = [model.fit(x[rows], y[rows], comm=comm, **options).loss for model in models]
+        assert_close(*losses, "float64")
+        assert_close(*(model.state_dict() for model in models), "float64")
+
+    assert ranks(3, train) == [None] * 3
 
 
 def test_forward_backward_and_step(card):
