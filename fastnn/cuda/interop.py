@@ -44,7 +44,10 @@ def adopt(array: Any) -> DeviceArray:
     else:
         view, stream = _described_by_interface(array)
     if stream not in DEFAULT_STREAMS:
-        view.owner = (array, view.backend.device.follow(stream))
+        # A CuPy array does not keep its stream alive, and the view may outlast the caller's block.
+        cupy, device = sys.modules.get("cupy"), view.backend.device
+        current = cupy and cupy.cuda.get_current_stream(device.index)
+        view.owner = (array, current, device.follow(stream))
     return view
 
 
