@@ -1,4 +1,4 @@
-"""Replaces a file in one step, so that a crash leaves the old content or the new, and never a part."""
+"""Replaces a file in one step, so that a crash leaves the old content or the new, whole."""
 
 import os
 import shutil

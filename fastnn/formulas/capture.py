@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.formulas.elementary import formula
+from fastnn.formulas.stand_ins import STAND_INS
 
 # Numba has its own versions of their functions, or the cache folder's name covers them.
 _LIBRARIES = {"builtins", "math", "cmath", "operator", "_operator", "numpy", "numba", "fastnn"}
@@ -48,7 +49,8 @@ def capture(value: Any, single: bool, callers: tuple[Any, ...] = ()) -> Captured
         value = _narrow(value) if single else value
         return Captured(value, repr(value))
     if isinstance(value, np.ufunc) or _in_library(value):
-        return Captured(value, f"{getattr(value, '__module__', '')}.{value.__name__}")
+        name = getattr(value, "__qualname__", value.__name__)
+        return Captured(STAND_INS.get(value, value), f"{getattr(value, '__module__', '')}.{name}")
     if type(value).__module__.startswith("numba"):  # what njit, vectorize or cfunc made
         value = getattr(value, "__wrapped__", value)
     if isinstance(value, types.FunctionType):

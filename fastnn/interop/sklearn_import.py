@@ -37,7 +37,7 @@ def convert(
     if estimator.activation not in _HIDDEN:
         raise ValueError(f"fastnn has no layer for activation={estimator.activation!r}")
     layers: list[Layer] = []
-    state = {}
+    state: dict[str, np.ndarray] = {}
     for weight, bias in zip(estimator.coefs_, estimator.intercepts_):
         layers += _HIDDEN[estimator.activation] if layers else []
         state |= {f"{len(layers)}.weight": weight.T, f"{len(layers)}.bias": bias}

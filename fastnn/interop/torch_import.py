@@ -89,7 +89,7 @@ def _check_unaltered(name: str, module: nn.Module) -> None:
 
 
 def _check_parameters(module: nn.Module) -> None:
-    tensors = dict(module.named_parameters(remove_duplicate=False))
+    tensors: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
     frozen = [name for name, tensor in tensors.items() if not tensor.requires_grad]
     if 0 < len(frozen) < len(tensors):
         raise ValueError(

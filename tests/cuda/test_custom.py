@@ -12,7 +12,7 @@ from fastnn.cuda.pointwise import Variant
 from fastnn.cuda.transforms import forward_kernel
 from tests.cuda.harness import AMPERE, HOPPER, assemble
 from tests.cuda.test_fused import Case, kernels_of, stack
-from tests.formulas.test_custom import huber, huber_slope, swish, swish_slope
+from tests.formulas.test_custom import huber, huber_slope, swish, swish_slope, with_numpy
 
 POWERS, TABLE = (0.1, 0.2, 0.3), np.array([0.5, 2.0])
 
@@ -25,13 +25,16 @@ def polynomial(x, gain=2):
 
 
 def varied(x):
-    return TABLE[int(x > 0)] * np.tanh(x) + math.erf(x / math.pi) + max(x, 0) + np.abs(x) ** 1.5
+    return TABLE[int(x > 0)] * np.arctan(x) + math.erf(x / math.pi) + max(x, 0) + np.log(2 + x * x)
 
 
 @pytest.mark.parametrize("real", [np.float32, np.float64])
 def test_the_general_kernels(real):
     form = Form(real, 0)
-    layer, loss = fastnn.Activation(varied, swish, check=False), fastnn.Loss(huber, huber_slope)
+    layer, loss = (
+        fastnn.Activation(varied, with_numpy, check=False),
+        fastnn.Loss(huber, huber_slope),
+    )
     assert assemble(forward_kernel(Variant(layer.evaluate, False, form), form), AMPERE).cubin
     assert assemble(losses.score_kernel(loss.evaluate, False, form), AMPERE).cubin
 

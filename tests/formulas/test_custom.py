@@ -39,6 +39,13 @@ def huber_slope(prediction, target):
     return min(max(prediction - target, -1), 1)
 
 
+def applied(layer, x, device="cpu", precision="float32"):
+    """The layer's values for a column, as a kernel computes them."""
+    model = nn.Sequential(nn.Linear(1, 1), layer, device=device, precision=precision)
+    model.load_state_dict({"0.weight": [[1.0]], "0.bias": [0.0]})
+    return model.predict(x)
+
+
 def test_they_train_as_the_built_in_ones_do(device, dtype):
     x, _ = table(70)
     own, built_in = (
@@ -79,11 +86,29 @@ def test_literals_do_not_promote_float32():
     assert layer(0.1) == pytest.approx(function(0.1), rel=1e-15)
 
 
+def with_numpy(x):
+    kinked = np.where(x > 1, np.sign(x) * np.square(x), np.clip(x, -2, 0.5)) + np.maximum(x, 0)
+    whole = np.floor(x) - np.ceil(2 * x) + np.minimum(np.power(np.abs(x), 1.5), 3)
+    return kinked + whole + np.logaddexp(x, 0) * np.tanh(x) + np.sqrt(np.exp(x - 1)) + np.exp(1)
+
+
+def test_numpys_functions_work_on_scalars(device, dtype):
+    layer, x = nn.Activation(with_numpy, abs, check=False), np.linspace(-9, 9, 73)[:, None]
+    assert_close(applied(layer, x, device, dtype), with_numpy(x), TOLERANCE[dtype] / 10)
+
+
+def test_exp_vectorizes_and_holds_over_its_whole_range(dtype):
+    layer, limit = nn.Activation(math.exp, math.exp), np.log(np.finfo(dtype).max)
+    x = np.linspace(-0.98, 0.9999, 4001, dtype=dtype)[:, None] * limit
+    assert layer.vectorizes
+    found = applied(layer, x, precision=dtype)
+    np.testing.assert_allclose(found, np.exp(np.float64(x)), rtol=4 * np.finfo(dtype).eps)
+    np.testing.assert_equal(layer([-np.inf, 710, np.inf, np.nan]), [0, np.inf, np.inf, np.nan])
+
+
 def test_a_constant_beyond_float32_is_kept():
     layer = nn.Activation(lambda x: x * 1e-60 * 1e60 + 100_000, lambda x: 1)
-    model = nn.Sequential(nn.Linear(1, 1), layer)
-    model.load_state_dict({"0.weight": [[1.0]], "0.bias": [0.0]})
-    assert model.predict([[3.0]]) == 100_003
+    assert applied(layer, [[3.0]]) == 100_003
 
 
 def test_what_a_function_reads_is_captured_when_it_is_made(monkeypatch):
@@ -110,9 +135,7 @@ def test_what_a_function_reads_is_captured_when_it_is_made(monkeypatch):
     layers.append(make())
     assert [layer(1.0) for layer in layers] == [2, 4, 6, 10, 70, 700]
     assert make() == layers[-1] != layers[0]
-    model = nn.Sequential(nn.Linear(1, 1), layers[0])
-    model.load_state_dict({"0.weight": [[1.0]], "0.bias": [0.0]})
-    assert model.predict([[1.0]]) == 2
+    assert applied(layers[0], [[1.0]]) == 2
 
 
 def test_an_edit_is_never_served_from_the_disk_cache(tmp_path):

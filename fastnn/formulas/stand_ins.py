@@ -1,0 +1,94 @@
+"""What a user's function calls in place of some functions of `math` and NumPy.
+
+numba-cuda lacks most of NumPy's, Numba's `where` and `clip` need arrays, and the C library's `exp`
+and `tanh` do not vectorize.
+"""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from fastnn.formulas.activations import Tanh
+from fastnn.formulas.elementary import Real, decay, formula
+
+_tanh = Tanh.evaluate
+
+
+@formula
+def _float(x: Any) -> Real:
+    return x * np.float32(1)
+
+
+@formula
+def exp(x: Any) -> Real:
+    y = _float(x)
+    real = type(y)
+    root, _ = decay(real(0.5) * abs(y), real(0))  # which is a normal number wherever exp is finite
+    root = root if y < real(0) else real(1) / root
+    return root * root
+
+
+@formula
+def tanh(x: Any) -> Real:
+    return _tanh(_float(x), _float(x))[0]
+
+
+@formula
+def maximum(a: Real, b: Real) -> Real:
+    return a if a > b or a != a else b
+
+
+@formula
+def minimum(a: Real, b: Real) -> Real:
+    return a if a < b or a != a else b
+
+
+@formula
+def clip(x: Real, low: Real, high: Real) -> Real:
+    return minimum(maximum(x, low), high)
+
+
+@formula
+def where(condition: bool, a: Real, b: Real) -> Real:
+    return a if condition else b
+
+
+@formula
+def sign(x: Real) -> Real:
+    return type(x)(1) if x > 0 else type(x)(-1) if x < 0 else x
+
+
+@formula
+def square(x: Real) -> Real:
+    return x * x
+
+
+@formula
+def floor(x: Real) -> Real:
+    return x // type(x)(1)
+
+
+@formula
+def ceil(x: Real) -> Real:
+    return -floor(-x)
+
+
+@formula
+def logaddexp(a: Real, b: Real) -> Real:
+    return maximum(a, b) + math.log1p(exp(-abs(a - b)))
+
+
+_FROM_MATH = ("copysign", "expm1", "fabs", "isfinite", "isinf", "isnan", "log1p", "sqrt")
+_OWN = (exp, tanh, maximum, minimum, clip, where, sign, square, floor, ceil, logaddexp)
+
+STAND_INS: dict[Any, Any] = {
+    math.exp: exp,
+    math.tanh: tanh,
+    np.absolute: abs,
+    np.negative: operator.neg,
+    np.power: operator.pow,
+    **{getattr(np, name): getattr(math, name) for name in _FROM_MATH},
+    **{getattr(np, function.__name__): function for function in _OWN},
+}
