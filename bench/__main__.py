@@ -28,7 +28,8 @@ TITLES = {"training": "µs a step", "inference": "µs a call", "kernels": "µs a
 
 def run_pytest(args: argparse.Namespace, files: str, *options: str) -> int:
     where = [f"--device={args.device}", f"--precision={args.precision}"]
-    command = [sys.executable, "-m", "pytest", "-q", *sorted(map(str, FOLDER.glob(files))), *where, *options]
+    paths = sorted(map(str, FOLDER.glob(files)))
+    command = [sys.executable, "-m", "pytest", "-q", *paths, *where, *options]
     environment = os.environ | {"JAX_PLATFORMS": args.device}
     return subprocess.run(command, env=environment, stdout=sys.stderr).returncode
 

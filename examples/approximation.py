@@ -23,7 +23,7 @@ y = np.sin(x**2 + 2 * x) + 0.3 * x
 
 
 def sigmoids(width):
-    """Each starts as a step somewhere along x. Like PyTorch's, the usual start is too flat for this."""
+    """Each starts as a step somewhere along x. The usual start is too flat for this."""
     model = fastnn.Sequential(
         Linear(1, width), Sigmoid(), Linear(width, 1), seed=0, device=args.device
     )

@@ -1,7 +1,7 @@
 """Every normalization on one task, at a batch of 4 and of 128.
 
-The network has four hidden layers of 64 ReLUs, and learns scikit-learn's digits by SGD with momentum.
-Each curve is the mean over a few seeds.
+The network has four hidden layers of 64 ReLUs, and learns scikit-learn's digits by SGD with
+momentum. Each curve is the mean over a few seeds.
 """
 
 import argparse

@@ -3,9 +3,18 @@
 import functools
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import platformdirs
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def memoized(function: F) -> F:
+    """`functools.cache`, with the function's signature left for type checkers to see."""
+    return cast(F, functools.cache(function))
 
 
 def root() -> Path:

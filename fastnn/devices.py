@@ -56,7 +56,7 @@ def as_array(name: str, data: Any) -> Array:
         raise TypeError(f"{name} must be dense, got a sparse matrix; convert it with .toarray()")
     try:
         if isinstance(data, np.ma.MaskedArray):
-            data = data.astype(np.float64).filled(np.nan)
+            data = np.ma.filled(data.astype(np.float64), np.nan)
         array = np.asarray(data)
         if array.dtype == object:
             if hasattr(data, "isna"):  # pandas's nullable columns

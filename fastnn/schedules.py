@@ -17,7 +17,7 @@ __all__ = ["Cosine", "Exponential", "Schedule", "Step"]
 
 @dataclass(frozen=True)
 class Schedule:
-    """The base of schedules. `schedule(step)` is the rate at a step, or at an array of steps, from 0."""
+    """The base of schedules. `schedule(step)` is the rate at a step from 0, or at many."""
 
     lr: float
 

@@ -1,4 +1,4 @@
-"""fastnn's maths in plain float64 NumPy. It reads layer descriptions, and shares no code with them."""
+"""fastnn's maths in plain float64 NumPy. It reads layers' options, and shares no code."""
 
 from dataclasses import replace
 
@@ -84,7 +84,7 @@ def group_norm(x, groups, weight, bias, eps=1e-5, centered=True):
 
 
 def whitening_matrix(covariance, iterations):
-    """IterNorm's iteration, on the eigenvalues. Also gives the map from its gradient to the input's."""
+    """IterNorm's iteration, on the eigenvalues. Also gives its backward."""
     values, axes = np.linalg.eigh(covariance)
     trace = values.sum()
     s, p, dp = values / trace, np.ones_like(values), np.zeros_like(values)

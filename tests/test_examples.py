@@ -1,37 +1,97 @@
 """The example and the code in the docs run as they are written."""
 
 import gzip
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from tests.helpers import ROOT, run_python
 
-
-def accuracies(*arguments):
-    script = str(ROOT / "examples/batch_norm.py")
-    code = f"import runpy, sys; sys.argv[1:] = {arguments}; runpy.run_path({script!r}, None, '__main__')"
-    return [float(found) for found in re.findall(r"([\d.]+)%", run_python(code))]
+SURROGATE = ROOT / "examples/surrogate.py"
 
 
-def test_batch_norm_wins_on_the_digits():
-    plain, normed = accuracies()
+@pytest.fixture
+def example(tmp_path):
+    """Gives a function that runs an example, checks its figure, and returns its output."""
+
+    def run(name, *arguments):
+        figure = tmp_path / "figure.png"
+        command = [sys.executable, ROOT / "examples" / name, f"--figure={figure}", *arguments]
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}
+        output = subprocess.check_output(command, env=environment, text=True)
+        assert figure.read_bytes().startswith(b"\x89PNG")
+        return output
+
+    return run
+
+
+def numbers(pattern, text):
+    return [float(found) for found in re.findall(pattern, text)]
+
+
+def test_batch_norm_wins_on_the_digits(example):
+    output = example("batch_norm.py", "--steps=1200")
+    plain, normed = numbers(r"([\d.]+)%", output)
     assert normed > max(plain, 95)
+    plain, normed = numbers(r"(\d+) of 30", output)
+    assert normed > 3 * plain
+    plain, normed = numbers(r"gets (\S+) times", output)
+    assert plain < 1e-10 < 0.1 < normed
 
 
-def test_the_example_reads_mnist_files(tmp_path):
+def test_wider_layers_approximate_better(example):
+    errors = numbers(r"error (\S+)", example("approximation.py"))
+    assert errors == sorted(errors, reverse=True)
+    assert errors[0] > 0.6 > 0.02 > errors[-1]
+
+
+def test_every_normalization_trains(example):
+    rows = example("normalizations.py", "--epochs=5", "--seeds=1").splitlines()[1:-1]
+    assert len(rows) == 10
+    assert (
+        max(float(row.split()[1]) for row in rows if row.split()[0] not in ("none", "weight")) < 20
+    )
+
+
+def test_the_example_reads_mnist_files(tmp_path, example):
     labels = np.arange(240, dtype=np.uint8) % 4
     images = (255 * np.eye(4)[labels]).astype(np.uint8).reshape(-1, 2, 2)
     for part, suffix, pack in [("train", ".gz", gzip.compress), ("t10k", "", bytes)]:
         for name, array in [("images-idx3", images), ("labels-idx1", labels)]:
             header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
             (tmp_path / f"{part}-{name}-ubyte{suffix}").write_bytes(pack(header + array.tobytes()))
-    assert accuracies("--data", str(tmp_path), "--steps", "200")[1] == 100
+    assert (
+        numbers(r"([\d.]+)%", example("batch_norm.py", f"--data={tmp_path}", "--steps=200"))[1]
+        == 100
+    )
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/training.md"])
-def test_the_code_in_a_page_runs(page):
+def test_the_surrogate_follows_the_orbit():
+    output = run_python(f"import runpy; runpy.run_path({str(SURROGATE)!r}, None, '__main__')")
+    acceleration, orbit = numbers(r"([\d.]+)%", output)
+    assert acceleration < 1
+    assert orbit < 10
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/training.md",
+        "docs/files.md",
+        "docs/embedding.md",
+        "docs/interop.md",
+    ],
+)
+def test_the_code_in_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if page == "docs/interop.md":
+        pytest.importorskip("torch")
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert samples
     exec("\n".join(samples), {})

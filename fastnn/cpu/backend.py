@@ -1,5 +1,7 @@
 """The CPU back end, on NumPy arrays."""
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
@@ -17,7 +19,7 @@ class CpuBackend:
     name = "cpu"
     description = f"{host.UNIT.name} ({host.MODEL})"
 
-    empty = staticmethod(np.empty)
+    empty: Any = staticmethod(np.empty)
     zeros = staticmethod(aligned_zeros)
     overlap = staticmethod(np.may_share_memory)
     build = staticmethod(Program)

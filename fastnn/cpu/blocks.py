@@ -73,7 +73,7 @@ class BlockSteps:
         if activation or scaling is not UNSCALED:
             keeps_slope = activation and step.training
             kernel = elementwise.activate(
-                activation and type(activation), "both" if keeps_slope else "value"
+                type(activation) if activation else None, "both" if keeps_slope else "value"
             )
             options = (activation.parameter, activation.reach) if activation else (0.0, 0.0)
             routine.add(kernel, elementwise.Activate(x, y, slope, *scaling, width, *options))

@@ -1,8 +1,8 @@
 """Kernels that treat each value on its own: activations, dropout and sums. Items are rows."""
 
-import functools
 from typing import Any, Literal, NamedTuple
 
+from fastnn.cache import memoized
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Doubles, Matrix, pointer_like, present, row
 from fastnn.cpu.routine import Routine
@@ -58,7 +58,7 @@ def _store_pair(matrix: Matrix, rows: tuple[int, int], j: int, n: int, pair: Any
     store(row(matrix, rows[1]), j, n, second)
 
 
-@functools.cache
+@memoized
 def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", "chain"]) -> Kernel:
     """Writes f to `y`; or that and f' to `slope`; or, for the chain rule, `slope * f'` to `y`."""
     exact = kind.evaluate if kind else _identity
@@ -114,7 +114,7 @@ class Drop(NamedTuple):
 
 
 @formula
-def _mask(lane: Real, scale: Real, key: int, column: int, threshold: int) -> Real:
+def _mask(lane: Real, scale: Real, key: Any, column: int, threshold: int) -> Real:
     return scale if random.keeps(key, column + int(lane), threshold) else type(scale)(0)
 
 

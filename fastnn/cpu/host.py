@@ -1,4 +1,4 @@
-"""The processor that Numba compiles for. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can change it."""
+"""The processor that Numba compiles for. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` set it."""
 
 from typing import NamedTuple
 

@@ -5,7 +5,6 @@ object code is stored here instead, under a name that covers all that went into 
 """
 
 import contextlib
-import functools
 import os
 import pickle
 import struct
@@ -45,7 +44,7 @@ def numba_type(annotation: Any, dtype: np.dtype) -> Any:
     return types.NamedTuple(fields, annotation)
 
 
-@functools.cache
+@cache.memoized
 def encoder(record: type) -> Callable[[Any], bytes]:
     """A function from an instance of the NamedTuple `record` to its bytes, as kernels read them."""
     fields = record.__annotations__.values()

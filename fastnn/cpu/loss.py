@@ -1,8 +1,8 @@
 """Losses with their gradients. Items are rows, and each part adds its sum to its result."""
 
-import functools
 from typing import NamedTuple
 
+from fastnn.cache import memoized
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.microkernel import transpose_square
 from fastnn.cpu.pointers import Matrix, Reals, advance, present, row
@@ -41,7 +41,7 @@ class Score(NamedTuple):
     masses: Matrix
 
 
-@functools.cache
+@memoized
 def elementwise(kind: type[ElementwiseLoss]) -> Kernel:
     evaluate, each = kind.evaluate, lanewise if kind.vectorizes else lane_by_lane
 

@@ -28,7 +28,7 @@ def heights(vectors: int) -> list[int]:
 
 
 class _Operands(NamedTuple):
-    """`C[:m, :n] = A[:m, :k] @ B[:k, :n] + D[:m, :n]`, where D is C, a bias row or a row of zeros."""
+    """`C[:m, :n] = A[:m, :k] @ B[:k, :n] + D[:m, :n]`, where D is C, a bias row or zeros."""
 
     m: Value
     n: Value
@@ -93,7 +93,7 @@ def _emit_rows(b: Builder, o: _Operands, options: list[int], top: Value, vectors
 def multiply_panel(
     _: Context, m: Type, n: Type, k: Type, left: Type, right: Type, c: Type, d: Type
 ) -> Typed:
-    """Runs the tiles down one panel of B. `left` is a `Strided`, and the rest are each a `Matrix`."""
+    """Runs the tiles down one panel of B. `left` is a `Strided`, the rest each a `Matrix`."""
 
     def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
         o = _Operands(*args[:3], *(field for x in args[3:] for field in cgutils.unpack_tuple(b, x)))

@@ -281,7 +281,7 @@ def sum_parts(step: Ref, part: Ref) -> None:
 
 
 class Gradient(NamedTuple):
-    """`dx` from `dy` and the parts' `Sums`. The last part writes `dweight` and `dbias`, if present."""
+    """`dx` from `dy` and the parts' `Sums`. The last part writes any `dweight` and `dbias`."""
 
     dy: Matrix
     x: Matrix

@@ -19,7 +19,7 @@ UNSCALED: Scaling = ABSENT, ABSENT, ABSENT
 
 
 class Vectors:
-    """One batch norm's vectors, for each part or each ghost batch, and the records that use them."""
+    """One batch norm's vectors, for each part or ghost batch, and the records that use them."""
 
     def __init__(self, space: Workspace, width: int, eps: float, ghosts: int | None = None) -> None:
         self.width, self._eps = width, eps
@@ -63,7 +63,7 @@ class Vectors:
     ) -> norm.Gradient:
         sums, terms = (self.total, self.moment), (self.mean, self._rstd, *self.scaling[:2])
         results = self._offset, self._tilt, dweight, dbias
-        return norm.Gradient(g, x, dx, *sums, *terms, *results, self.width, measured, alone)
+        return norm.Gradient._make([g, x, dx, *sums, *terms, *results, self.width, measured, alone])
 
 
 class _Placed:

@@ -21,7 +21,7 @@ def _routine(dtype: np.dtype, work: int) -> Routine:
 
 
 def _runs(x: Argument) -> list[tuple[int, int, int]]:
-    """A contiguous array as long rows, and then the rest: the first value, rows and width of each."""
+    """A contiguous array as long rows, then the rest: the first value, rows and width of each."""
     rows, rest = divmod(x.size, _RUN)
     return [run for run in [(0, rows, _RUN), (rows * _RUN, 1, rest)] if run[1] and run[2]]
 

@@ -49,7 +49,7 @@ _DATA_FIELD = object.__basicsize__
 
 
 def address(array: np.ndarray | None) -> int:
-    """`array.ctypes.data`, five times as fast: NumPy's ABI puts it right after the object header."""
+    """`array.ctypes.data`, but quicker: NumPy's ABI puts it right after the object header."""
     return 0 if array is None else _pointer_at(id(array) + _DATA_FIELD).value
 
 

@@ -1,6 +1,7 @@
 """Where a routine's steps find the arrays of a `Feed`, which change from call to call."""
 
 import struct
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,6 @@ class Ports:
         pitch = 0 if out is None else out.shape[1]
         _HEAD.pack_into(self._bytes, 0, address(index), rows, address(out), pitch)
         for field, offset, dtype in self._sources:
-            array = feed[field]
+            array: Any = feed[field]
             kernel = transfer.gather(array.dtype)[dtype]
             _SOURCE.pack_into(self._bytes, offset, kernel, address(array), *array.strides)

@@ -32,11 +32,11 @@ class Routine:
     def add(
         self, kernel: Kernel, record: Any, count: int = BATCH_ROWS, dtype: np.dtype | None = None
     ) -> None:
-        """Appends a step whose `count` items the parts share, in the workspace's dtype or another."""
+        """Appends a step whose `count` items the parts share, for `dtype` or the workspace's."""
         self._append(kernel[dtype or self.space.dtype], count, encoder(type(record))(record))
 
     def add_for_ghosts(self, kernel: Kernel, record: Any, ghost_size: int) -> None:
-        """Appends a step that takes each ghost batch as a part. The same part does it in each step."""
+        """Appends a step that takes each ghost batch as a part. A ghost keeps to one true part."""
         ghosts = encoder(Ghosts)(Ghosts(kernel[self.space.dtype], ghost_size))
         self._append(for_ghosts[self.space.dtype], 0, ghosts + encoder(type(record))(record))
 

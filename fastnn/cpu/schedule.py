@@ -18,7 +18,7 @@ from fastnn.cpu.processor import FLUSH_SUBNORMALS
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.walker import BATCH_ROWS
 from fastnn.cpu.workspace import DOUBLE, Workspace
-from fastnn.formulas.losses import CrossEntropy
+from fastnn.formulas.losses import CrossEntropy, ElementwiseLoss
 from fastnn.plan import steps
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import ALIGNMENT, Slot, padded
@@ -133,10 +133,11 @@ class Schedule:
         matrices, width = self._matrices, step.x.width
 
         def rescale(x: Tensor, out: Tensor, *vectors: np.ndarray | float) -> None:
-            constants = (self._space.constant(np.broadcast_to(v, width), DOUBLE) for v in vectors)
-            record = elementwise.Rescale(
-                matrices[x], matrices.define(out), *constants, width, x.wide, out.wide
+            center, factor, shift = (
+                self._space.constant(np.broadcast_to(v, width), DOUBLE) for v in vectors
             )
+            ends, forms = (matrices[x], matrices.define(out)), (width, x.wide, out.wide)
+            record = elementwise.Rescale(*ends, center, factor, shift, *forms)
             routine.add(elementwise.rescale, record)
 
         if step.factor.ndim == 1:
@@ -163,6 +164,7 @@ class Schedule:
             kernel, smoothing = loss.cross_entropy, function.label_smoothing
             tiles = self._space.per_part(padded(width) * ALIGNMENT, 3)
         else:
+            assert isinstance(function, ElementwiseLoss)
             kernel, smoothing, tiles = loss.elementwise(type(function)), 0.0, [ABSENT] * 3
         record = loss.Score(
             matrices[step.prediction],

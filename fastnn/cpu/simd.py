@@ -22,7 +22,8 @@ from fastnn.cpu import vector_ir as v
 from fastnn.cpu.host import UNIT
 from fastnn.cpu.vector_ir import I1, I32, I64, Builder, Value
 
-Type = Context = Any
+Type = Any
+Context = Any
 Typed = tuple[Any, Callable[..., Value]]  # a signature, and the function that emits the code
 
 
@@ -238,8 +239,8 @@ def _loop_hints(module: Any, width: int) -> Any:
     return loop
 
 
-# lanewise(formula, *args) calls a scalar formula on each lane; an argument that is no vector goes to
-# all lanes. It emits a loop over the lanes, which LLVM must vectorize to a single pass, with the
+# lanewise(formula, *args) calls a scalar formula on each lane; an argument that is no vector goes
+# to all lanes. It emits a loop over the lanes, which LLVM must vectorize to a single pass, with the
 # branches as selects. `lane_by_lane` is for a formula that cannot vectorize.
 lanewise = _lane_loop(vectorize=True)
 lane_by_lane = _lane_loop(vectorize=False)

@@ -1,7 +1,7 @@
 """The threads that help a caller through a job.
 
-They are Python threads inside compiled code, without the GIL. Numba's `prange` cannot serve: it does
-not promise that iterations run at once, and its thread pools break under fork or concurrent calls.
+They are Python threads inside compiled code, without the GIL. Numba's `prange` cannot serve: it
+does not promise that iterations run at once, and its pools break under fork or concurrent calls.
 """
 
 import atexit
@@ -144,7 +144,7 @@ _caller, _team = _Caller(), _Team()
 
 
 def run(job: bytes, parts: int) -> None:
-    """Runs a packed `Job`. While another caller has the team, this one does all its parts itself."""
+    """Runs a packed `Job`. While another caller has the team, this one does all the parts."""
     team = _team
     if parts == 1 or team.busy.locked():
         _walk()(job, _caller.seat)

@@ -8,7 +8,8 @@ from numba.core import cgutils
 from fastnn.cpu.host import UNIT
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
-Builder = Value = Any
+Builder = Any
+Value = Any
 
 
 def size_of(element: Any) -> int:

@@ -97,7 +97,7 @@ TAKEN = -1
 _WHOLE = 1 << 12
 MAX_THREADS = 1024
 
-# Waits, in turns of the spin loop. One takes some tens of nanoseconds, or with a yield some hundreds.
+# Waits, in turns of the spin loop. One takes tens of nanoseconds, or with a yield hundreds.
 _STEAL_AFTER = 512
 _LOOK_EVERY = 128  # each look at an offer takes its cache line from the thread that will need it
 _YIELD_AFTER = 1024

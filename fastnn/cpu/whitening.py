@@ -36,7 +36,7 @@ from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Whitening, padded
 from fastnn.plan.steps import Peers, Statistics
 
-# A group's squares, after those of the tables. The rows of the first hold the means, sums, and the trace.
+# A group's squares, after those of the tables. The first has rows of means, sums and the trace.
 _MEANS, _W, _Q, _SPARE = range(-4, 0)
 
 
@@ -102,7 +102,7 @@ def _multiply(
     """`out = a @ b`, or with `flip`, `a.T @ b`."""
     left = Strided(a.data, 1, a.pitch) if flip else Strided(a.data, a.pitch, 1)
     right, bias = Strided(b.data, b.pitch, 1), pointer_like(a.data, 0)
-    product = gemm.Product(left, right, out, bias, m, n, k, 1, 1, 1, 0)
+    product = gemm.Product(left, right, Matrix(out.data, out.pitch), bias, m, n, k, 1, 1, 1, 0)
     invoke(s.multiply, product, with_items(p, p.number, p.parts, 0, 1))
 
 

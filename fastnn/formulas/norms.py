@@ -56,7 +56,7 @@ def inverse_deviation(var: float, eps: float) -> float:
 
 @formula
 def forward_terms(mean: float, rstd: float, weight: Real, bias: Real) -> tuple[Real, Real, Real]:
-    """The `center`, `scale` and `shift` of `normalize`. The shift makes up for rounding the mean."""
+    """The `center`, `scale` and `shift` of `normalize`. The shift has what center lost."""
     real = type(weight)
     center = real(mean)
     scale = np.float64(weight) * rstd
@@ -140,6 +140,6 @@ def weight_norm_scale(squares: float, magnitude: float) -> float:
 def weight_norm_backward(
     squares: float, magnitude: float, dot: float
 ) -> tuple[float, float, float]:
-    """From `dot`, the sum of `dw * v`: the magnitude's gradient, and `a, b` of `dv = a dw - b v`."""
+    """From `dot`, the sum of `dw * v`: the magnitude's gradient, and a, b of `dv = a dw - b v`."""
     inverse = weight_norm_scale(squares, 1.0)
     return dot * inverse, magnitude * inverse, magnitude * inverse * dot * inverse * inverse

@@ -18,7 +18,7 @@ Floats = float | np.ndarray
 
 
 class Rule(NamedTuple):
-    """`apply(parameter, gradient, first, second, decays, coefficients)` and how many moments it has.
+    """`apply(parameter, gradient, first, second, decays, coefficients)` and its count of moments.
 
     It returns the new parameter and moments. Moments past that count come in as 0 and are not
     kept. `decays` is 1 for a `Linear` weight and otherwise 0.

@@ -77,7 +77,7 @@ class Batches:
         return min(wanted, self.epoch_steps - step, self._window_steps - step % self._window_steps)
 
     def take(self, done: int, count: int, order_key: int, epochs: int) -> tuple[Feed, np.ndarray]:
-        """The next steps, of `epochs` epochs in all. `order_key` is that of the first one's epoch."""
+        """The next steps, of `epochs` epochs in all. `order_key` is the first step's."""
         epoch, steps = np.divmod(np.arange(done, done + count), self.epoch_steps)
         starts, keys = self._edges(steps), self._key(order_key + epoch - epoch[0])
         table = batch_table(starts, self._edges(steps + 1) - starts, keys)

@@ -201,4 +201,4 @@ def _progress_bar(
 
     with tqdm(total=total, unit="step") as bar:
         yield show
-        show(bar.n)
+        show(int(bar.n))

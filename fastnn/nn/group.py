@@ -27,7 +27,8 @@ class Group:
     def __init__(self, comm: Any = None) -> None:
         if comm is not None and not hasattr(comm, "Allreduce"):
             raise TypeError(f"comm must be an mpi4py communicator, got {comm!r}")
-        self.rank, self.size = (0, 1) if comm is None else (comm.Get_rank(), comm.Get_size())
+        self.rank: int = 0 if comm is None else comm.Get_rank()
+        self.size: int = 1 if comm is None else comm.Get_size()
         self._comm, self._interrupted, self._added = comm, False, False
         self.peers = self if self.size > 1 else None
 
@@ -101,13 +102,12 @@ class Group:
         """Gives every rank the state of rank 0."""
         if not self.peers:
             return
-        counters, arrays = state.view().on_host()
-        counters, forms = self.gather((counters, [(a.shape, a.dtype) for a in arrays]))[0]
-        arrays = [np.empty(*form) for form in forms] if self.rank else arrays
+        counters, moments = self.gather((state.counters, len(state.buffers.moments)))[0]
+        state.reserve(moments)
+        arrays = state.view().on_host().arrays[: 2 + moments]  # on the CPU, the buffers themselves
         for array in arrays:
             self._comm.Bcast(array)
-        if self.rank:
-            state.restore(Snapshot(counters, arrays))
+        state.restore(Snapshot(counters, arrays))
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum over the ranks, in place."""

@@ -68,4 +68,6 @@ def mlp(
         layers.append(Linear(inputs, outputs, bias, weight_norm=norm == "weight"))
         layers += [make_norm(outputs)] if make_norm else []
         layers += [activation, *dropped]
-    return Sequential(*layers, Linear(*widths[-2:]), seed=seed, device=device, precision=precision)
+    return Sequential(
+        *layers, Linear(widths[-2], widths[-1]), seed=seed, device=device, precision=precision
+    )

@@ -199,7 +199,7 @@ class Sequential:
             return fit.run(progress)
 
     def _join(self, group: Group, **options: object) -> None:
-        """Checks that all ranks train one model alike, and spreads those on one GPU over the host's."""
+        """Checks that all ranks train one model alike, and gives each its own GPU if it can."""
         fixed = [layer for layer in self._layers if isinstance(layer, FixedLayer)]
         digests = [zlib.crc32(layer.mean.tobytes() + layer.std.tobytes()) for layer in fixed]
         group.expect_same(layers=self._layers, precision=self.precision, **options)
@@ -241,7 +241,7 @@ class Sequential:
                 )
 
     def forward(self, x: Any) -> Any:
-        """A training-mode pass from `(rows, inputs)` to `(rows, outputs)`, for a loss of your own."""
+        """A training-mode pass from `(rows, inputs)` to `(rows, outputs)`, for your own loss."""
         with self._lock:
             state = self._state
             x = data.matrix("x", x, state.network.inputs)

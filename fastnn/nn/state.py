@@ -109,7 +109,7 @@ class State:
 
     @contextlib.contextmanager
     def program(
-        self, rows: int | None, lower: Callable[..., Plan], *args: Hashable
+        self, rows: int | None, lower: Callable[..., Plan], *args: object
     ) -> Iterator[Program]:
         """Lends out a program of `lower(network, *args)` that no other thread is using."""
         key = rows, lower, *args
@@ -123,7 +123,7 @@ class State:
             idle.append(program)
 
     def take(
-        self, idle: list[Program], rows: int | None, lower: Callable[..., Plan], *args: Hashable
+        self, idle: list[Program], rows: int | None, lower: Callable[..., Plan], *args: object
     ) -> Program:
         """One of `idle`, or a new program if other threads have them all."""
         try:

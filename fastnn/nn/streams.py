@@ -21,7 +21,7 @@ _FEWEST_BLOCKS = 16  # in a window, where the file's own chunks are large
 
 
 class Sliced:
-    """An array that is read by slices of rows, such as a memory map, an HDF5 dataset or a Zarr array."""
+    """An array that is read by slices of rows, such as a memory map or an HDF5 or Zarr array."""
 
     def __init__(self, name: str, source: Any, shape: tuple[int, ...] | None = None) -> None:
         self._name, self._source, self.shape = name, source, shape or tuple(source.shape)
@@ -73,7 +73,7 @@ def pieces(array: Any) -> Iterator[tuple[int, Any]]:
 
 
 class Windows:
-    """Runs of the positions of an epoch, each as a `Feed` of its own. All of `feed` is on the host."""
+    """Runs of the positions of an epoch, each as a `Feed` of its own. `feed` is on the host."""
 
     def __init__(self, feed: Feed, backend: Backend, block_rows: int | None = None) -> None:
         self._feed, self._backend, self._arrays = feed, backend, (feed.x, feed.y, feed.weight)
@@ -86,7 +86,7 @@ class Windows:
         self._edges = edges if feed.index is None else np.searchsorted(feed.index, edges)
 
     def _runs(self, key: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Where positions `[start, stop)` of the epoch with this key are among the rows that count."""
+        """Where positions `[start, stop)` of the epoch of `key` are among the rows that count."""
         count = len(self._edges) - 1
         order = (
             np.arange(count) if key == IN_ORDER else np.random.default_rng(key).permutation(count)

@@ -59,8 +59,9 @@ class Trainer:
         steps = counters.steps - start + ahead
         rates = np.broadcast_to(optimizer.lr(steps), steps.shape)
         if not (rates > 0).all():
+            spent = steps[np.argmin(rates > 0)] + 1
             raise ValueError(
-                f"{optimizer.lr} has decayed to zero by its step {steps[np.argmin(rates > 0)] + 1}, "
+                f"{optimizer.lr} has decayed to zero by its step {spent}, "
                 "which this training reaches; use a longer schedule or another one, or restart it "
                 "with model.reset_optimizer()"
             )
@@ -130,9 +131,9 @@ class Trainer:
             step = counters.steps - count + failed + 1
             where = "" if epochs is None else f" in epoch {epochs[failed] + 1}"
             raise DivergenceError(
-                f"training diverged{where}: the loss or a weight was no longer finite at step {step}. "
-                f"The model is back where it was after step {self._roll_back()}. Lower the learning "
-                "rate, set clip_norm on the optimizer, or scale the inputs and targets."
+                f"training diverged{where}: the loss or a weight was not finite at step {step}. "
+                f"The model is back where it was after step {self._roll_back()}. Lower the "
+                "learning rate, set clip_norm on the optimizer, or scale the inputs and targets."
             )
         return results
 

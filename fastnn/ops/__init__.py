@@ -1,6 +1,6 @@
 """The kernels as functions. Each runs where its arrays live, and takes any strides.
 
-The result is float32 if the main inputs are, and otherwise float64. `out=` receives the main result.
+The result is float32 if the main inputs are, and otherwise float64. `out=` takes the main result.
 Every activation has a pair here, such as `gelu(x)` and `gelu_backward(dy, x)`.
 """
 

@@ -32,7 +32,7 @@ class Call:
         self.backend = array.backend
 
     def operand(self, array: Array, dtype: np.dtype | None = None, strided: bool = False) -> Array:
-        """`array` on the call's device and in its dtype; contiguous too, unless `strided` will do."""
+        """`array` on the call's device and in its dtype; contiguous too, unless `strided`."""
         dtype = dtype or self.dtype
         array = devices.move(array, self.backend)
         if array.dtype != dtype or not (strided or _contiguous(array)):

@@ -78,7 +78,8 @@ def _precision(call: Call, precision: str | None) -> str:
 def _output_shape(x: Array, weight: Array) -> tuple[int, ...]:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(
-            f"x and weight must have shapes (..., in) and (out, in), got {x.shape} and {weight.shape}"
+            "x and weight must have shapes (..., in) and (out, in), "
+            f"got {x.shape} and {weight.shape}"
         )
     return (*x.shape[:-1], weight.shape[0])
 

@@ -40,13 +40,14 @@ class Feed(NamedTuple):
     """The arrays of a run: matrices of any dtype and strides, but for `index` and `out`.
 
     Position `p` of an epoch is row `index[shuffled(p, rows, order)]` of `x`, `y` and `weight`.
+    `index` is a contiguous int64 vector, or None for every row.
     """
 
     rows: int  # the positions in an epoch
     x: Array | None
     y: Array | None = None
     weight: Array | None = None  # (n, 1)
-    index: Array | None = None  # (rows,) contiguous int64; None for every row
+    index: Array | None = None  # type: ignore[assignment]
     out: Array | None = None  # contiguous, in the dtype of the tensors that are stored
 
 
@@ -113,7 +114,7 @@ class Backend(Protocol):
     def find_invalid(self, x: Array, low: float, high: float, whole: bool) -> int:
         """The row-major position of the first value outside `[low, high]`, or -1 if there is none.
 
-        NaN is outside, and with `whole` so is any fraction. `x` is a matrix of any dtype and strides.
+        NaN is outside, and with `whole` so is any fraction. The matrix `x` has any form.
         """
 
     def build(self, plan: Plan, buffers: Buffers, rows: int | None) -> Program:
@@ -129,7 +130,7 @@ class Backend(Protocol):
         """`out = f(x)`, or with `dy`, `out = dy * f'(x)`. The arrays have any one shape."""
 
     def batch_norm(self, x: Array, arrays: "NormArrays", measure: bool, out: Array) -> None:
-        """Normalizes `(N, C, L)` by `arrays`. With `measure`, first writes their mean and variance."""
+        """Normalizes `(N, C, L)` by `arrays`. With `measure`, first writes their statistics."""
 
     def batch_norm_backward(
         self, dy: Array, x: Array, arrays: "NormArrays", out: Array, dweight: Array, dbias: Array

@@ -92,7 +92,7 @@ class Whiten(_Fixed):
 
     @classmethod
     def from_data(cls, X: Any, cutoff: float = 1e-10) -> Self:
-        """Gives `(rows, features)` an identity covariance, with each column as near its own as it can be.
+        """Gives `(rows, features)` an identity covariance, changing each column the least.
 
         A combination of the standardized columns with a variance under `cutoff`, or under that of
         their rounding errors, becomes 0. Constant and repeated columns give such combinations.
@@ -137,7 +137,7 @@ def _pieces(x: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _spread(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each column's mean, its deviation or 1 if it has none, and the size of its rounding errors."""
+    """Each column's mean, its deviation or 1 if it has none, and its rounding error."""
     low, high = x.min(0).astype(np.float64), x.max(0).astype(np.float64)
     middle, reach = low / 2 + high / 2, high / 2 - low / 2
     rounding = np.maximum(-low, high) * (np.finfo(x.dtype).eps / 2 if x.dtype.kind == "f" else 0)

@@ -106,7 +106,7 @@ def updating(network: Network, update: Update) -> Plan:
 
 
 def jacobian(network: Network) -> Plan:
-    """`Feed.x` to `(rows, outputs * inputs)`, in inference mode: a backward pass for each output."""
+    """`Feed.x` to `(rows, outputs * inputs)`, in inference mode: a backward pass an output."""
     trace = _Trace(network, Statistics.STORED, training=True, learns=False)
     for column in range(network.outputs):
         seed = Tensor(network.outputs)

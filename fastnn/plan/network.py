@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -158,7 +158,7 @@ class LayerInfo(NamedTuple):
 
 
 class Network:
-    """The fused form of a stack of layers. A new block starts at each layer whose key is in `breaks`.
+    """The fused form of a stack of layers. A new block starts at each key in `breaks`.
 
     Parameters, gradients and optimizer moments share one layout: the `Linear` weights, which take
     weight decay, fill `[0, decayed)`, and the vectors fill `[decayed, size)`. `first` and `last`
@@ -182,8 +182,8 @@ class Network:
         self.first = layers[0] if isinstance(layers[0], Standardize | Whiten) else None
         self.last = layers[-1] if isinstance(layers[-1], Unstandardize) else None
         self._next_weight, self._breaks = 0, breaks
-        self._epsilon, self._fixed = float(np.finfo(dtype).eps), {"0": self.first}
-        self._fixed[str(len(layers) - 1)] = self.last if len(layers) > 1 else None
+        self._epsilon = float(np.finfo(dtype).eps)
+        self._fixed = {str(len(layers) - 1): self.last, "0": self.first}
         self.inputs = next(filter(None, map(_input_width, leaves)))
         self.nodes, self.outputs = self._fuse(layers, self.inputs, "")
         self.norms = [b.norm for b in self.blocks if isinstance(b.norm, Norm | Whitening)]
@@ -192,7 +192,7 @@ class Network:
         self, layers: tuple[Layer, ...], width: int, prefix: str
     ) -> tuple[tuple[Node, ...], int]:
         nodes: list[Node] = []
-        order = (Linear, NormLayer, ActivationLayer, Dropout)
+        order: tuple[Any, ...] = (Linear, NormLayer, ActivationLayer, Dropout)
         reached = len(order)  # the rank of the last part of the open block
         for position, layer in enumerate(layers):
             key = f"{prefix}{position}"

@@ -162,7 +162,7 @@ class Peers(Protocol):
     Each call works in place on host arrays, and leaves the same bits in every process. Wherever a
     step would divide by the batch's rows, it divides by `all_rows`. A norm that measures calls
     `merge` in its `Forward` and `add` in its `Backward`, once each and in the order of the steps.
-    Ghost batches stay within a process, so such a norm merges only what it tracks, and adds nothing.
+    Ghost batches stay within a process, so such a norm merges what it tracks, and adds nothing.
     """
 
     def merge(self, rows: int, mean: np.ndarray, var: np.ndarray) -> None:

@@ -57,7 +57,8 @@ while True:
     time.sleep(0.1)
     before = status.read_text()  # it counts the thread's context switches
     time.sleep(0.1)
-    if "sleeping" in before and before.split("voluntary")[1:] == status.read_text().split("voluntary")[1:]:
+    switches = [text.split("voluntary")[1:] for text in (before, status.read_text())]
+    if "sleeping" in before and switches[0] == switches[1]:
         print("asleep")
         break
 """

@@ -15,16 +15,55 @@ CASES = [  # activation, loss and optimizer: ours, then PyTorch's
     (fastnn.Sigmoid(), "mse", fastnn.SGD(), nn.Sigmoid(), nn.MSELoss(), optim.SGD),
     (fastnn.Tanh(), "mae", fastnn.AdamW(), nn.Tanh(), nn.L1Loss(), optim.AdamW),
     (fastnn.GELU(), "huber", fastnn.SGD(0.1, 0.9), nn.GELU(), nn.HuberLoss(), optim.SGD),
-    (fastnn.SiLU(), "poisson", fastnn.SGD(0.1, 0.9, True), nn.SiLU(), nn.PoissonNLLLoss(), optim.SGD),
-    (fastnn.ELU(), "binary_cross_entropy", fastnn.Adam(weight_decay=0.1), nn.ELU(), nn.BCEWithLogitsLoss(), optim.Adam),
-    (fastnn.SELU(), "mse", fastnn.SGD(0.1, weight_decay=0.1, clip_norm=0.1), nn.SELU(), nn.MSELoss(), optim.SGD),
-    (fastnn.LeakyReLU(), "mse", fastnn.Adam(0.01, (0.5, 0.9)), nn.LeakyReLU(), nn.MSELoss(), optim.Adam),
-    (fastnn.Softplus(), "mse", fastnn.AdamW(clip_norm=0.1), nn.Softplus(), nn.MSELoss(), optim.AdamW),
     (
-        fastnn.Mish(), fastnn.CrossEntropy(0.1, CLASS_WEIGHT), fastnn.Adam(),
-        nn.Mish(), nn.CrossEntropyLoss(torch.tensor(CLASS_WEIGHT).double(), label_smoothing=0.1), optim.Adam,
+        fastnn.SiLU(),
+        "poisson",
+        fastnn.SGD(0.1, 0.9, True),
+        nn.SiLU(),
+        nn.PoissonNLLLoss(),
+        optim.SGD,
     ),
-]  # fmt: skip
+    (
+        fastnn.ELU(),
+        "binary_cross_entropy",
+        fastnn.Adam(weight_decay=0.1),
+        nn.ELU(),
+        nn.BCEWithLogitsLoss(),
+        optim.Adam,
+    ),
+    (
+        fastnn.SELU(),
+        "mse",
+        fastnn.SGD(0.1, weight_decay=0.1, clip_norm=0.1),
+        nn.SELU(),
+        nn.MSELoss(),
+        optim.SGD,
+    ),
+    (
+        fastnn.LeakyReLU(),
+        "mse",
+        fastnn.Adam(0.01, (0.5, 0.9)),
+        nn.LeakyReLU(),
+        nn.MSELoss(),
+        optim.Adam,
+    ),
+    (
+        fastnn.Softplus(),
+        "mse",
+        fastnn.AdamW(clip_norm=0.1),
+        nn.Softplus(),
+        nn.MSELoss(),
+        optim.AdamW,
+    ),
+    (
+        fastnn.Mish(),
+        fastnn.CrossEntropy(0.1, CLASS_WEIGHT),
+        fastnn.Adam(),
+        nn.Mish(),
+        nn.CrossEntropyLoss(torch.tensor(CLASS_WEIGHT).double(), label_smoothing=0.1),
+        optim.Adam,
+    ),
+]
 
 
 def torch_mlp(activation):

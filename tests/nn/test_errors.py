@@ -145,15 +145,24 @@ def nested(depth):
         (lambda: nn.Sequential(nn.ReLU()), "needs a Linear or a normalization layer"),
         (lambda: nn.Sequential(nn.Linear(2, 3), nn.ReLU), "write ReLU() to make one"),
         (lambda: nn.Sequential([nn.Linear(2, 3)]), "unpack a list"),
-        (lambda: nn.Sequential(nn.Linear(2, 3), nn.BatchNorm(4)), "takes 4 features, but the layer before it gives 3"),
+        (
+            lambda: nn.Sequential(nn.Linear(2, 3), nn.BatchNorm(4)),
+            "takes 4 features, but the layer before it gives 3",
+        ),
         (lambda: nn.Sequential(nn.Residual(nn.Linear(2, 3))), "must keep its width of 2"),
         (lambda: nn.Sequential(nested(5000)), "at most 32 deep"),
-        (lambda: nn.mlp([2, 3], device="gpu"), "device must be 'cpu', 'cuda' or 'cuda:N', got 'gpu'"),
+        (
+            lambda: nn.mlp([2, 3], device="gpu"),
+            "device must be 'cpu', 'cuda' or 'cuda:N', got 'gpu'",
+        ),
         (lambda: nn.mlp([2, 3], precision="float16"), "precision must be one of"),
         (lambda: nn.mlp([2, 3], activation="swish"), "activation must be one of"),
         (lambda: nn.mlp([2, 3], seed=-1), "seed must be at least 0"),
         (lambda: nn.mlp([2]), "at least the inputs and the outputs"),
-        (lambda: nn.mlp([2, 1]).evaluate([[0, 0]], [0], loss="cross_entropy"), "use binary_cross_entropy"),
+        (
+            lambda: nn.mlp([2, 1]).evaluate([[0, 0]], [0], loss="cross_entropy"),
+            "use binary_cross_entropy",
+        ),
         (lambda: nn.Linear(0, 3), "in_features must be at least 1, got 0"),
         (lambda: nn.Dropout(1), "p must be a finite number in [0, 1), got 1"),
         (lambda: nn.Adam(lr=float("nan")), "lr must be a finite number"),
@@ -163,7 +172,7 @@ def nested(depth):
         (lambda: nn.schedules.Cosine(0.1, 5, 5), "warmup must be less than steps"),
         (lambda: nn.set_num_threads(0), "n must be at least 1"),
     ],
-)  # fmt: skip
+)
 def test_bad_descriptions(make, message):
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         make()

@@ -1,4 +1,4 @@
-"""What each member of the normalization family is for. Their maths is tested against the reference."""
+"""What each member of the normalization family is for. The reference tests have their maths."""
 
 import numpy as np
 import pytest
