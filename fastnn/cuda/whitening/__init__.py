@@ -7,13 +7,13 @@ import numpy as np
 from fastnn.cuda.array import DeviceArray
 from fastnn.cuda.gemm import Operand
 from fastnn.cuda.matrices import address_of
-from fastnn.cuda.whitening import groups, passes
+from fastnn.cuda.whitening import groups, passes, sharing
 from fastnn.cuda.whitening.groups import Slopes, Tracked, Work
 from fastnn.cuda.whitening.passes import RUN, THREADS, Shape, Term
 from fastnn.formulas import whitening
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Whitening, padded
-from fastnn.plan.steps import Forward, Statistics
+from fastnn.plan.steps import Forward, Peers, Statistics
 
 if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
@@ -24,16 +24,25 @@ _BLOCKS_PER_PROCESSOR = 16
 
 
 class Whitener:
-    """The norm of one `Forward` step, on plain matrices of up to `rows` rows."""
+    """The norm of one `Forward` step, on plain matrices of up to `rows` rows.
+
+    With `peers` it waits for the device and for them, and so cannot be part of a graph.
+    """
 
     def __init__(
-        self, backend: "CudaBackend", buffers: Buffers, forward: Forward, rows: int
+        self,
+        backend: "CudaBackend",
+        buffers: Buffers,
+        forward: Forward,
+        rows: int,
+        peers: Peers | None = None,
     ) -> None:
         norm, width = forward.block.norm, forward.block.outputs
         assert isinstance(norm, Whitening)
         self._device, self._buffers, self._norm = backend.device, buffers, norm
         self._real = buffers.parameters.dtype.type
         self._measures = forward.statistics is not Statistics.STORED
+        self._peers = peers if self._measures else None
         self._momentum = norm.momentum if forward.statistics is Statistics.TRACK else 1.0
         self._shape = Shape(rows, width, norm.size, padded(width))
         self._groups = -(-width // norm.size)
@@ -49,7 +58,7 @@ class Whitener:
 
         pitch, squares = padded(width), whitening.matrices(norm.iterations) * norm.size**2
         self._work = Work(
-            sums=room(self._chunks(rows), norm.size + 1, pitch),
+            sums=room(max(self._chunks(rows), 1), norm.size + 1, pitch),
             chunks=0,
             squares=room(self._groups, squares),
             group_bytes=8 * squares,
@@ -73,29 +82,39 @@ class Whitener:
 
     def forward(self, z: Operand, out: Operand) -> None:
         norm, buffers, work = self._norm, self._buffers, self._forward_work
-        shape = self._shape._replace(rows=z.rows)
+        shape = summed = self._shape._replace(rows=z.rows)
+        shift = z.stored.address
         if self._measures:
             work = work._replace(chunks=self._cross(shape, z, 0, z))
+        if self._peers:
+            sharing.merge(self._device, self._peers, shape, work, z)
+            summed, work, shift = shape._replace(rows=1), work._replace(chunks=1), 0
         mean, projection = (
             address_of(buffers.statistics, slot) for slot in (norm.mean, norm.projection)
         )
         weight = address_of(buffers.parameters, norm.weight)
         stored = Tracked(mean, projection, self._momentum)
-        arguments = shape, work, stored, z.stored.address, norm.eps, weight, self._sheet
+        arguments = summed, work, stored, shift, norm.eps, weight, self._sheet
         self._device.launch(groups.forward_kernel(self._real), self._groups, *arguments)
         terms = [Term(z.stored, work.mean, self._sheet)]
         self._mix(shape, terms, address_of(buffers.parameters, norm.bias), out)
 
-    def backward(self, dy: Operand, z: Operand, dz: Operand | None, learns: bool) -> None:
+    def backward(
+        self, dy: Operand, z: Operand, dz: Operand | None, learns: bool, all_rows: int = 0
+    ) -> None:
         norm, buffers, work = self._norm, self._buffers, self._backward_work
         shape, gradients = self._shape._replace(rows=z.rows), buffers.gradients if learns else None
         dweight, dbias = address_of(gradients, norm.weight), address_of(gradients, norm.bias)
         if self._measures or dweight:
             work = work._replace(chunks=self._cross(shape, z, work.mean, dy))
+        summed = shape
+        if self._peers:
+            sharing.add(self._device, self._peers, shape, work)
+            summed, work = shape._replace(rows=all_rows), work._replace(chunks=1)
         slopes = Slopes(dweight, dbias, self._dy_center, self._dy_sheet, self._sheet)
         weight = address_of(buffers.parameters, norm.weight)
         kernel = groups.backward_kernel(self._real)
-        self._device.launch(kernel, self._groups, shape, work, weight, slopes)
+        self._device.launch(kernel, self._groups, summed, work, weight, slopes)
         if dz:
             terms = [Term(dy.stored, self._dy_center, self._dy_sheet)]
             terms += [Term(z.stored, work.mean, self._sheet)] if self._measures else []

@@ -112,13 +112,17 @@ def forward_kernel(real: type) -> Kernel:
 
     @device_function
     def measure(shape: Shape, work: Work, x: int, eps: float, offsets: np.ndarray) -> float:
-        """Leaves the mean and `Z`; returns the factor from `Z` to `W`."""
+        """Leaves `Z` and the mean; returns the factor from `Z` to `W`.
+
+        `x` is the row that the sums were shifted by, or 0 if the mean is in place already.
+        """
         (start, size), thread = _group(shape), cuda.threadIdx.x
         identity, y, trace = _square(work, IDENTITY, size), _square(work, Y, size), 0.0
         if thread < size:
             offsets[thread] = _total(shape, work, shape.size, start + thread) / shape.rows
-            shift = np.float64(pointer(x, real)[start + thread])
-            pointer(work.mean, np.float64)[start + thread] = shift + offsets[thread]
+            if x:
+                shift = np.float64(pointer(x, real)[start + thread])
+                pointer(work.mean, np.float64)[start + thread] = shift + offsets[thread]
         cuda.syncthreads()
         for e in range(thread, size * size, THREADS):
             i, j = e // size, e % size
