@@ -1,0 +1,5 @@
+"""Estimators for scikit-learn that take a table as it is. They need the `sklearn` extra."""
+
+from fastnn.sklearn.estimators import MLPClassifier, MLPRegressor
+
+__all__ = ["MLPClassifier", "MLPRegressor"]

@@ -1,0 +1,199 @@
+"""Tells what each column of a table holds, and reads them all into numbers and labels."""
+
+import contextlib
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
+from scipy import sparse
+from sklearn.utils import check_array
+
+from fastnn import devices
+
+Matrix = Any  # a NumPy matrix, or a CSR one
+Table = Any  # a Matrix of real numbers, or a pandas frame
+
+_PROBED = 200  # the distinct texts that tell whether a column spells numbers or dates
+_FEWEST_NUMERALS = 16  # fewer distinct ones do as well as categories
+
+
+class Kind(enum.Enum):
+    NUMBER = "numbers"
+    DATE = "dates"
+    DURATION = "durations"
+    TIME = "times of day"
+    CATEGORY = "categories"
+    NUMERAL = "text that spells numbers"  # amounts or codes, so it is read both ways
+
+
+_KINDS = {
+    name: kind
+    for kind, names in {
+        Kind.NUMBER: ["boolean", "decimal", "floating", "integer", "mixed-integer-float"],
+        Kind.DATE: ["date", "datetime", "datetime64", "period"],
+        Kind.DURATION: ["timedelta", "timedelta64"],
+        Kind.TIME: ["time"],
+    }.items()
+    for name in names
+}
+
+
+class Columns(NamedTuple):
+    """`numbers` is finite or NaN. Each of `labels` is a vector of hashable objects."""
+
+    numbers: Matrix
+    labels: list[np.ndarray]
+
+    def take(self, rows: np.ndarray) -> "Columns":
+        return Columns(self.numbers[rows], [labels[rows] for labels in self.labels])
+
+
+def as_table(X: Any) -> Table:
+    """`X` with at least one row and one column, uncopied if possible."""
+    if nw.dependencies.is_into_dataframe(X) and not isinstance(X, pd.DataFrame):
+        frame = nw.from_native(X, eager_only=True)
+        X = pd.DataFrame({column.name: _as_pandas(column) for column in frame.iter_columns()})
+    if isinstance(X, pd.DataFrame):
+        if X.empty:
+            raise ValueError(f"X needs at least one row and one column, got shape {X.shape}")
+        return X
+    if nw.dependencies.is_polars_lazyframe(X):
+        raise TypeError("X must be in memory, got a LazyFrame; call .collect() on it")
+    if devices.on_gpu(X):
+        X = devices.to_host(devices.as_array("X", X))
+    elif isinstance(X, np.ma.MaskedArray):
+        X = devices.as_array("X", X)
+    elif isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "SU":
+        X = np.array(X, object)  # which leaves the numbers among the texts as numbers
+    X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False, input_name="X")
+    return X if X.dtype.kind in "biuf" else pd.DataFrame(X)
+
+
+def _as_pandas(column: nw.Series) -> pd.Series:
+    return pd.Series(column.to_list() if column.dtype.is_nested() else column.to_numpy())
+
+
+def kinds_of(table: Table) -> list[Kind]:
+    if not isinstance(table, pd.DataFrame):
+        return [Kind.NUMBER] * table.shape[1]
+    kinds = []
+    for name, column in table.items():
+        with _blaming(name):
+            kinds.append(_kind_of(column))
+    return kinds
+
+
+def _kind_of(column: pd.Series) -> Kind:
+    if column.isna().all():
+        return Kind.CATEGORY  # whatever it holds later is then an unseen level, and no error
+    inferred = infer_dtype(column.dropna())
+    if inferred in _KINDS:
+        return _KINDS[inferred]
+    if inferred == "complex":
+        raise ValueError("Complex data not supported")
+    distinct = pd.Series(pd.factorize(_labels(column))[1], dtype=object)
+    probe = distinct[:_PROBED].astype(str)
+    if probe.str.match(r"\d{4}-\d\d-\d\d").all():
+        dates = pd.to_datetime(distinct, utc=True, format="ISO8601", errors="coerce")
+        return Kind.DATE if dates.notna().all() else Kind.CATEGORY
+    numerals = np.isfinite(_spelled(probe))
+    spelled = infer_dtype(distinct) != "integer" and numerals.sum() >= _FEWEST_NUMERALS
+    return Kind.NUMERAL if spelled and numerals.mean() > 0.8 else Kind.CATEGORY
+
+
+def read(table: Table, kinds: Sequence[Kind]) -> Columns:
+    """Each column of `table` as its kind, whatever dtype it has this time."""
+    if not isinstance(table, pd.DataFrame):
+        if all(kind is Kind.NUMBER for kind in kinds):
+            refuse_infinity(table)
+            return Columns(table, [])
+        table = pd.DataFrame(table.toarray() if sparse.issparse(table) else table)
+    numbers, labels = [], []
+    for (name, column), kind in zip(table.items(), kinds):
+        with _blaming(name, f" as {kind.value}"):
+            if kind in (Kind.CATEGORY, Kind.NUMERAL):
+                labels.append(_labels(column))
+            parts = _numbers(column, kind)
+        if parts:
+            refuse_infinity(parts[0][:, None], [name])
+        numbers += parts
+    return Columns(np.column_stack(numbers) if numbers else np.empty((len(table), 0)), labels)
+
+
+def refuse_infinity(numbers: Matrix, names: Sequence[object] | None = None) -> None:
+    stored = numbers if isinstance(numbers, np.ndarray) else numbers.data
+    if np.count_nonzero(np.isinf(stored)):
+        rows, columns = (abs(numbers) == np.inf).nonzero()
+        name = names[columns[0]] if names else int(columns[0])
+        raise ValueError(
+            f"X has infinity at row {rows[0]}, column {name!r}; write NaN for a missing value"
+        )
+
+
+def _labels(column: pd.Series) -> np.ndarray:
+    labels = column.to_numpy(object)
+    try:
+        pd.unique(labels)
+    except TypeError as error:
+        raise TypeError(f"the argument must be a string, a number or a date; {error}") from None
+    return labels
+
+
+def _numbers(column: pd.Series, kind: Kind) -> list[np.ndarray]:
+    """The float64 vectors that stand for a column."""
+    if kind is Kind.CATEGORY:
+        return []
+    if kind is Kind.NUMERAL:
+        return [_spelled(column)]
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(object)
+    missing = column.isna().to_numpy()
+    found = _KINDS.get(infer_dtype(column), kind)
+    if not missing.all() and (found is not kind or column.dtype.kind == "c"):
+        raise TypeError(f"it now has dtype {column.dtype}")
+    if kind is Kind.NUMBER and column.dtype.kind in "biuf":
+        return [column.to_numpy(np.float64, na_value=np.nan)]
+    present = column[~missing]
+    parts = np.full((4 if kind is Kind.DATE else 1, len(column)), np.nan)
+    if kind is Kind.NUMBER:
+        parts[:, ~missing] = present.to_numpy(np.float64)
+    elif len(present) and kind is Kind.DATE:
+        parts[:, ~missing] = _calendar(present)
+    elif len(present):
+        durations = pd.to_timedelta(present.astype(str) if kind is Kind.TIME else present)
+        parts[:, ~missing] = durations.dt.total_seconds()
+    return list(parts)
+
+
+def _spelled(column: pd.Series) -> np.ndarray:
+    numbers = pd.to_numeric(column.to_numpy(object), errors="coerce").astype(np.float64)
+    return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _calendar(column: pd.Series) -> list[np.ndarray]:
+    """Days since 1970, the day of the year, the weekday and the time of day, all in UTC."""
+    if infer_dtype(column) == "period":
+        column = pd.Series(pd.PeriodIndex(column).to_timestamp())
+    dates = pd.to_datetime(column, utc=True, format="ISO8601")
+    instants = pd.DatetimeIndex(dates).tz_localize(None).to_numpy("datetime64[us]")
+    days, day = instants.astype("datetime64[D]"), np.timedelta64(1, "D")
+    return [
+        (instants - np.datetime64(0, "D")) / day,
+        (days - days.astype("datetime64[Y]")) / day,
+        (days.astype(np.int64) + 3) % 7,
+        (instants - days) / day,
+    ]
+
+
+@contextlib.contextmanager
+def _blaming(name: object, how: str = "") -> Iterator[None]:
+    """Puts a column's name in the errors that reading it raises."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"column {name!r} cannot be used{how}: {error}") from None

@@ -1,0 +1,107 @@
+"""The transformer from a table to a network's inputs."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from fastnn.sklearn import columns
+from fastnn.sklearn.categorical import CategoryEncoder
+from fastnn.sklearn.columns import Matrix
+from fastnn.sklearn.numeric import NumberEncoder, dense
+
+_BLOCK_VALUES = 1 << 16  # encoded at a time, so that the temporaries stay in the cache
+
+
+class Packed(NamedTuple):
+    """A checked table, in about its own memory: its raw numbers, and its sparse label features."""
+
+    numbers: Matrix
+    categories: Matrix | None
+
+    @property
+    def rows(self) -> int:
+        return self.numbers.shape[0]
+
+    def take(self, rows: np.ndarray | slice) -> "Packed":
+        return Packed(*(None if part is None else part[rows] for part in self))
+
+    def pieces(self, rows: int) -> Iterator[tuple[slice, "Packed"]]:
+        for start in range(0, self.rows, rows):
+            where = slice(start, start + rows)
+            yield where, self.take(where) if self.rows > rows else self
+
+
+class TableEncoder(TransformerMixin, BaseEstimator):
+    """From a frame, an array or a sparse matrix to a dense matrix of features of about unit scale.
+
+    `n_bins` is the number of quantile bins of each number; None chooses it from their count. The
+    `y` of `fit` is optional: columns of about unit scale, whose means encode crowded categories.
+
+    Attributes:
+        kinds_: how each column is read.
+        n_features_out_: the width of the result.
+    """
+
+    def __init__(self, n_bins: int | None = None) -> None:
+        self.n_bins = n_bins
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self.fit_pack(X, y)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        return self.expand(self.fit_pack(X, y))
+
+    def transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.expand(self.pack(X))
+
+    def fit_pack(self, X: Any, y: Any = None, rows: np.ndarray | None = None) -> Packed:
+        """`fit`, then `pack`, on these `rows` of `X`. `y` has those rows only."""
+        table = columns.as_table(X)
+        validate_data(self, table, skip_check_array=True)
+        self.kinds_ = columns.kinds_of(table)
+        self._plain = set(self.kinds_) == {columns.Kind.NUMBER}
+        self._plain &= not hasattr(self, "feature_names_in_")
+        read = columns.read(table, self.kinds_)
+        numbers, labels = read if rows is None else read.take(rows)
+        self.numbers_ = NumberEncoder(numbers, self.n_bins)
+        self.categories_, self.n_features_out_ = None, self.numbers_.width
+        if not labels:
+            return Packed(numbers, None)
+        self.categories_ = CategoryEncoder()
+        targets = None if y is None else np.reshape(y, (numbers.shape[0], -1))
+        categories = self.categories_.fit_transform(labels, targets)
+        self.n_features_out_ += categories.shape[1]
+        return Packed(numbers, categories)
+
+    def pack(self, X: Any) -> Packed:
+        if self._plain and _is_matrix(X, self.n_features_in_):
+            columns.refuse_infinity(X)  # the checks below would take most of one row's time
+            return Packed(X, None)
+        table = columns.as_table(X)
+        validate_data(self, table, reset=False, skip_check_array=True)
+        numbers, labels = columns.read(table, self.kinds_)
+        return Packed(numbers, self.categories_.transform(labels) if self.categories_ else None)
+
+    def expand(self, packed: Packed, dtype: Any = np.float64) -> np.ndarray:
+        """The dense features of what `pack` gave, or of some of its rows."""
+        out, split = np.empty((packed.rows, self.n_features_out_), dtype), self.numbers_.width
+        for where, (numbers, categories) in packed.pieces(self.rows_in(_BLOCK_VALUES)):
+            self.numbers_.write(dense(numbers), out[where, :split])
+            if categories is not None:
+                out[where, split:] = categories.toarray()
+        return out
+
+    def rows_in(self, values: int) -> int:
+        """How many rows have about this many features in all."""
+        return max(1, values // self.n_features_out_)
+
+
+def _is_matrix(X: Any, width: int) -> bool:
+    return (
+        type(X) is np.ndarray and X.dtype.kind in "biuf" and X.shape[1:] == (width,) and X.size > 0
+    )
