@@ -172,10 +172,11 @@ class _Custom:
         if qualified not in _kinds:
             _kinds.setdefault(qualified, _subclass(base, qualified, *pair))
         kind = _kinds[qualified]
+        value, slope = kind._compiled
         if check:
-            _check_derivative(*kind._compiled, (0.0,) if base is Activation else _TARGETS)
+            _check_derivative(value, slope, (0.0,) if base is Activation else _TARGETS)
         if base is Activation:
-            _check_at_zero(*kind._compiled)
+            _check_at_zero(value, slope)
         self = object.__new__(kind)
         vars(self).update(name=name or _name_of(function), function=function, derivative=derivative)
         return self

@@ -23,7 +23,8 @@ def _matrices(network: Network, slots: Mapping[str, Slot]) -> set[str]:
     return {
         key
         for key, slot in slots.items()
-        if key.endswith((MAGNITUDE, PROJECTION)) or (slots is network.parameters and slot in weights)
+        if key.endswith((MAGNITUDE, PROJECTION))
+        or (slots is network.parameters and slot in weights)
     }
 
 

@@ -98,8 +98,15 @@ def test_it_is_frozen_and_outlives_the_model_in_prange():
         before = rtsys.get_allocation_stats().alloc
         every(x, out)
         print(abs(out - expected).max() < 1e-5, rtsys.get_allocation_stats().alloc - before < 10)
+        try:
+            every(np.ones((3, 4)), out[:3])
+            print(np.isnan(out[:3]).all())
+        except (ValueError, SystemError) as error:
+            print("x must have 5 values" in f"{error} {error.__cause__}")
     """
-    assert run_python(code, NUMBA_NRT_STATS="1", NUMBA_NUM_THREADS="3") == "True True"
+    settings = {"NRT_STATS": "1", "NUM_THREADS": "3", "THREADING_LAYER": "workqueue"}
+    output = run_python(code, **{f"NUMBA_{key}": value for key, value in settings.items()})
+    assert output.split() == ["True"] * 3
 
 
 def test_a_pickle_works_in_another_process(small, tmp_path):
@@ -139,6 +146,8 @@ def test_wrong_types_are_refused(small):
     _, f, x = small
     with pytest.raises(TypingError, match="x must be one row"):
         f(x[:5], np.zeros(5))
+    with pytest.raises(TypingError, match="x must be one row"):
+        f(x[0].tolist(), np.zeros(5))
     with pytest.raises(TypingError, match="out must be a writable 1-D array of floats"):
         f(x[0], np.zeros(5, int))
 

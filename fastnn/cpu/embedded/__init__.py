@@ -25,6 +25,7 @@ from fastnn.plan.primitives import Frozen
 
 # Numba never frees machine code, and any of it may hold the addresses of one of these.
 _compiled_in: set[RowProgram] = set()
+_python_thread = types.ExternalFunction("PyGILState_GetThisThreadState", types.intp())
 
 
 def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
@@ -40,8 +41,10 @@ def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
     @jit
     def evaluate(frame: int, x: Any, out: Any) -> None:
         if len(x) != inputs:
+            _spoil(out)
             raise ValueError(wrong_x)
         if len(out) != outputs:
+            _spoil(out)
             raise ValueError(wrong_out)
         for i in range(inputs):
             source(frame)[i] = x[i]
@@ -50,8 +53,7 @@ def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
             out[j] = target(frame)[j]
 
     def network_of_row(x: Any, out: Any) -> None:
-        _check_types(x, out, None)
-        evaluate(new_frame(), x, out)
+        evaluate(new_frame(), _checked(x, out, None), out)
 
     if not jacobian:
         return jit(network_of_row)
@@ -60,11 +62,12 @@ def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
     seeds, width = (outputs, inputs) if backward else (inputs, outputs)
 
     def network_and_jacobian(x: Any, out: Any, jac: Any) -> None:
-        _check_types(x, out, jac)
+        row = _checked(x, out, jac)
         if jac.shape != (outputs, inputs):
+            _spoil(out)
             raise ValueError(wrong_jac)
         frame = new_frame()
-        evaluate(frame, x, out)
+        evaluate(frame, row, out)
         for k in range(seeds):
             for i in range(seeds):
                 seed(frame)[i] = i == k
@@ -75,8 +78,18 @@ def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
     return jit(network_and_jacobian)
 
 
+@numba.njit(**kernel.OPTIONS)
+def _spoil(out: Any) -> None:
+    """Numba loses an exception in a thread of its own pool, so there an error also leaves NaN."""
+    if not _python_thread():
+        for j in range(len(out)):
+            out[j] = np.nan
+
+
 @intrinsic
-def _check_types(_: Context, x: Type, out: Type, jac: Type) -> Typed:
+def _checked(_: Context, x: Type, out: Type, jac: Type) -> Typed:
+    """`x` itself, so that Numba reports these errors before any from the code that uses it."""
+
     def is_array(kind: Type, ndim: int) -> bool:
         return isinstance(kind, types.Array) and kind.ndim == ndim
 
@@ -86,7 +99,7 @@ def _check_types(_: Context, x: Type, out: Type, jac: Type) -> Typed:
     for name, kind, ndim in [("out", out, 1), ("jac", jac, 2)][: 1 + (jac != types.none)]:
         if not (is_array(kind, ndim) and isinstance(kind.dtype, types.Float) and kind.mutable):
             raise TypingError(f"{name} must be a writable {ndim}-D array of floats, got {kind}")
-    return types.void(x, out, jac), lambda ctx, *_: ctx.get_dummy_value()
+    return x(x, out, jac), lambda ctx, b, sig, args: args[0]
 
 
 def _frames(program: RowProgram) -> Any:
