@@ -33,7 +33,7 @@ def twins(kind, **shared):
     """Ours and theirs, with one plain network that trains for all its epochs."""
     shared |= {"activation": "relu", "early_stopping": False, "n_iter_no_change": np.inf}
     return (
-        getattr(fastnn.sklearn, kind)(**shared, n_bins=0, dropout=0, random_state=0),
+        getattr(fastnn.sklearn, kind)(**shared, dropout=0, random_state=0),
         getattr(neural_network, kind)(**shared, random_state=0),
     )
 

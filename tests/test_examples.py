@@ -83,9 +83,11 @@ def test_the_surrogate_follows_the_orbit():
         "README.md",
         "docs/api.md",
         "docs/training.md",
+        "docs/normalization.md",
         "docs/files.md",
         "docs/embedding.md",
         "docs/interop.md",
+        "docs/sklearn.md",
     ],
 )
 def test_the_code_in_a_page_runs(page, tmp_path, monkeypatch):

@@ -99,20 +99,20 @@ class BaseMLP(Parameters, BaseEstimator):
         target: Target | None = None,
     ) -> Self:
         parameters.check(self)
-        architecture = Architecture.of(self)
+        architecture, validated = Architecture.of(self), self.early_stopping and not partial
         resumes = hasattr(self, "_ensemble") and (partial or self.warm_start)
         if resumes:
             ensemble = self._resumed()
         else:
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-            encoder = TableEncoder(parameters.bins(self))
+            encoder = TableEncoder(parameters.bins(self, validated))
             ensemble = Ensemble(encoder, target or self._new_target(data), architecture, seed)
         sets = self._weighted(ensemble.target, [data, validation] if validation else [data])
         examples = self._examples(ensemble, sets[0], learn=not resumes)
         own = self._examples(ensemble, sets[1], learn=False) if validation else None
         if not resumes:
             bias = ensemble.target.bias(examples.y, examples.weight)
-            for _ in range(parameters.network_count(self, self.early_stopping and not partial)):
+            for _ in range(parameters.network_count(self, validated)):
                 ensemble.add_network(bias, self.device)
         seen = self.t_ if resumes else 0
         try:

@@ -71,7 +71,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     @property
     def classes_(self) -> Any:
-        """The sorted labels, or a list of each column's; for multi-label `y`, its column numbers."""
+        """The sorted labels, or a list of each column's, or a multi-label `y`'s columns."""
         target = self._target
         if target.multilabel:
             return np.arange(target.columns)

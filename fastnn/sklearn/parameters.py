@@ -76,7 +76,7 @@ def check(p: Parameters) -> None:
             raise TypeError(f"{name} must be True or False, got {getattr(p, name)!r}")
     for name in ("n_networks", "batch_size", "max_iter"):
         _count(p, name, 1)
-    bins(p)
+    _count(p, "n_bins", 0, 0)
 
 
 def _count(p: Parameters, name: str, auto: Any, minimum: int = 1) -> Any:
@@ -84,8 +84,9 @@ def _count(p: Parameters, name: str, auto: Any, minimum: int = 1) -> Any:
     return auto if value == "auto" else arguments.integer(f"{name}, unless 'auto',", value, minimum)
 
 
-def bins(p: Parameters) -> int | None:
-    return _count(p, "n_bins", None, 0)
+def bins(p: Parameters, validated: bool) -> int | None:
+    """Ramps make it easy to fit noise, so "auto" has them only beside early stopping."""
+    return _count(p, "n_bins", None if validated else 0, 0)
 
 
 def network_count(p: Parameters, validated: bool) -> int:
