@@ -1,5 +1,6 @@
 """What the classifier and the regressor share: fitting, and the fitted attributes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,13 +10,14 @@ from sklearn.utils import Tags, check_array, check_random_state
 
 from fastnn import Linear, Sequential
 from fastnn.nn.folding import fold
+from fastnn.plan.backend import DTYPES
 from fastnn.sklearn import parameters, training
 from fastnn.sklearn.columns import Table, as_table
 from fastnn.sklearn.encoder import TableEncoder
 from fastnn.sklearn.ensemble import Ensemble
 from fastnn.sklearn.parameters import Architecture, Parameters
 from fastnn.sklearn.targets import Target, as_columns
-from fastnn.sklearn.training import Examples, Monitor
+from fastnn.sklearn.training import Curves, Examples, Features
 
 
 class Labelled(NamedTuple):
@@ -116,11 +118,11 @@ class BaseMLP(Parameters, BaseEstimator):
                 ensemble.add_network(bias, self.device)
         seen = self.t_ if resumes else 0
         try:
-            monitors, rows = self._train(ensemble, examples, own, partial, seen)
+            curves, rows = self._train(ensemble, examples, own, partial, seen)
         finally:
             ensemble.changed()
         self._ensemble, self._started_with = ensemble, self._fixed()
-        self._record(monitors, resumes)
+        self._record(curves, resumes)
         self.t_: int = seen + self.n_iter_ * rows
         return self
 
@@ -145,44 +147,32 @@ class BaseMLP(Parameters, BaseEstimator):
         else:
             packed = encoder.pack(data.X)
             packed = packed if rows is None else packed.take(rows)
-        return Examples(encoder, packed, encoded, weight, self.precision)
+        features = Features(encoder, packed, DTYPES[self.precision])
+        return Examples(features.compact(), encoded, weight)
 
     def _train(
         self, ensemble: Ensemble, examples: Examples, own: Examples | None, partial: bool, seen: int
-    ) -> tuple[list[Monitor], int]:
-        """Trains each network. Returns their monitors, and how many rows an epoch had."""
-        holds_out = self.early_stopping and not partial and not own
-        masks = [np.zeros(len(examples.y), bool)] * len(ensemble.networks)
-        if holds_out:
-            strata = self._strata(examples.y)
-            masks = training.held_out(strata, self.validation_fraction, ensemble.seed, len(masks))
-        shared = own.replayer(np.arange(len(own.y))) if own else None
-        monitors = []
-        for number, (network, mask) in enumerate(zip(ensemble.networks, masks)):
-            rows = np.flatnonzero(~mask)
-            validation = examples.replayer(np.flatnonzero(mask)) if mask.any() else shared
-            recipe = parameters.recipe(self, len(rows), bool(validation), partial, seen)
+    ) -> tuple[list[Curves], int]:
+        """Trains each network. Returns their curves, and how many rows an epoch had."""
+        fraction = self.validation_fraction if self.early_stopping and not (partial or own) else 0
+        strata, count = self._strata(examples.y), len(ensemble.networks)
+        masks, curves = training.held_out(strata, fraction, ensemble.seed, count), []
+        for network, mask in zip(ensemble.networks, masks):
+            kept, validation = examples.where(~mask), examples.where(mask) if mask.any() else own
+            recipe = parameters.recipe(self, len(kept.y), bool(validation), partial, seen)
             network.to(self.device)
             if not partial:
                 network.reset_optimizer()
-            monitor = Monitor(
-                network, ensemble.target, validation, recipe.patience, self.tol, bool(self.verbose)
-            )
-            # After the first, one call's few rows must not replace the statistics of all before.
-            recalibrate = not (partial and seen)
-            seed = ensemble.seed + seen + number
-            training.train(monitor, examples, rows, recipe, self, seed, recalibrate)
-            monitors.append(monitor)
-        return monitors, len(rows)
+            curves.append(training.train(network, ensemble.target, kept, validation, recipe, self))
+        return curves, len(kept.y)
 
-    def _record(self, monitors: list[Monitor], resumes: bool) -> None:
+    def _record(self, curves: list[Curves], resumes: bool) -> None:
         if not resumes:
             self.loss_curve_: list[float] = []
             self.validation_scores_: list[float] | None = None
-        losses = _mean_curve([monitor.losses for monitor in monitors])
+        losses, scores = map(_mean_curve, zip(*curves))
         self.loss_curve_ += losses
-        if monitors[0].scores:
-            scores = _mean_curve([monitor.scores for monitor in monitors])
+        if scores:
             self.validation_scores_ = (self.validation_scores_ or []) + scores
         self.n_iter_, self.loss_ = len(losses), losses[-1]
 
@@ -248,7 +238,7 @@ class BaseMLP(Parameters, BaseEstimator):
         return tags
 
 
-def _mean_curve(curves: list[list[float]]) -> list[float]:
+def _mean_curve(curves: Sequence[list[float]]) -> list[float]:
     """A curve that ends before the others stays at its last value."""
     length = max(map(len, curves))
     return np.mean([curve + curve[-1:] * (length - len(curve)) for curve in curves], 0).tolist()

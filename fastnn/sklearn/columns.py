@@ -96,7 +96,7 @@ def _kind_of(column: pd.Series) -> Kind:
     if inferred == "complex":
         raise ValueError("Complex data not supported")
     distinct = pd.Series(pd.factorize(_labels(column))[1], dtype=object)
-    probe = distinct[:_PROBED].astype(str)
+    probe = distinct[:_PROBED].map(str)
     if probe.str.match(r"\d{4}-\d\d-\d\d").all():
         dates = pd.to_datetime(distinct, utc=True, format="ISO8601", errors="coerce")
         return Kind.DATE if dates.notna().all() else Kind.CATEGORY

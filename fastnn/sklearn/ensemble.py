@@ -10,7 +10,8 @@ from fastnn.plan.network import DIRECTION
 from fastnn.sklearn.encoder import TableEncoder
 from fastnn.sklearn.parameters import Architecture
 from fastnn.sklearn.targets import Target
-from fastnn.sklearn.training import CHUNK_VALUES
+
+_CHUNK_VALUES = 1 << 22  # features made dense at a time
 
 
 class Ensemble:
@@ -55,7 +56,7 @@ class Ensemble:
         """`(rows, outputs)`: the mean of the networks' activated outputs."""
         packed = self.encoder.pack(X)
         mean = np.empty((packed.rows, self.target.outputs))
-        for where, piece in packed.pieces(self.encoder.rows_in(CHUNK_VALUES)):
+        for where, piece in packed.pieces(self.encoder.rows_in(_CHUNK_VALUES)):
             x = self.encoder.expand(piece)
             outputs = np.array([network.predict(x) for network in self._doubles])
             np.add.reduce(self.target.activate(outputs), out=mean[where])

@@ -43,7 +43,9 @@ class Distribution:
         np.fmax(self._sorted[0], low, out=self._sorted[0])  # for a sample of nothing but NaN
         self.median = self.quantile(0.5)
         noise = 4 * np.spacing(abs(self.median))  # as between 0.3 and 0.1 + 0.2
-        spreads = [self.quantile(1 - tail) - self.quantile(tail) for tail in _TAILS] + [high - low]
+        with np.errstate(over="ignore"):
+            spreads = [self.quantile(1 - tail) - self.quantile(tail) for tail in _TAILS]
+            spreads.append(np.nan_to_num(high - low))
         varies = [spread > np.maximum(noise, 1e-290) for spread in spreads]
         self.scale = np.select(varies, spreads, np.maximum(abs(self.median), 1))
         self.constant = ~varies[-1]
@@ -93,7 +95,8 @@ class NumberEncoder:
         np.divide(scaled, np.sqrt(1 + scaled * scaled * _REACH**-2), out=out[:, :plain])
 
     def _scaled(self, numbers: np.ndarray) -> np.ndarray:
-        scaled = (numbers - self.median) * self.factor
+        with np.errstate(over="ignore"):  # which the clipping below undoes
+            scaled = (numbers - self.median) * self.factor
         scaled[np.isnan(scaled)] = 0
         return np.minimum(np.maximum(scaled, -_FAR, out=scaled), _FAR, out=scaled)
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 import fastnn
 from fastnn import arguments
 from fastnn.formulas.optimizers import Optimizer
-from fastnn.plan.backend import Precision
+from fastnn.plan.backend import DTYPES, Precision
 from fastnn.schedules import Cosine, Schedule
 
 _NETWORKS = 5
@@ -64,6 +64,7 @@ def check(p: Parameters) -> None:
     for (name, value), advice in _REFUSED.items():
         if getattr(p, name) == value:
             raise ValueError(f"{name}={value!r} is not supported; {advice}")
+    arguments.choice("precision", p.precision, DTYPES)
     arguments.choice("solver", p.solver, ("adam", "sgd"))
     arguments.choice("learning_rate", p.learning_rate, ("cosine", "constant", "invscaling"))
     for name in ("alpha", "power_t", "tol"):
@@ -142,6 +143,7 @@ class Recipe(NamedTuple):
     batch_size: int
     optimizer: Optimizer
     patience: float
+    recalibrate: bool
 
 
 def recipe(p: Parameters, rows: int, validated: bool, partial: bool, rows_before: int) -> Recipe:
@@ -174,4 +176,5 @@ def recipe(p: Parameters, rows: int, validated: bool, partial: bool, rows_before
         patience = _count(
             p, "n_iter_no_change", max(10, _PATIENCE * epochs) if validated else patience
         )
-    return Recipe(epochs, batch_size, optimizer, patience)
+    # A later partial fit must not replace the statistics of all rows so far with its own.
+    return Recipe(epochs, batch_size, optimizer, patience, not (partial and rows_before))

@@ -12,7 +12,8 @@ import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from fastnn.sklearn import MLPClassifier, MLPRegressor, training
+from fastnn.nn import streams
+from fastnn.sklearn import MLPClassifier, MLPRegressor
 from fastnn.sklearn.encoder import TableEncoder
 from tests.sklearn.tables import QUICK, numbers
 
@@ -164,10 +165,11 @@ def test_the_scale_and_offset_of_features_and_targets_do_not_matter(scale, offse
     assert_allclose((model.predict(x * scale + offset) - offset) / scale, expected, atol=0.01)
 
 
+@pytest.mark.filterwarnings("error")
 def test_outliers_do_not_flatten_a_column():
     x, y = numbers()
     dirty = x.copy()
-    dirty[:3, 0] = 1e12, -1e300, 999999
+    dirty[:3, 0] = 1.7e308, -1.7e308, 999999
     assert MLPRegressor(**QUICK).fit(dirty, y).score(*numbers(seed=1)) > 0.95
 
 
@@ -181,7 +183,7 @@ def test_sparse_is_the_same_as_dense(kind):
 
 @pytest.mark.parametrize("norm", [None, "batch"])
 def test_chunks_train_as_well_as_the_whole(monkeypatch, norm):
-    monkeypatch.setattr(training, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(streams, "WINDOW_BYTES", 60_000)
     x, y = numbers(3001)
     order = np.argsort(y)
     model = MLPRegressor(**QUICK | {"max_iter": 8}, norm=norm)
@@ -190,7 +192,8 @@ def test_chunks_train_as_well_as_the_whole(monkeypatch, norm):
     assert model.score(*numbers(seed=1)) > 0.97
 
 
-def test_a_sparse_matrix_is_never_dense_all_at_once():
+def test_a_sparse_matrix_is_never_dense_all_at_once(monkeypatch):
+    monkeypatch.setattr(streams, "WINDOW_BYTES", 8 << 20)
     rows, width = 40_000, 5_000
     hot = np.random.default_rng(0).integers(0, width, rows)
     x = sparse.csr_array((np.ones(rows, bool), (np.arange(rows), hot)), (rows, width))
