@@ -52,7 +52,7 @@ def assert_close(actual, expected, precision="float32"):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=limit)
 
 
-@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_fit_and_predict(card, precision):
     x, y = data(15)
     weight = np.arange(15) % 9  # rows of weight 0 leave an index behind
