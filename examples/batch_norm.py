@@ -112,7 +112,8 @@ top[0].set(title="test accuracy", xlabel="step")
 bottom[0].set(
     title=f"gradient norm in {DEPTH} untrained layers", xlabel="layer", xticks=[1, 5, 10, 15, 20]
 )
-for axes in (top[0], top[1], bottom[0]):
-    axes.legend()
+top[0].legend()
+top[2].legend(loc="center", ncols=3, bbox_to_anchor=(0.5, 0.3))
+bottom[0].legend()
 figure.savefig(args.figure, dpi=100)
 print(f"saved {args.figure}")

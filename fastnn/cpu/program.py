@@ -12,6 +12,7 @@ from fastnn.plan.steps import Plan
 
 _CHUNK_BYTES = 192 << 10  # one layer's activations in one part, so that a few fit the L2 cache
 _MOST_CHUNK_ROWS = 1536
+_CALL_WORK = 2 * 10**9  # some tens of milliseconds: Python sees Ctrl-C only between compiled calls
 
 
 class Program:
@@ -43,8 +44,10 @@ class Program:
         # A few rows get a schedule of their own, which shares out the columns instead.
         routine = self._routine(feed, capacity or 1 << (feed.rows - 1).bit_length(), parts, 0)
         results = np.zeros(parts) if self._scores else None
-        if chunks:
-            routine.sweep(feed.rows, -(-feed.rows // chunks), results)
+        chunk = -(-feed.rows // chunks)
+        stride = chunk * (1 + parts * _CALL_WORK // (self._fixed_work + chunk * self._row_work))
+        for start in range(0, feed.rows, stride):
+            routine.sweep(start, min(start + stride, feed.rows), chunk, results)
         return 0.0 if results is None else float(results.sum())
 
     def _routine(self, feed: Feed, rows: int, parts: int, part: int) -> Routine:
@@ -52,7 +55,7 @@ class Program:
         if schedule is None:
             schedule = self._schedules[key] = Schedule(self._plan, self._buffers, rows, parts)
         if schedule.prologue and self._prepared != (state := (schedule, self._buffers.version)):
-            schedule.prologue.sweep(1, 1)
+            schedule.prologue.sweep(0, 1, 1)
             self._prepared = state
         routine, ports = schedule.passes[part]
         ports.connect(feed)

@@ -102,16 +102,15 @@ class Routine:
 
     def _run(self, batches: np.ndarray, start: int, stop: int) -> np.ndarray:
         results = np.zeros((self.space.parts, len(batches)))
-        table = len(batches), address(batches), 0, 0
+        table = len(batches), address(batches), 0, 0, 0
         team.run(
             team.JOB.pack(*self._head, start, stop - start, address(results), *table),
             self.space.parts,
         )
         return functools.reduce(np.add, results)
 
-    def sweep(self, rows: int, chunk: int, results: np.ndarray | None = None) -> None:
-        """Runs on `rows` rows, `chunk` at a time. Each part adds to its element of `results`."""
-        job = team.JOB.pack(
-            *self._head, 0, self._phase_count, address(results), -(-rows // chunk), 0, rows, chunk
-        )
+    def sweep(self, start: int, stop: int, chunk: int, results: np.ndarray | None = None) -> None:
+        """Runs on these rows, `chunk` at a time. Each part adds to its element of `results`."""
+        chunks = -((start - stop) // chunk), 0, start, stop, chunk
+        job = team.JOB.pack(*self._head, 0, self._phase_count, address(results), *chunks)
         team.run(job, self.space.parts)

@@ -80,6 +80,6 @@ def run(build: Builder, arrays: tuple[np.ndarray | None, ...], *options: Hashabl
     words, addresses = template.words, list(map(address, arrays))
     for place, array, offset in template.places:
         words[place] = addresses[array] + offset
-    template.routine.sweep(template.rows, template.rows)
+    template.routine.sweep(0, template.rows, template.rows)
     if template.routine.space.bytes < _KEPT_BYTES:
         idle.append(template)

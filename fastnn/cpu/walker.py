@@ -56,7 +56,7 @@ def kernel(record: type, *variant: object) -> Callable[[Callable[[Ref, Ref], Non
 
 
 class Job(NamedTuple):
-    """A run of `batch_count` batches: those of a table, or with none, chunks of `rows` in order.
+    """A run of `batch_count` batches: those of a table, or with none, chunks of rows `[start, stop)`.
 
     `code` starts with the offset of each phase and of the end. Then each step has its kernel's
     address, its count of items and its own length in words, and its record of arguments.
@@ -71,7 +71,8 @@ class Job(NamedTuple):
     results: Doubles  # (parts, batch_count) for a table; (parts,) for chunks
     batch_count: int
     batches: Annotated[Any, Batch]
-    rows: int
+    start: int
+    stop: int
     chunk: int
 
 
@@ -165,8 +166,8 @@ def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
         start, rows, order = batch[0].start, batch[0].rows, batch[0].order
         all_rows = max(batch[0].all_rows, rows)
     else:
-        start = index * job.chunk
-        rows, order = min(job.chunk, job.rows - start), IN_ORDER
+        start = job.start + index * job.chunk
+        rows, order = min(job.chunk, job.stop - start), IN_ORDER
         all_rows = rows
     mode = cpu.float_mode()
     cpu.set_float_mode(mode | job.mode)

@@ -54,7 +54,9 @@ class Batches:
         self._windows = (
             streams.Windows(data.feed, backend) if streams.is_streamed(data.feed) else None
         )
-        self._window_steps = max(1, self._windows.rows // self.most_rows) if self._windows else 0
+        if self._windows:  # even ones: a short last window would end each epoch on a few blocks
+            windows = -(-self.epoch_steps // max(1, self._windows.rows // self.most_rows))
+            self._window_steps = -(-self.epoch_steps // windows)
         self._stream: Any = None
         self._feed = data.feed
 

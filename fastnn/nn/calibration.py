@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.formulas import norms
+from fastnn.formulas.random import IN_ORDER
 from fastnn.nn import streams
 from fastnn.nn.batches import share
 from fastnn.nn.data import Dataset
@@ -19,7 +20,7 @@ SAMPLE_ROWS = 16384  # which gives a mean to under 1% of its feature's spread
 _SAMPLE_VALUES = 1 << 25  # very long rows get a smaller sample
 _BATCH_ROWS = 2048  # large, so that each layer sees nearly what it will at inference
 _SAMPLE_KEY = 0  # a fixed shuffle, which leaves the training's random state alone
-_RUN_ROWS = 16  # a sample of streamed data is read in runs of this many rows
+_RUN_ROWS = 16  # a sample of streamed data is evenly spread runs of this many rows
 _FORGOTTEN = 1e-6
 
 
@@ -39,12 +40,17 @@ def sample_of(data: Dataset, backend: Backend) -> tuple[Feed, np.ndarray]:
     all_edges = sample * np.arange(batches + 1) // batches
     edges = share(data, all_edges)
     if streams.is_streamed(feed):
-        (feed,) = streams.Windows(feed, backend, _RUN_ROWS).stream([(key, 0, int(edges[-1]))])
+        positions = np.arange(edges[-1])
+        runs = positions // _RUN_ROWS
+        positions += runs * (feed.rows - len(positions)) // runs.max(initial=1)
+        feed = feed._replace(index=positions if feed.index is None else feed.index[positions])
+        (feed,) = streams.Windows(feed, backend).stream([(IN_ORDER, 0, len(positions))])
     table = batch_table(edges[:-1], np.diff(edges), key)
     table["all_rows"] = np.diff(all_edges)
     return feed, table
 
 
+@np.errstate(invalid="ignore", over="ignore")  # the caller reports statistics that are not finite
 def recalibrate(state: State, feed: Feed, table: np.ndarray, peers: Peers | None) -> None:
     """Replaces the stored statistics with those of a sample, with dropout off."""
     layers, seen = lowering.measured(state.network), 0

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from fastnn.errors import DivergenceError
 from fastnn.formulas.optimizers import Optimizer
 from fastnn.nn import calibration, streams
 from fastnn.nn.batches import Batches
 from fastnn.nn.data import Dataset
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import Trainer, check_batch_rows, update_of
+from fastnn.nn.trainer import FEW_ROWS, Trainer, check_batch_rows, update_of
 from fastnn.plan import lowering
 from fastnn.plan.backend import Feed
 
-FEW_ROWS = 256  # too few to measure statistics that were trained on more
 _CALL_SECONDS = 0.05  # Python sees Ctrl-C only between compiled calls
 _CALL_STEPS = 4096
 
@@ -80,7 +80,12 @@ class Fit:
         self.kind = self.batches.most_rows, *plan
         self._has_callbacks = any(self.group.gather(bool(self.callbacks)))
         with self.group.together():
-            if self.patience is None and not self._has_callbacks and not self.group.rank:
+            if (
+                self.patience is None
+                and not self._has_callbacks
+                and self.epochs
+                and not self.group.rank
+            ):
                 self.trainer.rates(self.optimizer, np.array([self.epochs * self.epoch_steps - 1]))
         self.history = History(rank=self.group.rank)
         self._done, self._epoch_sum = 0, 0.0
@@ -95,17 +100,23 @@ class Fit:
         state.reserve(self.update.rule.moments)
         self.trainer.settle()
         bar = _progress_bar(False if self.group.rank else progress, total, self.history)
-        with bar as show, contextlib.closing(self.batches):
-            while self._done < total:
-                # With nobody to look at each epoch, one compiled call may run many.
-                goal = self._done + self.epoch_steps if watched else total
-                while self._done < goal:
-                    self._train(goal)
-                    show(self._done)
-                if watched and self._review():
-                    break
-        if self._best:
-            state.restore(self._best)
+        try:
+            with bar as show, contextlib.closing(self.batches):
+                while self._done < total:
+                    # With nobody to look at each epoch, one compiled call may run many.
+                    goal = self._done + self.epoch_steps if watched else total
+                    while self._done < goal:
+                        self._train(goal)
+                        show(self._done)
+                    if watched and self._review():
+                        break
+        except DivergenceError:
+            self._best = None  # the error says where the model is
+            raise
+        finally:
+            if self._best:
+                state.restore(self._best)
+                self.trainer.settle()
         if self.tracks and self.recalibrate and self._done:
             self._calibrate()
         self.trainer.settle()
@@ -127,7 +138,8 @@ class Fit:
             results = trainer.run(
                 program, feed, table, self.optimizer, rows * self.tracks, epochs, group
             )
-            trainer.step_seconds[self.kind] = (time.perf_counter() - start) / count
+            whole_steps = table["all_rows"].sum() / min(self.batch_size, rows)
+            trainer.step_seconds[self.kind] = (time.perf_counter() - start) / whole_steps
         self._done += count
         finished = self._done // self.epoch_steps - int(epochs[0])
         sums = np.zeros(finished + 1)
@@ -142,6 +154,7 @@ class Fit:
             with self.group.together():
                 self._sample = self._sample or calibration.sample_of(self.data, self.state.backend)
             calibration.recalibrate(self.state, *self._sample, self.group.peers)
+            self.trainer.check_statistics(len(self.history.loss) - 1)
             self._calibrated = self.state.buffers.version
 
     def _review(self) -> bool:

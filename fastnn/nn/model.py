@@ -21,7 +21,7 @@ from fastnn.nn.freezing import freeze
 from fastnn.nn.group import Group
 from fastnn.nn.initial import initial
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import Trainer, batch_table, check_batch_rows, update_of
+from fastnn.nn.trainer import Trainer, batch_table, check_batch_rows, rows_so_far, update_of
 from fastnn.plan import lowering
 from fastnn.plan.backend import DTYPES, Array, Backend, Feed, Precision, Program
 from fastnn.plan.fixed_layers import FixedLayer
@@ -155,8 +155,8 @@ class Sequential:
             y: `(rows, outputs)`; or `(rows,)` for one output, or for the classes of cross-entropy.
             sample_weight: `(rows,)`, divided by its mean. Rows of weight 0 are left out.
             validation_data: `(X, y)` or `(X, y, sample_weight)`, evaluated after each epoch.
-            patience: stop after this many epochs with no better validation loss. However `fit`
-                ends, the model is then as it was after the best epoch.
+            patience: stop after this many epochs with no better validation loss. Unless it
+                diverges, the model is then as it was after the best epoch.
             callbacks: each is called as `callback(model, history)` after each epoch, and stops the
                 training by returning True.
             recalibrate: end by measuring batch norm's statistics on a sample of `X`.
@@ -201,7 +201,9 @@ class Sequential:
     def _join(self, group: Group, **options: object) -> None:
         """Checks that all ranks train one model alike, and gives each its own GPU if it can."""
         fixed = [layer for layer in self._layers if isinstance(layer, FixedLayer)]
-        digests = [zlib.crc32(layer.mean.tobytes() + layer.std.tobytes()) for layer in fixed]
+        digests = [
+            zlib.crc32(np.asarray(v).tobytes()) for layer in fixed for v in vars(layer).values()
+        ]
         group.expect_same(layers=self._layers, precision=self.precision, **options)
         group.expect_same(**{"data in from_data, by its checksum": digests})
         sharing = [rank for rank, device in group.neighbours(self.device) if device == self.device]
@@ -236,7 +238,11 @@ class Sequential:
             with state.program(feed.rows, lowering.training, objective, update, False) as program:
                 table = batch_table(0, feed.rows)
                 return (
-                    float(self._trainer.run(program, feed, table, optimizer, feed.rows)[0])
+                    float(
+                        self._trainer.run(
+                            program, feed, table, optimizer, rows_so_far(state, feed.rows)
+                        )[0]
+                    )
                     / feed.rows
                 )
 
@@ -252,9 +258,11 @@ class Sequential:
             self._pending, table = None, batch_table(0, rows)
             out = _output(state, home, (rows, state.network.outputs))
             with state.program(rows, lowering.differentiation) as program:
-                self._trainer.count_passes(table, rows)
+                self._trainer.keep_snapshot()
+                self._trainer.count_passes(table, rows_so_far(state, rows))
                 program.run(Feed(rows, x, out=out), table)
             state.changed()
+            self._trainer.check_statistics()
             self._pending = _Pending(program, table, state.buffers.version)
             return devices.move(out, home)
 

@@ -75,13 +75,13 @@ def pieces(array: Any) -> Iterator[tuple[int, Any]]:
 class Windows:
     """Runs of the positions of an epoch, each as a `Feed` of its own. `feed` is on the host."""
 
-    def __init__(self, feed: Feed, backend: Backend, block_rows: int | None = None) -> None:
+    def __init__(self, feed: Feed, backend: Backend) -> None:
         self._feed, self._backend, self._arrays = feed, backend, (feed.x, feed.y, feed.weight)
         arrays = [array for array in self._arrays if array is not None]
         self.rows = max(1, WINDOW_BYTES // sum(a.shape[1] * a.dtype.itemsize for a in arrays))
         chunk = getattr(feed.x, "chunk_rows", 1)
         whole_chunks = -(-max(1, self.rows // _BLOCKS) // chunk) * chunk
-        block_rows = block_rows or min(whole_chunks, max(1, self.rows // _FEWEST_BLOCKS))
+        block_rows = min(whole_chunks, max(1, self.rows // _FEWEST_BLOCKS))
         edges = np.append(np.arange(0, len(arrays[0]), block_rows), len(arrays[0]))
         self._edges = edges if feed.index is None else np.searchsorted(feed.index, edges)
 

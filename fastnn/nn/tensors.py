@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastnn import devices
-from fastnn.nn.fitting import FEW_ROWS
 from fastnn.nn.state import State
+from fastnn.nn.trainer import FEW_ROWS
 from fastnn.plan.fixed_layers import FixedLayer
 from fastnn.plan.layers import Layer, Residual
 from fastnn.plan.network import MAGNITUDE, PROJECTION, Network, Slot
@@ -96,7 +96,7 @@ def load(state: State, tensors: Mapping[str, Any]) -> None:
     counters.batches_tracked, counters.running = tuple(counts.tolist()), None
     # Statistics that were trained elsewhere are taken to rest on many rows.
     trained = any(norm.mean.view(statistics).any() for norm in network.norms)
-    counters.fitted_rows = (counters.fitted_rows or FEW_ROWS) if trained else 0
+    counters.fitted_rows = max(counters.fitted_rows, FEW_ROWS) if trained else 0
 
 
 def _brief(layer: Layer) -> str:

@@ -1,6 +1,7 @@
 """Takes optimizer steps, keeps the counters in step with them, and rolls back when they diverge."""
 
 import math
+import sys
 
 import numpy as np
 
@@ -9,10 +10,11 @@ from fastnn.formulas.optimizers import Optimizer
 from fastnn.formulas.random import IN_ORDER
 from fastnn.nn.group import ALONE, RANK_STRIDE, Group
 from fastnn.nn.state import Snapshot, State
-from fastnn.plan.backend import BATCH, Feed, Program
+from fastnn.plan.backend import BATCH, Array, Feed, Program
 from fastnn.plan.steps import Update
 from fastnn.schedules import Schedule
 
+FEW_ROWS = 256  # too few to measure statistics that were trained on more
 _SNAPSHOT_STEPS = 128  # a snapshot costs about one update, so this keeps it under 1%
 
 
@@ -23,6 +25,11 @@ def batch_table(
     table = np.zeros(np.size(start), BATCH)
     table["start"], table["rows"], table["order"] = start, rows, order
     return table
+
+
+def rows_so_far(state: State, rows: int) -> int:
+    """The size of the data after one more batch of a loop of the user's own, if it may matter."""
+    return max(rows, min(state.counters.fitted_rows + rows, FEW_ROWS))
 
 
 def update_of(optimizer: object) -> Update:
@@ -95,8 +102,7 @@ class Trainer:
         state, count = self.state, len(table)
         ahead = np.arange(count)
         rates = self.rates(optimizer, ahead)
-        if self._age >= _SNAPSHOT_STEPS:
-            self._snapshot, self._age = state.snapshot(self._snapshot), 0
+        self.keep_snapshot()
         counters = state.counters
         if counters.optimizer != type(optimizer).__name__:
             if counters.optimizer:
@@ -120,28 +126,42 @@ class Trainer:
         try:
             results = group.total(program.run(feed, table))
         except BaseException:
-            self._age = _SNAPSHOT_STEPS
-            if not self._finite():
+            # The first run of a program compiles it, so there the steps may not have been taken.
+            if self._age == count or not self._finite(state.view().arrays):
                 self._roll_back()
+            self.settle()
             raise
         finally:
             state.changed()
         if not math.isfinite(np.add.reduce(results)):
             failed = int(np.argmin(np.isfinite(results)))
-            step = counters.steps - count + failed + 1
-            where = "" if epochs is None else f" in epoch {epochs[failed] + 1}"
-            raise DivergenceError(
-                f"training diverged{where}: the loss or a weight was not finite at step {step}. "
-                f"The model is back where it was after step {self._roll_back()}. Lower the "
-                "learning rate, set clip_norm on the optimizer, or scale the inputs and targets."
-            )
+            epoch = None if epochs is None else int(epochs[failed])
+            raise self._diverged("the loss or a weight", counters.steps - count + failed + 1, epoch)
         return results
 
-    def _finite(self) -> bool:
-        backend = self.state.backend
-        limit = float(np.finfo(np.float64).max)
-        arrays = (array.reshape((1, array.size)) for array in self.state.view().arrays)
-        return all(backend.find_invalid(array, -limit, limit, False) < 0 for array in arrays)
+    def keep_snapshot(self) -> None:
+        """Makes sure that there is a recent state to go back to."""
+        if self._age >= _SNAPSHOT_STEPS:
+            self._snapshot, self._age = self.state.snapshot(self._snapshot), 0
+
+    def check_statistics(self, epoch: int | None = None) -> None:
+        """For a pass that has written the statistics, and has no loss that would show a fault."""
+        if not self._finite([self.state.buffers.statistics]):
+            raise self._diverged("a stored statistic", self.state.counters.steps, epoch)
+
+    def _diverged(self, what: str, step: int, epoch: int | None) -> DivergenceError:
+        where = "" if epoch is None else f" in epoch {epoch + 1}"
+        return DivergenceError(
+            f"training diverged{where}: {what} was not finite at step {step}. "
+            f"The model is back where it was after step {self._roll_back()}. Lower the "
+            "learning rate, set clip_norm on the optimizer, or scale the inputs and targets."
+        )
+
+    def _finite(self, arrays: list[Array]) -> bool:
+        find, limit = self.state.backend.find_invalid, sys.float_info.max
+        return all(
+            find(array.reshape((1, array.size)), -limit, limit, False) < 0 for array in arrays
+        )
 
     def _roll_back(self) -> int:
         assert self._snapshot

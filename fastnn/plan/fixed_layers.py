@@ -1,6 +1,7 @@
 """Layers that are fitted to data once, and never trained. They work in float64 in any model."""
 
 import importlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -56,7 +57,7 @@ class Standardize(_Fixed):
     @classmethod
     def from_data(cls, X: Any) -> Self:
         """Fitted to `(rows, features)`. A constant column gets a `std` of 1."""
-        return cls(*_spread(_matrix("X", X))[:2])
+        return cls(*_spread(_Data("X", X))[:2])
 
     @property
     def factor(self) -> np.ndarray:
@@ -76,8 +77,8 @@ class Unstandardize(_Fixed):
     @classmethod
     def from_data(cls, Y: Any) -> Self:
         """Fitted to `(rows, features)` or `(rows,)`. It is `double` unless `Y` is float32."""
-        y = _matrix("Y", Y)
-        return cls(*_spread(y)[:2], double=y.dtype != np.float32)
+        y = _Data("Y", Y)
+        return cls(*_spread(y)[:2], double=y.dtype.char not in "ef")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,10 +98,10 @@ class Whiten(_Fixed):
         A combination of the standardized columns with a variance under `cutoff`, or under that of
         their rounding errors, becomes 0. Constant and repeated columns give such combinations.
         """
-        x = _matrix("X", X)
+        x = _Data("X", X)
         mean, std, rounding = _spread(x)
-        units = ((piece - mean) / std for piece in _pieces(x))
-        variances, axes = np.linalg.eigh(sum(unit.T @ unit for unit in units) / len(x))
+        units = ((piece - mean) / std for piece in x)
+        variances, axes = np.linalg.eigh(sum(unit.T @ unit for unit in units) / x.rows)
         noise = np.square(rounding / std) @ np.square(axes)
         kept = variances > np.maximum(arguments.number("cutoff", cutoff, "(0, 1)"), noise)
         axes = axes[:, kept]
@@ -114,38 +115,45 @@ class Whiten(_Fixed):
 FixedLayer = Standardize | Whiten | Unstandardize
 
 
-def _matrix(name: str, data: Any) -> np.ndarray:
-    devices = importlib.import_module("fastnn.devices")  # which imports this module
-    array = devices.to_host(devices.as_array(name, data))
-    if array.ndim not in (1, 2) or not array.size:
-        raise ValueError(f"{name} must have shape (rows, features), got {array.shape}")
-    array = array.reshape(len(array), -1)
-    largest = np.finfo(np.float64).max
-    position = devices.CPU.find_invalid(array, -largest, largest, False)
-    if position >= 0:
-        row, column = divmod(position, array.shape[1])
-        value = array[row, column]
-        raise ValueError(
-            f"{name} must hold finite numbers, got {value} at row {row}, column {column}"
-        )
-    return array
+class _Data:
+    """The user's `(rows, features)`, which is read a piece at a time and so may be on disk."""
+
+    def __init__(self, name: str, data: Any) -> None:
+        self._name, self._devices = name, importlib.import_module("fastnn.devices")  # it imports us
+        on_disk = isinstance(data, np.memmap) or hasattr(data, "chunks")
+        self._source = data if on_disk else self._host(data)
+        shape = tuple(self._source.shape)
+        if len(shape) not in (1, 2) or 0 in shape:
+            raise ValueError(f"{name} must have shape (rows, features), got {shape}")
+        self.rows, self._width, self.dtype = shape[0], math.prod(shape[1:]), self._source.dtype
+
+    def _host(self, data: Any) -> np.ndarray:
+        return self._devices.to_host(self._devices.as_array(self._name, data))
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        step = max(1, _PIECE // self._width)
+        for start in range(0, self.rows, step):
+            piece = self._host(self._source[start : start + step]).reshape(-1, self._width)
+            if not np.isfinite(piece).all():
+                row, column = np.argwhere(~np.isfinite(piece))[0]
+                raise ValueError(
+                    f"{self._name} must hold finite numbers, "
+                    f"got {piece[row, column]} at row {start + row}, column {column}"
+                )
+            yield piece.astype(np.float64)
 
 
-def _pieces(x: np.ndarray) -> Iterator[np.ndarray]:
-    step = max(1, _PIECE // x.shape[1])
-    return (x[start : start + step].astype(np.float64) for start in range(0, len(x), step))
-
-
-def _spread(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _spread(x: _Data) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each column's mean, its deviation or 1 if it has none, and its rounding error."""
-    low, high = x.min(0).astype(np.float64), x.max(0).astype(np.float64)
+    ends = np.concatenate([[piece.min(0), piece.max(0)] for piece in x])
+    low, high = ends.min(0), ends.max(0)
     middle, reach = low / 2 + high / 2, high / 2 - low / 2
     rounding = np.maximum(-low, high) * (np.finfo(x.dtype).eps / 2 if x.dtype.kind == "f" else 0)
     # One float64 ulp of difference, as between 0.3 and 0.1 + 0.2, is no signal.
     constant = reach <= np.maximum(abs(middle) * np.finfo(np.float64).eps, 1e-290)
     reach[constant] = 1
     # In units of `reach`, no square overflows or underflows.
-    offset = sum(((piece - middle) / reach).sum(0) for piece in _pieces(x)) / len(x)
-    squares = sum(np.square((piece - middle) / reach - offset).sum(0) for piece in _pieces(x))
-    std = np.where(constant, 1, reach * np.sqrt(squares / len(x)))
+    offset = sum(((piece - middle) / reach).sum(0) for piece in x) / x.rows
+    squares = sum(np.square((piece - middle) / reach - offset).sum(0) for piece in x)
+    std = np.where(constant, 1, reach * np.sqrt(squares / x.rows))
     return middle + reach * offset, std, np.where(constant, 0, rounding)

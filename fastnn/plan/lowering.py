@@ -35,6 +35,7 @@ class _Skipped(NamedTuple):
 
     x: Tensor
     tape: Tape
+    y: Tensor  # their result
 
 
 class Objective(NamedTuple):
@@ -181,7 +182,7 @@ class _Trace:
         for node in nodes:
             if isinstance(node, Skip):
                 inner, inner_tape = self.forward(node.nodes, x)
-                tape.append(_Skipped(x, inner_tape))
+                tape.append(_Skipped(x, inner_tape, inner))
                 x = self.add(x, inner)
                 continue
             self.inputs[node.index] = x
@@ -210,6 +211,7 @@ class _Trace:
                 self.steps.append(Backward(entry, dy, dx, self.learns))
                 dy = dx or dy
             else:
+                self.gradients[entry.y] = dy
                 inner = self.backward(entry.tape, dy, goes_on)
                 dy = self.add(dy, inner) if goes_on else dy
             self.gradients[entry.x] = dy

@@ -194,3 +194,26 @@ def test_loading_is_strict(device, change, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         model.load_state_dict({key: value for key, value in other.items() if value is not None})
     assert_same_state(model.state_dict(), before)
+
+
+def test_statistics_that_overflow_are_a_divergence(device):
+    model = nn.mlp([5, 8, 8, 5], norm="batch", seed=0, device=device)
+    before = model.state_dict()
+    with pytest.raises(nn.DivergenceError, match="in epoch 1"):
+        model.fit(X, X, loss="mse", epochs=1, batch_size=1100, optimizer=nn.SGD(1e24))
+    assert_same_state(model.state_dict(), before)
+    model.load_state_dict(before := before | {"0.weight": np.ones((8, 5), np.float32)})
+    with pytest.raises(nn.DivergenceError, match="stored statistic"):
+        model.forward(np.full((4, 5), 3e38))
+    assert_same_state(model.state_dict(), before)
+
+
+def test_ctrl_c_during_the_first_compilation_counts_no_step(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fastnn.cpu.program.Schedule", interrupt)
+    model = nn.mlp([5, 5])
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, X, loss="mse", epochs=1)
+    assert model.steps == 0

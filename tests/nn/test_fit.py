@@ -267,3 +267,47 @@ def test_progress_shows_only_when_asked_in_a_log(capsys):
     shown = capsys.readouterr().err
     assert "20/20" in shown
     assert "val_loss" in shown
+
+
+def test_an_interrupted_fit_keeps_its_best_epoch(device):
+    model, noise, seen = normed(device), (X, np.roll(Y, 1)), []
+
+    def interrupt(_, history):
+        seen[:] = history.val_loss
+        if len(seen) == 6:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(
+            model,
+            epochs=9,
+            optimizer=nn.Adam(0.01),
+            validation_data=noise,
+            patience=9,
+            callbacks=[interrupt],
+        )
+    assert model.evaluate(*noise, loss="cross_entropy") == min(seen) < seen[-1]
+
+
+def test_statistics_from_many_small_steps_count_as_fitted_on_many_rows(device):
+    model, other = normed(device), normed(device)
+    for start in range(0, 296, 8):
+        model.train_step(X[start : start + 8], Y[start : start + 8], loss="cross_entropy")
+    other.train_step(X[:8], Y[:8], loss="cross_entropy")
+    other.load_state_dict(model.state_dict())
+    before = model.predict(X)
+    for tuned in (model, other):
+        fit(tuned, X[:8], Y[:8], optimizer=STILL)
+        np.testing.assert_array_equal(tuned.predict(X), before)
+
+
+def test_no_epochs_do_nothing():
+    assert fit(normed("cpu"), epochs=0, optimizer=nn.SGD(nn.schedules.Cosine(0.1, 5))).loss == []
+
+
+def test_a_long_prediction_is_cut_into_calls(monkeypatch):
+    model, (x, y) = normed("cpu"), table(9000)
+    expected = model.predict(x), model.evaluate(x, y, loss="cross_entropy")
+    monkeypatch.setattr("fastnn.cpu.program._CALL_WORK", 1)
+    np.testing.assert_array_equal(model.predict(x), expected[0])
+    assert model.evaluate(x, y, loss="cross_entropy") == expected[1]

@@ -49,6 +49,13 @@ def test_it_takes_the_activations_by_default_and_changes_nothing(device):
     assert_same_state(plain.state_dict(), watched.state_dict())
 
 
+def test_a_dropout_at_the_end_of_a_residual_has_a_gradient():
+    model = nn.Sequential(nn.Residual(nn.Linear(5, 5), nn.Dropout()), nn.Linear(5, 3))
+    recorder = nn.Recorder(X, Y, loss="cross_entropy", layers=["0.1", 1])
+    recorder(model)
+    assert recorder.gradient_norms["0.1"] == recorder.gradient_norms["1"]
+
+
 def test_misuse_is_refused():
     with pytest.raises(ValueError, match="both y and loss"):
         nn.Recorder(X, Y)

@@ -130,3 +130,18 @@ def test_memory_does_not_grow_with_the_data(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 << 20
+
+
+def test_an_epoch_does_not_end_on_a_sliver_of_a_window():
+    """A window holds 333 rows. The bias ends near the mean of the last few batches."""
+    y = np.sort(np.arange(345.0) % 2)
+    for seed in range(6):
+        model = nn.Sequential(nn.Linear(5, 1), seed=seed)
+        x = Logged(np.zeros((345, 10))[:, :5])
+        model.fit(x, y, loss="mse", epochs=1, batch_size=4, optimizer=nn.SGD(0.05))
+        assert model.state_dict()["0.bias"] == pytest.approx(0.5, abs=0.25)
+
+
+def test_fixed_layers_are_fitted_a_piece_at_a_time(tmp_path):
+    stored = hdf5(X.astype("f2"), tmp_path / "x")
+    assert nn.Standardize.from_data(stored) == nn.Standardize.from_data(X)
