@@ -33,24 +33,28 @@ def is_single(x: Real) -> bool:
     return real(1) + real(1e-10) == real(1)
 
 
+@formula
+def _horner(total: Real, x: Real, coefficients: tuple[float, ...]) -> Real:
+    for i in range(len(coefficients)):
+        total = total * x + type(x)(coefficients[i])
+    return total
+
+
 def polynomial(single: list[float], double: list[float]) -> Formula:
     """A polynomial with coefficients for float32 and for float64, highest power first."""
-    short, long = tuple(single), tuple(double)
+    # In two halves: LLVM unrolls only short loops, and a loop that is left stops it vectorizing.
+    half = (len(double) + 1) // 2
+    short, upper, lower = tuple(single[1:]), tuple(double[1:half]), tuple(double[half:])
+    short_start, long_start = single[0], double[0]
 
     @formula
-    def horner(x: Real) -> Real:
+    def evaluate(x: Real) -> Real:
         real = type(x)
         if is_single(x):
-            total = real(short[0])
-            for i in range(1, len(short)):
-                total = total * x + real(short[i])
-        else:
-            total = real(long[0])
-            for i in range(1, len(long)):
-                total = total * x + real(long[i])
-        return total
+            return _horner(real(short_start), x, short)
+        return _horner(_horner(real(long_start), x, upper), x, lower)
 
-    return horner
+    return evaluate
 
 
 def series(term: Callable[[int], float], single: int, double: int) -> Formula:

@@ -43,9 +43,10 @@ def known_values(name, dtype):
 
 
 @each_activation
-def test_within_a_few_ulp(device, dtype, name):
+def test_within_a_few_ulp(device, dtype, name, capfd):
     x, exact, exact_slope = known_values(name, dtype)
     value, slope = value_and_slope(name, device, x)
+    assert "not vectorized" not in capfd.readouterr().err
     info = np.finfo(dtype)
     flushed = 1000 * info.tiny  # results this near to the subnormal numbers may be 0
     assert (abs(value - exact) <= 4 * info.eps * abs(exact) + flushed).all()
