@@ -56,7 +56,7 @@ def kernel(record: type, *variant: object) -> Callable[[Callable[[Ref, Ref], Non
 
 
 class Job(NamedTuple):
-    """A run of `batch_count` batches: those of a table, or with none, chunks of rows `[start, stop)`.
+    """A run of `batch_count` batches: those of a table, or else chunks of rows `[start, stop)`.
 
     `code` starts with the offset of each phase and of the end. Then each step has its kernel's
     address, its count of items and its own length in words, and its record of arguments.
