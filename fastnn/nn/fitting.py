@@ -39,6 +39,21 @@ class History:
     rank: int = field(default=0, compare=False, repr=False)
 
 
+def checked_callbacks(callbacks: Any) -> list[Callable[..., object]]:
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, callbacks)):
+        raise TypeError(f"callbacks must be functions of (model, history), got {callbacks!r}")
+    return callbacks
+
+
+def check_validation(validation_data: object, patience: object) -> None:
+    if validation_data is None:
+        if patience is not None:
+            raise ValueError("patience needs validation_data, to tell which epoch is best")
+    elif not isinstance(validation_data, tuple | list) or len(validation_data) not in (2, 3):
+        raise TypeError("validation_data must be a tuple (X, y) or (X, y, sample_weight)")
+
+
 def mean_loss(state: State, data: Dataset) -> float:
     with data.group.together(), state.program(None, lowering.evaluation, data.objective) as program:
         total = sum(map(program.sweep, streams.in_order(data.feed, state.backend)))

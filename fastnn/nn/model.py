@@ -14,21 +14,21 @@ from fastnn.cpu import embedded
 from fastnn.errors import DeviceError
 from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Adam, Optimizer
-from fastnn.nn import data, files, streams, tensors
-from fastnn.nn.fitting import Fit, History, mean_loss
+from fastnn.nn import data, files, tensors
+from fastnn.nn.fitting import Fit, History, check_validation, checked_callbacks, mean_loss
 from fastnn.nn.folding import Inference
 from fastnn.nn.freezing import freeze
 from fastnn.nn.group import Group
+from fastnn.nn.inference import infer, output
 from fastnn.nn.initial import initial
 from fastnn.nn.state import Snapshot, State
 from fastnn.nn.trainer import Trainer, batch_table, check_batch_rows, rows_so_far, update_of
 from fastnn.plan import lowering
-from fastnn.plan.backend import DTYPES, Array, Backend, Feed, Precision, Program
+from fastnn.plan.backend import DTYPES, Backend, Feed, Precision, Program
 from fastnn.plan.fixed_layers import FixedLayer
 from fastnn.plan.layers import Layer, checked
 from fastnn.plan.network import Network
 from fastnn.plan.primitives import Frozen
-from fastnn.plan.steps import Plan
 
 _DEFAULT_OPTIMIZER = Adam()
 
@@ -110,7 +110,7 @@ class Sequential:
         The result is on the device of `X`. Any number of threads may call this at once.
         """
         state = self._inference.state()
-        return _infer(state, state.predictors, lowering.prediction, X, state.network.outputs)
+        return infer(state, state.predictors, lowering.prediction, X, state.network.outputs)
 
     def jacobian(self, X: Any) -> Any:
         """The `(rows, outputs, inputs)` derivatives of `predict` for `X` of `(rows, inputs)`.
@@ -119,7 +119,7 @@ class Sequential:
         """
         state = self._inference.state()
         outputs, inputs = state.network.outputs, state.network.inputs
-        flat = _infer(state, state.differentiators, lowering.jacobian, X, outputs * inputs)
+        flat = infer(state, state.differentiators, lowering.jacobian, X, outputs * inputs)
         return flat.reshape((flat.shape[0], outputs, inputs))
 
     def evaluate(
@@ -169,8 +169,8 @@ class Sequential:
         group = Group(comm)
         with self._lock, group.running():
             with group.together():
-                loss, callbacks = data.loss_function(loss), _checked_callbacks(callbacks)
-                _check_validation(validation_data, patience)
+                loss, callbacks = data.loss_function(loss), checked_callbacks(callbacks)
+                check_validation(validation_data, patience)
                 update_of(optimizer)
                 options: dict[str, Any] = {
                     "optimizer": optimizer,
@@ -256,7 +256,7 @@ class Sequential:
             data.check_inputs("x", x, state)
             state.reserve(0)
             self._pending, table = None, batch_table(0, rows)
-            out = _output(state, home, (rows, state.network.outputs))
+            out = output(state, home, (rows, state.network.outputs))
             with state.program(rows, lowering.differentiation) as program:
                 self._trainer.keep_snapshot()
                 self._trainer.count_passes(table, rows_so_far(state, rows))
@@ -285,7 +285,7 @@ class Sequential:
                 )
             home, dy = devices.backend_of(dy), data.staged(state, dy)
             data.check_values("dy", dy, state.result_dtype)
-            out = _output(state, home, (rows, state.network.inputs))
+            out = output(state, home, (rows, state.network.inputs))
             self._pending = None
             program.run(Feed(rows, dy, out=out), table, 1)
             self._has_gradients = True
@@ -374,43 +374,3 @@ class Sequential:
             )
             backend = devices.CPU
         self._install(Network(self._layers, DTYPES[precision]), backend, precision, snapshot)
-
-
-def _checked_callbacks(callbacks: Any) -> list[Callable[..., object]]:
-    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
-    if not all(map(callable, callbacks)):
-        raise TypeError(f"callbacks must be functions of (model, history), got {callbacks!r}")
-    return callbacks
-
-
-def _check_validation(validation_data: object, patience: object) -> None:
-    if validation_data is None:
-        if patience is not None:
-            raise ValueError("patience needs validation_data, to tell which epoch is best")
-    elif not isinstance(validation_data, tuple | list) or len(validation_data) not in (2, 3):
-        raise TypeError("validation_data must be a tuple (X, y) or (X, y, sample_weight)")
-
-
-def _infer(
-    state: State, idle: list[Program], lower: Callable[..., Plan], X: Any, width: int
-) -> Any:
-    x = data.matrix("X", X, state.network.inputs, True)
-    if type(x) is streams.Sliced:
-        out, done = devices.CPU.empty((len(x), width), state.result_dtype), 0
-        for window in streams.in_order(Feed(len(x), x), devices.CPU):
-            out[done : done + window.rows] = _infer(state, idle, lower, window.x, width)
-            done += window.rows
-        return out
-    home, rows = devices.backend_of(x), x.shape[0]
-    at_home = home is state.backend
-    out = _output(state, home, (rows, width))
-    if rows:
-        program = state.take(idle, None, lower)
-        program.sweep(Feed(rows, x if at_home else data.staged(state, x), None, None, None, out))
-        idle.append(program)
-    return out if at_home else devices.move(out, home)
-
-
-def _output(state: State, home: Backend, shape: tuple[int, int]) -> Array:
-    """Room for a result that is to end up on `home`. Any program can write to the host."""
-    return (home if home is state.backend else devices.CPU).empty(shape, state.result_dtype)
