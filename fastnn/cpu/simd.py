@@ -206,6 +206,8 @@ def _lane_loop(vectorize: bool) -> Any:
                 for value, kind in zip(inputs, args)
             ]
             values = [ctx.cast(b, *cast) for cast in zip(values, scalars, scalar.args)]
+            # Numba lowers whichever target typed the formula last, and it caches the typing above.
+            ctx.typing_context.resolve_function_type(formula, scalars, {})
             result = ctx.get_function(formula, scalar)(b, values)
             for slot, value in zip(
                 outputs, cgutils.unpack_tuple(b, result) if several else [result]

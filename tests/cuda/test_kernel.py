@@ -6,13 +6,16 @@ import subprocess
 import sys
 import types
 
+import numba
 import numpy as np
 import pytest
 
 from fastnn import cache
+from fastnn.cpu import simd
 from fastnn.cuda import ptx, toolchain
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.toolchain import cuda, device_function, instruction, pointer, unroll
+from fastnn.formulas.elementary import formula
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble, has_gpu
 
 
@@ -93,6 +96,7 @@ def python(code, **environment):
 
 def test_racing_processes_agree_on_one_file_and_leave_numpy_alone(tmp_path):
     code = """
+import numba
 import numpy as np
 had = hasattr(np, "row_stack")
 from fastnn.cuda.gemm import Form, conversion
@@ -158,3 +162,24 @@ def test_the_report_shows_spills_and_serialised_wgmma():
     built = assemble(careless, HOPPER)
     assert built.stack > 0
     assert built.serialised
+
+
+def test_a_formula_compiles_for_the_cpu_again_after_the_gpu():
+    @formula
+    def doubled(x):
+        return x + x
+
+    @kernel(threads=32)
+    def on_gpu(address: int) -> None:
+        values = pointer(address, np.float64)
+        values[0] = doubled(values[0])
+
+    def on_cpu(values):
+        simd.store(values, 0, 1, simd.lanewise(doubled, simd.load(values, 0, 1)))
+
+    values = np.ones(1)
+    for _ in range(2):
+        compiled = numba.cfunc("void(CPointer(float64))")(on_cpu)
+        compiled.ctypes(values.ctypes.data_as(compiled.ctypes.argtypes[0]))
+        on_gpu.ptx(AMPERE)
+    assert values == 4
