@@ -75,6 +75,7 @@ def test_idling(report):
 def test_interrupting(where, report):
     model, (x, y), sent = fastnn.mlp([5, 512, 512, 3], device=where[0]), table(100_000), []
     model.fit(x[:128], y[:128], loss="cross_entropy", epochs=1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(
         1, lambda: (sent.append(time.perf_counter()), os.kill(os.getpid(), signal.SIGINT))
     ).start()
