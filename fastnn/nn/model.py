@@ -209,7 +209,8 @@ class Sequential:
         sharing = [rank for rank, device in group.neighbours(self.device) if device == self.device]
         with group.together():
             if self.device != "cpu" and len(sharing) > 1:
-                self.to(f"cuda:{sharing.index(group.rank) % devices.gpu_count()}")
+                number = int(self.device.removeprefix("cuda:")) + sharing.index(group.rank)
+                self.to(f"cuda:{number % devices.gpu_count()}")
 
     def _call_back(self, callback: Callable[..., object], history: History) -> object:
         state = self._state
