@@ -120,7 +120,7 @@ def test_jacobian(report):
         x = np.random.default_rng(0).standard_normal((rows, SIZES[0]), np.float32)
         assert_close(model.jacobian(x), reference.Model(model).jacobian(x), 1e-5)
         report(
-            f"`jacobian` of {rows:,} rows, against JAX",
+            f"`jacobian` of {rows:,} row{'s' * (rows > 1)}, against JAX",
             seconds(lambda: model.jacobian(x)) / theirs,
             0.5,
         )
