@@ -3,9 +3,11 @@
 import contextlib
 import re
 import typing
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NewType
+from unittest import mock
 
 import numba
 import numpy as np
@@ -19,13 +21,15 @@ INSTALL = (
 )
 
 try:
-    import numba_cuda  # type: ignore[import-untyped]
-    from cuda.bindings import nvjitlink
-    from numba import cuda
-    from numba.cuda import cgutils, dispatcher, types
-    from numba.cuda.compiler import _compile_pyfunc_with_fixup, global_compiler_lock
-    from numba.cuda.core.imputils import RefType, iternext_impl
-    from numba.cuda.extending import intrinsic, lower_builtin, models, register_model
+    # numba-cuda uses a form of timedelta64 that NumPy 2.5 deprecates.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        import numba_cuda  # type: ignore[import-untyped]
+        from cuda.bindings import nvjitlink
+        from numba import cuda
+        from numba.cuda import cgutils, dispatcher, mathimpl, types
+        from numba.cuda.compiler import _compile_pyfunc_with_fixup, global_compiler_lock
+        from numba.cuda.core.imputils import RefType, iternext_impl
+        from numba.cuda.extending import intrinsic, lower_builtin, models, register_model
 except ImportError as error:
     raise DeviceError(f"running on a GPU needs numba-cuda ({error}): {INSTALL}") from error
 
@@ -260,6 +264,16 @@ def versions() -> tuple[object, ...]:
         return numba.__version__, numba_cuda.__version__, nvjitlink.version()
 
 
+@contextlib.contextmanager
+def _exact_functions() -> Iterator[None]:
+    """numba-cuda takes any fast-math flag, even `contract`, as leave to approximate sin or log."""
+    with (
+        mock.patch.dict(mathimpl.unarys_fastmath, clear=True),
+        mock.patch.dict(mathimpl.binarys_fastmath, clear=True),
+    ):
+        yield
+
+
 def to_ptx(
     function: Callable[..., None],
     parameters: Sequence[Any],
@@ -269,7 +283,13 @@ def to_ptx(
     """The PTX of a kernel whose parameters have these annotations, under the function's name."""
     signature = types.void(*map(_numba_type, parameters))
     target = (*capability, "a") if capability == (9, 0) else capability
-    with global_compiler_lock, _compiler_libraries(), _row_stack(), _targeting(capability):
+    with (
+        global_compiler_lock,
+        _compiler_libraries(),
+        _row_stack(),
+        _targeting(capability),
+        _exact_functions(),
+    ):
         library, _ = _compile_pyfunc_with_fixup(
             function, signature, device=False, cc=target, abi="numba", launch_bounds=bounds
         )

@@ -100,9 +100,9 @@ FULL_SIZE = {
         "small", stack([54, 256, 256, 256, 7], "silu", "batch", 0.1), 1100, 256, "cross_entropy",
         ADAM, targets="labels",
     ),
-    "small-tall": Case("small", stack([2000, 130, 40, 5], "mish", "batch"), 1500, 600, "huber"),
+    "small-tall": Case("small", stack([700, 130, 40, 5], "mish", "batch"), 1500, 600, "huber"),
     "small-plain": Case(
-        "small", stack([300, 500, 100], "tanh"), 700, 200, "cross_entropy", CLIPPED,
+        "small", stack([300, 400, 100], "tanh"), 700, 200, "cross_entropy", CLIPPED,
         targets="labels",
     ),
 }
@@ -269,6 +269,13 @@ def schedule_for(case, backend):
 def test_other_plans_are_left_to_the_general_schedule(layers, batch, precision, capability):
     case = Case("general", layers, batch, batch, precision=precision)
     assert schedule_for(case, simulated_backend(capability, processors=132)) is None
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_full_sizes_take_their_paths_on_a_large_card(name, precision):
+    case = FULL_SIZE[name]._replace(precision=precision)
+    assert path_of(schedule_for(case, simulated_backend(HOPPER, processors=132))) == case.path
 
 
 def kernels_of(case, capability, monkeypatch):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import re
 import subprocess
 import sys
 import types
@@ -15,6 +16,7 @@ from fastnn.cpu import simd
 from fastnn.cuda import ptx, toolchain
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.toolchain import cuda, device_function, instruction, pointer, unroll
+from fastnn.formulas.activations import Sine
 from fastnn.formulas.elementary import formula
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble, has_gpu
 
@@ -183,3 +185,14 @@ def test_a_formula_compiles_for_the_cpu_again_after_the_gpu():
         compiled.ctypes(values.ctypes.data_as(compiled.ctypes.argtypes[0]))
         on_gpu.ptx(AMPERE)
     assert values == 4
+
+
+def test_a_formulas_sine_is_not_the_hardwares_approximation():
+    evaluate = Sine.evaluate
+
+    @kernel(threads=32)
+    def waves(address: int) -> None:
+        values = pointer(address, np.float32)
+        values[0], values[1] = evaluate(values[0], values[1])
+
+    assert not re.search(r"(sin|cos)\.approx", waves.ptx(HOPPER))
