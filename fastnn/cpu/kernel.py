@@ -5,11 +5,9 @@ object code is stored here instead, under a name that covers all that went into 
 """
 
 import contextlib
-import os
 import pickle
 import struct
 import sys
-import tempfile
 import typing
 import zlib
 from collections.abc import Callable
@@ -22,7 +20,7 @@ import numpy as np
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from fastnn import cache
+from fastnn import atomic, cache
 from fastnn.cpu import host
 
 Ref = Any  # a pointer to a NamedTuple; `ref[0]` reads it
@@ -120,7 +118,6 @@ def _write(path: Path, symbol: str, library: Any) -> tuple[str, Any]:
     """Other processes see the whole file or none of it. With no room for it, they compile again."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(zlib.compress(pickle.dumps((symbol, library.serialize_using_object_code()))))
-        os.replace(file.name, path)
+        code = pickle.dumps((symbol, library.serialize_using_object_code()))
+        atomic.write(path, zlib.compress(code))
     return symbol, library

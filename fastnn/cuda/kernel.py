@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import os
 import sys
-import tempfile
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -15,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnn import cache
+from fastnn import atomic, cache
 from fastnn.cuda import toolchain
 from fastnn.cuda.toolchain import Capability, TensorMap
 
@@ -161,7 +159,4 @@ def _write(path: Path, code: bytes) -> None:
     """Other processes see the whole file or none. With nowhere to write, each compiles its own."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            os.replace(draft, path)
+        atomic.write(path, hashlib.sha256(code).digest() + code)
