@@ -1,13 +1,17 @@
 """Where compiled kernels are kept between processes."""
 
+import contextlib
 import functools
 import hashlib
 import os
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import platformdirs
+
+from fastnn import atomic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,3 +38,18 @@ def folder(backend: str, *toolchain: object) -> Path:
         for source in sorted((package / part).rglob("*.py")):
             digest.update(source.read_bytes())
     return root() / f"{backend}-{digest.hexdigest()[:16]}"
+
+
+def read(path: Path) -> bytes | None:
+    """What `write` left at `path`, unless it is missing or damaged."""
+    try:
+        return zlib.decompress(path.read_bytes())  # zlib has a checksum
+    except (OSError, zlib.error):
+        return None
+
+
+def write(path: Path, content: bytes) -> None:
+    """Other processes see the whole entry or none. With nowhere to write, each compiles its own."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        atomic.write(path, zlib.compress(content))

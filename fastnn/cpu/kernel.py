@@ -4,12 +4,10 @@ Numba's own cache watches one file, ignores options and raises in a read-only in
 object code is stored here instead, under a name that covers all that went into it.
 """
 
-import contextlib
 import pickle
 import struct
 import sys
 import typing
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ import numpy as np
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from fastnn import atomic, cache
+from fastnn import cache
 from fastnn.cpu import host
 
 Ref = Any  # a pointer to a NamedTuple; `ref[0]` reads it
@@ -81,7 +79,12 @@ class Kernel(dict[np.dtype, int]):
     def __missing__(self, dtype: np.dtype) -> int:
         if dtype not in self:
             path = folder() / f"{self.name}-{dtype}"
-            symbol, library = _read(path) or _write(path, *self.compile(dtype))
+            if entry := cache.read(path):
+                symbol, code = pickle.loads(entry)
+                library = host.CODEGEN.unserialize_library(code)
+            else:
+                symbol, library = self.compile(dtype)
+                cache.write(path, pickle.dumps((symbol, library.serialize_using_object_code())))
             self._libraries.append(library)
             self[dtype] = library.get_pointer_to_function(symbol)
         return self[dtype]
@@ -104,20 +107,3 @@ def _name(thing: Any) -> str:
 def folder() -> Path:
     versions = (numba.__version__, llvmlite.__version__, sys.version, int(numba.config.OPT))
     return cache.folder("cpu", host.TRIPLE, host.MODEL, host.FEATURES, *versions)
-
-
-def _read(path: Path) -> tuple[str, Any] | None:
-    try:
-        symbol, code = pickle.loads(zlib.decompress(path.read_bytes()))  # zlib has a checksum
-    except (OSError, zlib.error):
-        return None
-    return symbol, host.CODEGEN.unserialize_library(code)
-
-
-def _write(path: Path, symbol: str, library: Any) -> tuple[str, Any]:
-    """Other processes see the whole file or none of it. With no room for it, they compile again."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        code = pickle.dumps((symbol, library.serialize_using_object_code()))
-        atomic.write(path, zlib.compress(code))
-    return symbol, library
