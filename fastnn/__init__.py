@@ -10,14 +10,14 @@ from fastnn.formulas.activations import *  # noqa: F403
 from fastnn.formulas.custom import Activation, Loss
 from fastnn.formulas.losses import *  # noqa: F403
 from fastnn.formulas.optimizers import *  # noqa: F403
+from fastnn.nn import fixed_layers as _fixed_layers
 from fastnn.nn.checkpoints import Checkpoint, load
 from fastnn.nn.fitting import History
+from fastnn.nn.fixed_layers import *  # noqa: F403
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
 from fastnn.nn.recorder import Recorder
-from fastnn.plan import fixed_layers as _fixed_layers
 from fastnn.plan import norm_layers as _norm_layers
-from fastnn.plan.fixed_layers import *  # noqa: F403
 from fastnn.plan.layers import Dropout, Linear, Residual
 from fastnn.plan.norm_layers import *  # noqa: F403
 

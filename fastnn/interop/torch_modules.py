@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fastnn
-from fastnn.plan.fixed_layers import FixedLayer
+from fastnn.plan.fixed_layers import FirstLayer, FixedLayer
 
 
 class Residual(nn.Sequential):
@@ -44,7 +44,7 @@ class Fixed(nn.Module):
     def __init__(self, layer: FixedLayer, result: torch.dtype) -> None:
         super().__init__()
         self.layer, self._inverse = layer, isinstance(layer, fastnn.Unstandardize)
-        factor = layer.std if isinstance(layer, fastnn.Unstandardize) else layer.factor
+        factor = layer.factor if isinstance(layer, FirstLayer) else layer.std
         # As integers, the numbers follow `.to(device)` and are not rounded by `.float()`.
         for name, array in [("mean", layer.mean), ("factor", factor)]:
             self.register_buffer(name, torch.tensor(array).view(torch.int64), persistent=False)

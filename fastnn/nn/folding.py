@@ -13,7 +13,7 @@ from fastnn.formulas import norms
 from fastnn.nn import tensors
 from fastnn.nn.initial import blank
 from fastnn.nn.state import State
-from fastnn.plan.fixed_layers import Standardize, Unstandardize, Whiten
+from fastnn.plan.fixed_layers import FirstLayer, LastLayer
 from fastnn.plan.layers import Dropout, Layer, Linear, Residual
 from fastnn.plan.network import DIRECTION, MAGNITUDE, PROJECTION, Network, RowNorm, Whitening
 from fastnn.plan.norm_layers import BatchLayer, BatchWhitening
@@ -53,9 +53,9 @@ class _Affine(NamedTuple):
 
 def _as_affine(item: _Item) -> _Affine | None:
     layer, own = item
-    if isinstance(layer, Standardize | Whiten):
+    if isinstance(layer, FirstLayer):
         return _Affine(layer.mean, layer.factor, 0.0, layer.std)
-    if isinstance(layer, Unstandardize) and not layer.double:
+    if isinstance(layer, LastLayer) and not layer.double:
         return _Affine(np.zeros(layer.width), layer.std, layer.mean)
     if not isinstance(layer, BatchLayer):
         return None

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnn.formulas.activations import ActivationLayer
-from fastnn.plan.fixed_layers import FixedLayer, Standardize, Unstandardize, Whiten
+from fastnn.plan.fixed_layers import FirstLayer, FixedLayer, LastLayer
 from fastnn.plan.layers import Dropout, Layer, Linear, Residual
 from fastnn.plan.norm_layers import (
     BatchLayer,
@@ -179,8 +179,8 @@ class Network:
         self.statistics: dict[str, Slot] = {}
         self.blocks: list[Block] = []
         self.layers: list[LayerInfo] = []
-        self.first = layers[0] if isinstance(layers[0], Standardize | Whiten) else None
-        self.last = layers[-1] if isinstance(layers[-1], Unstandardize) else None
+        self.first = layers[0] if isinstance(layers[0], FirstLayer) else None
+        self.last = layers[-1] if isinstance(layers[-1], LastLayer) else None
         self._next_weight, self._breaks = 0, breaks
         self._epsilon = float(np.finfo(dtype).eps)
         self._fixed = {str(len(layers) - 1): self.last, "0": self.first}
@@ -203,7 +203,7 @@ class Network:
                 )
             if isinstance(layer, FixedLayer):
                 if self._fixed.get(key) is not layer:
-                    place = "last" if isinstance(layer, Unstandardize) else "first"
+                    place = "last" if isinstance(layer, LastLayer) else "first"
                     raise ValueError(f"layer {key}, {layer}, must be the model's {place} layer")
                 self.layers.append(LayerInfo(key, layer, width, None))
             elif isinstance(layer, Residual):

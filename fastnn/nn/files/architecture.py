@@ -13,16 +13,18 @@ from fastnn import arguments
 from fastnn.formulas import activations
 from fastnn.formulas.custom import Activation
 from fastnn.nn.files.contents import Contents, expect, fields_of
+from fastnn.nn.fixed_layers import Standardize, Unstandardize, Whiten
 from fastnn.plan.fixed_layers import FixedLayer
 from fastnn.plan.layers import Layer, Residual
 from fastnn.plan.network import MAX_NESTING
 
 MAX_LAYERS = 4096  # with those inside a Residual
 
+_FIXED = Standardize, Unstandardize, Whiten
 _KINDS: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*typing.get_args(Layer), *activations.ACTIVATIONS.values(), Activation)
-    if kind is not activations.ActivationLayer
+    for kind in (*typing.get_args(Layer), *activations.ACTIVATIONS.values(), Activation, *_FIXED)
+    if kind not in (activations.ActivationLayer, FixedLayer)
 }
 _SAMPLE_POINTS = (-37.3, -6.1, -1.7, -0.3, 0.0, 0.011, 0.6, 2.3, 7.9, 41.7)
 
