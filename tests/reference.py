@@ -230,10 +230,8 @@ class Model:
     """Follows a fastnn model from its present weights, but has no dropout."""
 
     def __init__(self, model):
-        eps = {"eps": float(np.finfo("f8" if model.precision == "float64" else "f4").eps)}
-        self.layers = [
-            replace(x, **eps) if getattr(x, "eps", 0) is None else x for x in model.layers
-        ]
+        self.eps = float(np.finfo("f8" if model.precision == "float64" else "f4").eps)
+        self.layers = model.layers
         self.state = {key: value.astype(np.float64) for key, value in model.state_dict().items()}
         self.moments, self.steps = {}, 0
 
@@ -278,6 +276,7 @@ class Model:
         own = {
             name.removeprefix(key): value for name, value in state.items() if name.startswith(key)
         }
+        layer = replace(layer, eps=self.eps) if getattr(layer, "eps", 0) is None else layer
         y, backward = LAYERS[kind](layer, x, own, tracks)
         if tracks and "num_batches_tracked" in own:
             own["num_batches_tracked"] += 1
