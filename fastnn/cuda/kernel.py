@@ -1,6 +1,5 @@
 """A kernel: a Python function with its launch settings, compiled once and kept on disk."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -8,16 +7,13 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fastnn import atomic, cache
+from fastnn import cache
 from fastnn.cuda import toolchain
 from fastnn.cuda.toolchain import Capability, TensorMap
-
-_DIGEST_BYTES = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,7 +31,7 @@ class Kernel:
     cluster: int = 1  # blocks that are scheduled together, along x (sm_90 and later)
     cooperative: bool = False  # whether all blocks must run at once
     overlaps: bool = False  # whether it may start early, and so calls `ptx.await_predecessor`
-    quick_division: bool = False  # whether float32 `/` and `sqrt` may be 2 ulp off
+    quick_division: bool = False  # whether float32 `/` and `sqrt` may be 2 ulp off; never a user's
 
     @property
     def name(self) -> str:
@@ -57,7 +53,8 @@ class Kernel:
         for position, scalar in enumerate(self.scalars):
             if scalar is TensorMap:
                 code = toolchain.with_tensor_map(code, position)
-        return toolchain.with_quick_division(code) if self.quick_division else code
+        quick = self.quick_division and all(map(_is_ours, _reached(self.function)))
+        return toolchain.with_quick_division(code) if quick else code
 
     def cubin(self, capability: Capability) -> bytes:
         """The machine code, from the disk cache if it is there."""
@@ -65,10 +62,10 @@ class Kernel:
         identity = _describe((settings, self.parameters, capability), {})
         name = f"{self.function.__name__}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
         path = cache.folder("cuda", *toolchain.versions()) / name
-        code = _read(path)
+        code = cache.read(path)
         if code is None:
             code, _ = toolchain.assemble(self.ptx(capability), capability)
-            _write(path, code)
+            cache.write(path, code)
         return code
 
 
@@ -85,7 +82,7 @@ def _scalars(annotation: Any) -> Iterator[Any]:
         yield from _scalars(member)
 
 
-def _describe(value: Any, seen: dict[object, int]) -> str:
+def _describe(value: Any, seen: dict[types.FunctionType, int]) -> str:
     """A text that is the same in every process, and changes with all that compiles into a kernel.
 
     It follows closures, and the globals of a user's functions. The package's own globals are
@@ -118,6 +115,13 @@ def _describe(value: Any, seen: dict[object, int]) -> str:
     return repr((value.dtype, value.tolist()) if isinstance(value, np.ndarray) else value)
 
 
+def _reached(function: Callable[..., None]) -> list[types.FunctionType]:
+    """The functions that `_describe` follows."""
+    seen: dict[types.FunctionType, int] = {}
+    _describe(function, seen)
+    return list(seen)
+
+
 def _names(code: types.CodeType) -> list[str]:
     """The global names and attributes that some code reads, in its inner functions too."""
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
@@ -125,7 +129,7 @@ def _names(code: types.CodeType) -> list[str]:
 
 
 def _user_globals(function: types.FunctionType) -> list[Any]:
-    if _is_library(function.__globals__.get("__name__", "")):
+    if _is_ours(function):
         return []
     known = function.__globals__
     return [known[name] for name in _names(function.__code__) if name in known]
@@ -141,22 +145,9 @@ def _attributes(module: types.ModuleType, names: list[str], depth: int = 3) -> l
     return found
 
 
+def _is_ours(function: types.FunctionType) -> bool:
+    return _is_library(function.__globals__.get("__name__", ""))
+
+
 def _is_library(module: str) -> bool:
     return module.partition(".")[0] in ("fastnn", "numba", "numpy", *sys.stdlib_module_names)
-
-
-def _read(path: Path) -> bytes | None:
-    """The file's code, unless it is missing or damaged."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
-
-
-def _write(path: Path, code: bytes) -> None:
-    """Other processes see the whole file or none. With nowhere to write, each compiles its own."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        atomic.write(path, hashlib.sha256(code).digest() + code)

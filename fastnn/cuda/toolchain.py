@@ -1,10 +1,16 @@
 """Everything that touches the insides of numba-cuda: inline PTX, raw pointers, and compiling."""
 
 import contextlib
+import functools
+import os
 import re
+import shutil
+import subprocess
+import tempfile
 import typing
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NewType
 from unittest import mock
@@ -24,10 +30,10 @@ try:
     # numba-cuda uses a form of timedelta64 that NumPy 2.5 deprecates.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         import numba_cuda  # type: ignore[import-untyped]
-        from cuda.bindings import nvjitlink
         from numba import cuda
-        from numba.cuda import cgutils, dispatcher, mathimpl, types
+        from numba.cuda import cgutils, cuda_paths, dispatcher, types
         from numba.cuda.compiler import _compile_pyfunc_with_fixup, global_compiler_lock
+        from numba.cuda.core import compiler
         from numba.cuda.core.imputils import RefType, iternext_impl
         from numba.cuda.extending import intrinsic, lower_builtin, models, register_model
 except ImportError as error:
@@ -258,20 +264,20 @@ def _numba_type(annotation: Any) -> Any:
     return types.BaseTuple.from_types([_numba_type(member) for member in inner], named)
 
 
-def versions() -> tuple[object, ...]:
+@functools.cache
+def versions() -> tuple[str, ...]:
     """What, beside the sources, decides the machine code."""
-    with _compiler_libraries():
-        return numba.__version__, numba_cuda.__version__, nvjitlink.version()
+    return numba.__version__, numba_cuda.__version__, _ptxas("--version")
 
 
-@contextlib.contextmanager
-def _exact_functions() -> Iterator[None]:
-    """numba-cuda takes any fast-math flag, even `contract`, as leave to approximate sin or log."""
-    with (
-        mock.patch.dict(mathimpl.unarys_fastmath, clear=True),
-        mock.patch.dict(mathimpl.binarys_fastmath, clear=True),
-    ):
-        yield
+def _exact_functions() -> contextlib.AbstractContextManager[Any]:
+    """numba-cuda takes any fast-math flag, even `contract`, as leave to approximate `/` or sin."""
+    original = compiler._make_subtarget
+
+    def exact_context(*arguments: Any) -> Any:
+        return original(*arguments).subtarget(fastmath=False)
+
+    return mock.patch.object(compiler, "_make_subtarget", exact_context)
 
 
 def to_ptx(
@@ -325,27 +331,30 @@ def with_quick_division(code: str) -> str:
 
 
 def assemble(code: str, capability: Capability) -> tuple[bytes, str]:
-    """The machine code for some PTX, and the assembler's report on registers and spills."""
+    """The machine code for some PTX, and the assembler's report on registers and spills.
+
+    nvJitLink would do without a process, but it makes relocatable code. There `setmaxnreg` is
+    ignored, and any call, as to the slow path of a division, serialises every `wgmma`.
+    """
     architecture = "sm_{}{}{}".format(*capability, "a" if capability == (9, 0) else "")
-    options = [f"-arch={architecture}", "-Xptxas=-v", "-verbose", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(code)
+        report = _ptxas("--verbose", f"--gpu-name={architecture}", "-o", cubin, source)
+        return cubin.read_bytes(), report
 
-    def fetch(size: Callable[..., int], read: Callable[..., None]) -> bytes:
-        buffer = bytearray(size(linker))
-        read(linker, buffer)
-        return bytes(buffer)
 
-    try:
-        source = code.encode()
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
-        nvjitlink.complete(linker)
-        cubin = fetch(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
-        return cubin, fetch(nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode()
-    except nvjitlink.nvJitLinkError as error:
-        log = fetch(nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode()
-        raise DeviceError(f"a kernel did not assemble for {architecture}: {log}") from error
-    finally:
-        nvjitlink.destroy(linker)
+def _ptxas(*arguments: str | Path) -> str:
+    """Runs the assembler that came with NVVM, since an older one would refuse its PTX."""
+    with _compiler_libraries():
+        nvvm = Path(cuda_paths._get_nvvm().abs_path)
+    program = shutil.which("ptxas", path=os.pathsep.join(str(p / "bin") for p in nvvm.parents))
+    if program is None:
+        raise DeviceError(f"the CUDA assembler, ptxas, is missing beside {nvvm}: {INSTALL}")
+    done = subprocess.run([program, *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise DeviceError(f"a kernel did not assemble: {done.stderr}")
+    return done.stdout + done.stderr
 
 
 @contextlib.contextmanager
@@ -361,25 +370,14 @@ def _compiler_libraries() -> Iterator[None]:
         ) from error
 
 
-@contextlib.contextmanager
-def _targeting(capability: Capability) -> Iterator[None]:
+def _targeting(capability: Capability) -> contextlib.AbstractContextManager[Any]:
     """Device functions ask for the current GPU as they compile, though there may be none."""
-    original = dispatcher.get_current_device
-    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
-    try:
-        yield
-    finally:
-        dispatcher.get_current_device = original
+    device = SimpleNamespace(compute_capability=capability)
+    return mock.patch.object(dispatcher, "get_current_device", lambda: device)
 
 
-@contextlib.contextmanager
-def _row_stack() -> Iterator[None]:
+def _row_stack() -> contextlib.AbstractContextManager[Any]:
     """numba-cuda 0.30 looks up `np.row_stack` as it first compiles, and NumPy 2.5 removed it."""
-    missing = not hasattr(np, "row_stack")
-    if missing:
-        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
-    try:
-        yield
-    finally:
-        if missing:
-            del vars(np)["row_stack"]
+    if hasattr(np, "row_stack"):
+        return contextlib.nullcontext()
+    return mock.patch.object(np, "row_stack", lambda arrays: np.vstack(arrays), create=True)

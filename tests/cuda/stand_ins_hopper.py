@@ -87,6 +87,13 @@ plain_stand_in(r"^wgmma\.commit_group")(lambda: _groups().append([]))
 plain_stand_in(r"^wgmma\.fence")(lambda: None)
 
 
+@plain_stand_in(r"^setmaxnreg")
+def _set_registers():
+    """All four warps of a warpgroup must take part."""
+    thread = current()
+    thread.block.group(("warpgroup", thread.x // 128), 128).meet(combine=len)
+
+
 @plain_stand_in(r"elect\.sync")
 def _elect():
     current().warp.meet()

@@ -1,6 +1,7 @@
 """A user's own functions compile for the GPU, in the general kernels and in the fused ones."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -44,6 +45,17 @@ def test_the_fused_kernels(path, norm, monkeypatch):
     layers = stack([3, 8, 1], fastnn.Activation(swish, swish_slope), norm)
     case = Case(path, layers, 16, 16, fastnn.Loss(huber, huber_slope))
     assert all(assemble(kernel, HOPPER).cubin for kernel in kernels_of(case, HOPPER, monkeypatch))
+
+
+def test_a_users_division_and_functions_are_not_approximated():
+    def steps(x):
+        return math.floor(x / 0.3) + math.sqrt(abs(x)) + math.sin(x) + math.tanh(x)
+
+    form = Form(np.float32, 0)
+    layer = fastnn.Activation(steps, steps, check=False)
+    code = forward_kernel(Variant(layer.evaluate, False, form, 1), form).ptx(HOPPER)
+    assert "div.rn.f32" in code
+    assert not re.search(r"(div|sqrt|sin|tanh)\.(approx|full)", code)
 
 
 def test_float32_stays_float32_and_an_edit_gives_new_code(monkeypatch):

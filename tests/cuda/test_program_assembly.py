@@ -92,18 +92,13 @@ def test_every_loss(loss):
     )
 
 
-@pytest.mark.parametrize(
-    ("fuse", "inner", "product", "columns", "room"),
-    [
-        (pointwise.backward_epilogue, PLAIN, SPLIT, 128, 0),
-        # The widest tile's sums leave too few registers, so a few words wait in local memory.
-        (pointwise.forward_epilogue, ROUNDED, ROUNDED, 256, 128),
-    ],
-)
-def test_epilogues_fit_beside_a_product(fuse, inner, product, columns, room):
-    epilogue = fuse(Variant(fastnn.ReLU.evaluate, False, inner, drops=True), product)
-    (tile,) = (tile for tile in tiling.candidates(HOPPER, product) if tile.columns == columns)
+@pytest.mark.parametrize("fuse", [pointwise.forward_epilogue, pointwise.backward_epilogue])
+@pytest.mark.parametrize(("inner", "product"), [(PLAIN, SPLIT), (ROUNDED, ROUNDED)])
+def test_epilogues_fit_beside_the_widest_product(fuse, inner, product):
+    epilogue = fuse(Variant(fastnn.GELU.evaluate, False, inner, drops=True), product)
+    tile = max(tiling.candidates(HOPPER, product))
     kernel = hopper.product_kernel(tile, product.planes, tiling.Layout(True, False), epilogue)
     assembly = assemble(kernel, HOPPER)
-    assert assembly.stack <= room
-    assert not assembly.serialised
+    assert (assembly.stack, assembly.serialised) == (0, False), assembly.report
+    # With fewer at the start, the consumers would wait for ever for those that they borrow.
+    assert assembly.registers == 168

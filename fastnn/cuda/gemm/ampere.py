@@ -54,7 +54,7 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
     copy_wait = ptx.copy_wait(stages - 2)
     Arguments: Any = epilogue.Arguments
 
-    @kernel(_THREADS, blocks=1, shared=_RING_BYTES, overlaps=True)
+    @kernel(_THREADS, blocks=1, shared=_RING_BYTES, overlaps=True, quick_division=True)
     def product_mma(a: Stored, b: Stored, work: Work, arguments: Arguments) -> None:
         row_tile, column_tile, part = locate(work, cuda.blockIdx.x)
         row, column, warp = row_tile * ROWS, column_tile * columns, cuda.threadIdx.x >> 5 & 7

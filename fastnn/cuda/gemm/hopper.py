@@ -1,7 +1,7 @@
 """The product on Hopper: TMA fills a ring of stages in shared memory, and `wgmma` empties it.
 
-Each block stays resident and takes unit after unit. Its last warp is the producer, which runs
-ahead into the next unit while the two consumer warpgroups, of 64 rows each, finish the last.
+Each block stays resident and takes unit after unit. One warp is the producer, which runs ahead
+into the next unit while the two consumer warpgroups, of 64 rows each, finish the last.
 """
 
 import functools
@@ -43,6 +43,10 @@ _copy_box = instruction(
 )
 _prefetch_map = instruction("prefetch.tensormap [$0];", "", "l")
 _elect = instruction("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 $0, 1, 0, p; }", "r")
+# Three warpgroups start with 168 registers a thread, and the producer's gives most to the others.
+_shed_registers = instruction("setmaxnreg.dec.sync.aligned.u32 40;")
+_gain_registers = instruction("setmaxnreg.inc.sync.aligned.u32 232;")
+_nothing = device_function(lambda: None)
 _wgmma_fence = instruction("wgmma.fence.sync.aligned;")
 _wgmma_commit = instruction("wgmma.commit_group.sync.aligned;")
 _wgmma_wait_previous = instruction("wgmma.wait_group.sync.aligned 1;")
@@ -97,6 +101,9 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
     count, patches = columns // 2, columns // PATCH_COLUMNS
     finish = patch_finisher(epilogue)
     Arguments: Any = epilogue.Arguments
+    # A tile with fewer sums leaves registers for other kernels to start beside it.
+    borrows = count * (1 if planes == 1 else 2) >= 128
+    gain, shed = (_gain_registers, _shed_registers) if borrows else (_nothing, _nothing)
 
     @device_function
     def consume(work: Work, arguments: Any, warp: int) -> None:
@@ -115,7 +122,13 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
                     finish(arguments, sums, first, patch, (row, column), (rows, work.n))
             unit = int32(unit + cuda.gridDim.x)
 
-    @kernel(32 * (_CONSUMERS + 1), blocks=1, shared=end, overlaps=True)
+    @kernel(
+        32 * (_CONSUMERS + (4 if borrows else 1)),
+        blocks=1,
+        shared=end,
+        overlaps=True,
+        quick_division=True,
+    )
     def product_wgmma(a: TensorMap, b: TensorMap, work: Work, arguments: Arguments) -> None:
         # The shuffle tells the assembler that the whole warp agrees.
         warp = int32(cuda.shfl_sync(-1, int32(cuda.threadIdx.x >> 5), 0))
@@ -129,9 +142,12 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
         cuda.syncthreads()
         ptx.await_predecessor()
         if warp < _CONSUMERS:
+            gain()
             consume(work, arguments, warp)
-        elif _elect():
-            produce(a, b, work)
+        else:
+            shed()
+            if warp == _CONSUMERS and _elect():
+                produce(a, b, work)
 
     return product_wgmma
 

@@ -59,7 +59,7 @@ def slices_kernel(real: Any, epilogue: Epilogue) -> Kernel:
 
     load_slices = tabulated(_AT_ONCE, load_slice)
 
-    @kernel(_THREADS, overlaps=True)
+    @kernel(_THREADS, overlaps=True, quick_division=True)
     def add_slices(
         slices: Stored, count: int, rows: int, groups: int, shift: int, out: Arguments
     ) -> None:
