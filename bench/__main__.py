@@ -1,99 +1,113 @@
-"""Runs the benchmarks and prints them as Markdown tables.
+"""Times fastnn beside its peers, and prints Markdown tables.
 
-Each contender has a process of its own, since one library's idle threads slow another's.
+A run can be split: `--save` one part, and `--load` it when running the next.
 """
 
 import argparse
 import json
-import math
-import os
-import statistics
-import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 from xml.etree import ElementTree
 
-FOLDER = Path(__file__).parent
-CONTENDERS = {
-    "fastnn": "fastnn",
-    "jax": "JAX",
-    "torch": "PyTorch",
-    "torch_compiled": "torch.compile",
-    "numpy": "NumPy",
-}
-TITLES = {"training": "µs a step", "inference": "µs a call", "kernels": "µs a call"}
+import fastnn
+from bench import cases, chart, peaks, runner, tables
+from fastnn import devices
+from fastnn.cpu import host
+
+THREAD_TOLERANCE = 0.05
 
 
-def run_pytest(args: argparse.Namespace, files: str, *options: str) -> int:
-    where = [f"--device={args.device}", f"--precision={args.precision}"]
-    paths = sorted(map(str, FOLDER.glob(files)))
-    command = [sys.executable, "-m", "pytest", "-q", *paths, *where, *options]
-    environment = os.environ | {"JAX_PLATFORMS": args.device}
-    return subprocess.run(command, env=environment, stdout=sys.stderr).returncode
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add, groups = parser.add_argument, [*cases.GROUPS, "targets"]
+    add("--groups", nargs="*", choices=groups, default=groups[:-1], help="default: all but targets")
+    add("--cases", default="", metavar="REGEX", help="only the cases whose names match")
+    add("--only", nargs="+", choices=runner.CONTENDERS, help="only these contenders")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--precision", choices=["float32", "bfloat16"], default="float32", help="for float32 cases")
+    add("--rounds", type=int, default=1, help="a figure is the best round's median")
+    add("--seconds", type=float, default=0.15, help="of calls, for one case in one round")
+    add("--load", type=Path, metavar="JSON", help="start from these results, and replace some")
+    add("--save", type=Path, metavar="JSON", help="write the results")
+    add("--baseline", type=Path, metavar="JSON", help="fail where fastnn is slower than in these")
+    add("--tolerance", type=float, default=0.25, help="by more than this share")
+    add("--chart", type=Path, metavar="PNG", help="draw the results")
+    args = parser.parse_args(arguments)
+    possible = [
+        name for name in runner.CONTENDERS if "avx2" not in name or "+avx2" in host.FEATURES
+    ]
+    args.only = args.only or (possible if args.device == "cpu" else list(runner.ON_A_GPU))
+    return args
 
 
-def measure(args: argparse.Namespace, groups: list[str], scratch: Path) -> dict:
-    """{group: {case: {contender: microseconds}}}, with the least of the rounds' medians."""
-    times: dict = defaultdict(lambda: defaultdict(dict))
-    for contender in args.only * args.rounds:
-        options = ["--benchmark-quiet", "--benchmark-max-time=0.5", f"--benchmark-json={scratch}"]
-        if run_pytest(
-            args, "test_peers.py", *options, f"--contender={contender}", "-k", " or ".join(groups)
-        ):
-            sys.exit(f"{contender} failed")
-        for result in json.loads(scratch.read_text() or "{}").get("benchmarks", []):
-            row = times[result["name"].split("[")[0].removeprefix("test_")][result["param"]]
-            took = 1e6 * result["stats"]["median"] / result["extra_info"].get("count", 1)
-            row[contender] = min(took, row.get(contender, math.inf))
-    return times
+def read(path: Path, args: argparse.Namespace) -> dict:
+    results = json.loads(path.read_text())
+    if results["where"] != [args.device, args.precision]:
+        sys.exit(f"{path} has results for {' in '.join(results['where'])}")
+    return results
 
 
-def print_table(title: str, rows: dict[str, dict[str, float]]) -> None:
-    columns = [name for name in CONTENDERS if any(name in row for row in rows.values())]
-    print(
-        f"\n| {title} |", *(f"{CONTENDERS[name]} |" for name in columns), "fastest peer / fastnn |"
-    )
-    print("|---|" + "--:|" * (len(columns) + 1))
-    ratios = []
-    for case, row in rows.items():
-        peers = [took for name, took in row.items() if name != "fastnn"]
-        ratios.append(min(peers, default=math.nan) / row.get("fastnn", math.nan))
-        cells = (
-            f"{row[name]:,.{int(row[name] < 100)}f} |" if name in row else "|" for name in columns
+def collect(args: argparse.Namespace) -> dict:
+    """The loaded results, with those that the arguments select measured anew."""
+    keys = runner.keys_of(args.groups, args.cases, args.device)
+    results = read(args.load, args) if args.load else {"times": {}}
+    if not args.load:
+        machine = devices.backend_named(args.device).description
+        results["where"] = [args.device, args.precision]
+        results["machine"] = f"{machine}, {fastnn.get_num_threads()} threads"
+        results["peaks"] = peaks.measure() if args.device == "cpu" else None
+    old = results["times"]
+    new = runner.measure(keys, args.only, args.rounds, args.seconds, args.device, args.precision)
+    known = runner.keys_of(cases.GROUPS, device=args.device)
+    merged = {key: old.get(key, {}) | new.get(key, {}) for key in known}
+    return results | {"times": {key: row for key, row in merged.items() if row}}
+
+
+def report(results: dict) -> list[str]:
+    times, peak, floors, heading = results["times"], results["peaks"], {}, results["machine"]
+    if peak:
+        floors = {key: peaks.floor(peak, *cases.find(key, *results["where"])) for key in times}
+        near, far = max(peak["bytes"]) / 1e3, peak["bytes"][-1] / 1e3
+        heading += (
+            f". Peaks: {peak['multiply_adds'] / 500:.0f} GFLOP/s in float32, and copies at"
+            f" {near:.0f} GB/s in cache and {far:.0f} beyond."
         )
-        print(f"| {case} |", *cells, f"{ratios[-1]:.2f} |")
-    mean = math.exp(statistics.fmean(map(math.log, ratios)))
-    print("| geometric mean |" + " |" * len(columns), f"**{mean:.2f}** |")
+    return [
+        heading,
+        *(tables.group(title, rows, floors) for title, rows in tables.by_group(times).items()),
+        tables.summary(times, floors),
+        tables.losses(times),
+        tables.pairs("threads lose", times, "fastnn", "one_thread", 1 / (1 + THREAD_TOLERANCE)),
+        tables.pairs("forced to AVX2", times, "fastnn_avx2", "numpy_avx2"),
+    ]
 
 
-def print_targets(args: argparse.Namespace, scratch: Path) -> int:
-    failed = run_pytest(
-        args, "test_*targets.py", f"--junitxml={scratch}", "-o", "junit_family=xunit1"
+def print_targets(args: argparse.Namespace) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        path, files = Path(folder) / "targets.xml", sorted(runner.FOLDER.glob("test_*targets.py"))
+        options = *map(str, files), f"--junitxml={path}", "-o", "junit_family=xunit1"
+        failed = runner.run_pytest(*options, device=args.device, precision=args.precision)
+        figures = ElementTree.parse(path).iter("property")
+    print(
+        tables.table(["", "measured", "limit"], ([f.get("name"), f.get("value")] for f in figures))
     )
-    print("\n| | measured | limit |\n|---|--:|--:|")
-    for entry in ElementTree.parse(scratch).iter("property"):
-        print(f"| {entry.get('name')} | {entry.get('value')} |")
     return failed
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument(
-        "--groups", nargs="+", choices=[*TITLES, "targets"], default=[*TITLES, "targets"]
-    )
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=2)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        scratch, groups = Path(folder) / "results", [g for g in TITLES if g in args.groups]
-        times = measure(args, groups, scratch) if groups else {}
-        for group in (group for group in groups if group in times):
-            print_table(f"{group}, {TITLES[group]}", times[group])
-        return print_targets(args, scratch) if "targets" in args.groups else 0
+def main(arguments: list[str] | None = None) -> int:
+    args = parse(arguments)
+    baseline = read(args.baseline, args)["times"] if args.baseline else {}
+    results = collect(args)
+    if args.save:
+        args.save.write_text(json.dumps(results, indent=1))
+    slower = tables.regressions(results["times"], baseline, args.tolerance)
+    if results["times"]:
+        print(*filter(None, [*report(results), slower]), sep="\n")
+    if args.chart:
+        chart.draw(results["times"], results["machine"], args.chart)
+    missed = print_targets(args) if "targets" in args.groups else 0
+    return int(bool(slower or missed))
 
 
 if __name__ == "__main__":

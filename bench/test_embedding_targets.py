@@ -4,7 +4,6 @@ import timeit
 
 import numba
 import numpy as np
-import pytest
 
 import fastnn
 from bench import cases, with_fastnn
@@ -19,9 +18,7 @@ def least_seconds(*calls, rounds):
     return np.min([[timeit.timeit(call, number=1) for call in calls] for _ in range(rounds)], 0)
 
 
-def test_one_row_against_onnx_runtime(where, report, tmp_path):
-    if where != ("cpu", "float32"):
-        pytest.skip("this target is for the CPU")
+def test_one_row_against_onnx_runtime(on_the_cpu, report, tmp_path):
     import onnxruntime
 
     model = with_fastnn.model_of(cases.NETS["approx"])
@@ -47,14 +44,14 @@ def test_one_row_against_onnx_runtime(where, report, tmp_path):
     report("One row of 2-32-32-1 from @njit, against ONNX Runtime from Python", own / peer, 0.1)
 
 
-def test_a_polynomial_activation_against_relu(where, report):
-    relu = cases.NETS["tabular"]
+def test_a_polynomial_activation_against_relu(device, precision, report):
+    relu = cases.NETS["tabular"]._replace(precision=precision)
     polynomial = fastnn.Activation(
         lambda x: 0.5 * x + 0.2 * x**2 - 0.002 * x**4, lambda x: 0.5 + 0.4 * x - 0.008 * x**3
     )
-    data = cases.epoch_of_data(relu, where[0])
+    data = cases.epoch_of_data(relu, device)
     nets = relu._replace(activation=polynomial), relu
-    calls = [with_fastnn.trainer(net, *data, *where) for net in nets]
+    calls = [with_fastnn.trainer(net, *data, device)[0] for net in nets]
     for call in calls:
         losses = call()
         assert losses[-1] < losses[0]

@@ -20,9 +20,9 @@ MAPPED_ROWS = 1_280_000  # of the `paper` case: 4 GB
 
 
 @pytest.fixture(autouse=True)
-def on_linux_cpus(where):
-    if where != ("cpu", "float32") or sys.platform != "linux":
-        pytest.skip("these targets are for the CPU, on Linux")
+def on_linux_cpus(on_the_cpu):
+    if sys.platform != "linux":
+        pytest.skip("these targets are for Linux")
 
 
 def print_rank_times():

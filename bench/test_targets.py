@@ -31,15 +31,15 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def test_start(tmp_path, where, report):
+def test_start(tmp_path, device, report):
     def run(sizes=(20, 64, 3), activation="relu", optimizer="Adam()"):
         code = FIRST_RUN.format(
-            sizes=sizes, activation=activation, optimizer=optimizer, device=where[0]
+            sizes=sizes, activation=activation, optimizer=optimizer, device=device
         )
         return seconds(lambda: run_python(code, FASTNN_CACHE_DIR=str(tmp_path)))
 
     cold, warm = run(), run()
-    if where[0] != "cpu":
+    if device != "cpu":
         report("Import, build, fit and predict, with the cache filled (s)", warm, 3)
         return
     report("Import, build, fit and predict, with an empty cache (s)", cold, 20)
@@ -72,8 +72,8 @@ def test_idling(report):
     report("CPU used while idle (%)", 100 * (time.process_time() - start), 1)
 
 
-def test_interrupting(where, report):
-    model, (x, y), sent = fastnn.mlp([5, 512, 512, 3], device=where[0]), table(100_000), []
+def test_interrupting(device, report):
+    model, (x, y), sent = fastnn.mlp([5, 512, 512, 3], device=device), table(100_000), []
     model.fit(x[:128], y[:128], loss="cross_entropy", epochs=1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Timer(

@@ -1,4 +1,4 @@
-"""NumPy's BLAS as a contender, in products on the CPU only."""
+"""NumPy and its OpenBLAS as a contender, in the ops that it does in one call each."""
 
 import numpy as np
 import pytest
@@ -6,11 +6,13 @@ import pytest
 to_numpy = np.asarray
 
 
-def wait(result, device):
-    """NumPy returns when it is done."""
-
-
-def kernel(op, arrays, device, precision):
-    if (op, device) != ("matmul", "cpu"):
-        pytest.skip("NumPy has no such kernel")
-    return lambda: arrays[0] @ arrays[1]
+def kernel(op, arrays, device):
+    x, dy, weight, bias = arrays
+    calls = {
+        "matmul": lambda: x @ weight,
+        "linear": lambda: (x @ weight.T + bias, dy.T @ x, dy.sum(0), dy @ weight)[-1],
+        "relu": lambda: (np.maximum(x, 0), dy * (x > 0))[1],
+        "sine": lambda: (np.sin(x), dy * np.cos(x))[1],
+        "tanh": lambda: dy * (1 - np.tanh(x) ** 2),
+    }
+    return calls.get(op.name) or pytest.skip("NumPy has no such kernel")
