@@ -24,7 +24,7 @@ def copy(device: Device, source: DeviceArray, out: DeviceArray) -> None:
         device.copy(out.address, source.address, out.nbytes)
         return
     shape, strides = _merged_axes(out.shape, source.strides, out.strides)
-    chosen = copy_kernel(_scalar_type(source), _scalar_type(out), len(shape))
+    chosen = copy_kernel(_scalar_type(source.dtype), _scalar_type(out.dtype), len(shape))
     grid = _grid(device, out.size)
     device.launch(
         chosen, grid, out.size, shape, source.address, strides[0], out.address, strides[1]
@@ -38,15 +38,16 @@ def find_invalid(device: Device, x: DeviceArray, low: float, high: float, whole:
     with device:
         found = device.allocate(first.nbytes)
         device.upload(found.address, first)
-        chosen, grid = search_kernel(_scalar_type(x), len(shape)), _grid(device, x.size)
+        chosen, grid = search_kernel(_scalar_type(x.dtype), len(shape)), _grid(device, x.size)
         bounds = (low, high, whole)
         device.launch(chosen, grid, x.size, shape, x.address, strides, *bounds, found.address)
         device.download(first, found.address)
     return -1 if first[0] == _NOWHERE else int(first[0])
 
 
-def _scalar_type(array: DeviceArray) -> type:
-    return np.dtype(array.dtype.name).type  # one type for C's `long` and `long long`
+@functools.cache
+def _scalar_type(dtype: np.dtype) -> type:
+    return np.dtype(dtype.name).type  # one type for C's `long` and `long long`
 
 
 def _grid(device: Device, size: int) -> int:

@@ -121,7 +121,10 @@ def traversal(
 
         return go
 
-    deeply, singly = in_groups(_DEPTH if real is np.float32 else _DEPTH // 2), in_groups(1)
+    # Narrow accesses need more rows on their way to keep as many bytes there.
+    depth = _DEPTH if real is np.float32 else _DEPTH // 2
+    narrow, deepest = vector == 1, in_groups(3 * depth)
+    deeply, singly = in_groups(depth), in_groups(1)
 
     @device_function
     def traverse(walk: Walk, job: Any) -> None:
@@ -133,8 +136,10 @@ def traversal(
         start = strip_of(walk) * walk.span
         column = start + int32((cuda.blockIdx.z * lanes + (thread & (lanes - 1))) * vector)
         while column < min(start + walk.span, walk.channels * walk.run):
-            row = walk.origin + (last if backwards else first)
-            row, left = deeply(job, row, step, walk.rows - first, column)
+            row, left = walk.origin + (last if backwards else first), walk.rows - first
+            if narrow:
+                row, left = deepest(job, row, step, left, column)
+            row, left = deeply(job, row, step, left, column)
             singly(job, row, step, left, column)
             column += int32(cuda.gridDim.z * lanes * vector)
 
@@ -143,9 +148,13 @@ def traversal(
 
 def launch(device: Device, kernel: Kernel, shape: Shape, *arguments: Any) -> None:
     """Queues a kernel that needs no sums. It takes the walk as its first argument."""
-    lanes = _lanes(shape, MOST_SLOTS // shape.vector)
-    walk, grid = _layout(shape, lanes, _WAVES * device.processors, _DEPTH)
+    walk, grid = plain_layout(shape, device.processors)
     device.launch(kernel, grid, walk, *arguments)
+
+
+@functools.lru_cache(256)
+def plain_layout(shape: Shape, processors: int) -> Layout:
+    return _layout(shape, _lanes(shape), _WAVES * processors, _DEPTH)
 
 
 @functools.lru_cache(256)
@@ -154,7 +163,7 @@ def summing_layout(shape: Shape, processors: int) -> Layout:
 
     Wide strips suit the memory, but each then has more blocks, and all must read the others' sums.
     """
-    lanes = _lanes(shape, MOST_SLOTS // shape.vector)
+    lanes = _lanes(shape)
     if shape.run > 1:
         return _layout(shape, lanes, processors, _DEPTH)
     rows = shape.rows // shape.ghosts
@@ -172,9 +181,9 @@ def summing_layout(shape: Shape, processors: int) -> Layout:
     return _layout(shape, lanes, 1 if alone else processors, 2)
 
 
-def _lanes(shape: Shape, most: int) -> int:
+def _lanes(shape: Shape) -> int:
     if shape.run == 1:
-        return min(power_of_two(-(-shape.channels // shape.vector)), most)
+        return min(power_of_two(-(-shape.channels // shape.vector)), MOST_SLOTS // shape.vector)
     # The most lanes that leave few idle at the end of a run; with few rows, that fill the block.
     vectors = shape.run // shape.vector
     lanes, least = min(power_of_two(vectors), THREADS), max(THREADS // power_of_two(shape.rows), 8)
