@@ -5,7 +5,6 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
 from fastnn.cuda import interop
 from tests.helpers import ROOT
