@@ -6,19 +6,22 @@ from collections.abc import Collection
 from numbers import Integral, Real
 
 
-def integer(name: str, value: object, minimum: int = 1) -> int:
-    """`value` as an int of at least `minimum`."""
+def integer(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
+    """`value` as an int from `minimum` to `maximum`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    if int(value) > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {value}")
     return int(value)
 
 
 def integer_fields(description: object, **minimums: int) -> None:
-    """Checks these fields of a frozen dataclass, and makes each a plain int."""
+    """Checks these fields of a frozen dataclass, and makes each a plain int for a kernel."""
     for name, minimum in minimums.items():
-        object.__setattr__(description, name, integer(name, getattr(description, name), minimum))
+        value = integer(name, getattr(description, name), minimum, 2**61)
+        object.__setattr__(description, name, value)
 
 
 def number(name: str, value: object, interval: str = "(-inf, inf)") -> float:

@@ -162,7 +162,11 @@ class Inference:
         source, version = self._source, self._source.buffers.version
         if self._version == version:
             return
-        layers, values = fold(self._layers, tensors.export(source), source.buffers.precision)
+        with np.errstate(all="ignore"):
+            layers, values = fold(self._layers, tensors.export(source), source.buffers.precision)
+        if not all(abs(value).max() <= np.finfo(source.dtype).max for value in values.values()):
+            self._folded, self._state, self._version = (), source, version  # it would overflow
+            return
         if layers != self._folded:
             network = Network(layers, source.dtype)
             start = blank(network, source.dtype)

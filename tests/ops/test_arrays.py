@@ -13,6 +13,13 @@ OPS = {
     "linear": lambda x, **out: ops.linear(x, x, **out),
     "linear_backward": lambda x, **out: ops.linear_backward(x, x, x, **out)[0],
     "gelu": ops.gelu,
+    "batch_norm_inference": lambda x, **out: ops.batch_norm_inference(
+        x, None, None, SQUARE[0], abs(SQUARE[1]), **out
+    ),
+    "layer_norm": lambda x, **out: ops.layer_norm(x, **out)[0],
+    "group_norm_backward": lambda x, **out: ops.group_norm_backward(
+        x, x, None, ops.group_norm(x, 2, eps=9)[1], **out
+    )[0],
     "gelu_backward": lambda x, **out: ops.gelu_backward(x, x, **out),
     "batch_norm": lambda x, **out: ops.batch_norm(x, **out)[0],
     "batch_norm_backward": lambda x, **out: ops.batch_norm_backward(

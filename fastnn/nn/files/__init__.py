@@ -99,7 +99,8 @@ def _model(
     parameters = contents.take_slots("", network, network.parameters, dtype)
     statistics = contents.take_slots("", network, network.statistics, DTYPES["float64"])
     counts = {
-        key: contents.take(key, (), np.dtype(np.int64)) for key in tensors.count_keys(network)
+        key: progress.count(key, contents.take(key, (), np.dtype(np.int64)).item())
+        for key in tensors.count_keys(network)
     }
     saved = progress.decode(description["training"], contents, network, dtype)
     contents.expect_no_more()

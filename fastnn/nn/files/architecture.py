@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import reprlib
 import typing
 from collections.abc import Iterator
 from numbers import Integral
@@ -115,7 +116,7 @@ def decode(entries: Any, contents: Contents, custom: list[Activation]) -> tuple[
             return _resolve(fields_of(title, entry, ["type", "name", "samples"]), custom)
         try:
             return _built(_KINDS[name], entry, key, contents)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"{title}, a {name}: {error}") from None
 
     return stack(entries, "")
@@ -143,7 +144,7 @@ def _resolve(entry: dict[str, Any], custom: list[Activation]) -> Activation:
             f"it uses a custom activation named {name!r}, and a file holds no code; pass "
             f"custom=[fastnn.Activation(function, derivative, name={name!r})] to load"
         )
-    x, y = np.array(entry["samples"], np.float64).reshape(-1, 2).T
+    x, y = _samples(entry["samples"], f"the samples of the activation {name!r}")
     fitting = [layer for layer in named if np.allclose(layer(x), y, rtol=1e-6, atol=1e-12)]
     if not fitting:
         given = named.pop()(x)
@@ -155,3 +156,11 @@ def _resolve(entry: dict[str, Any], custom: list[Activation]) -> Activation:
     if len(fitting) > 1:
         raise ValueError(f"several activations are named {name!r}; give each its own with name=")
     return fitting[0]
+
+
+def _samples(pairs: Any, title: str) -> np.ndarray:
+    """Their points, and their values."""
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in expect(title, pairs, list)):
+        raise ValueError(f"{title} must be pairs of numbers, got {reprlib.repr(pairs)}")
+    numbers = [arguments.number(f"each of {title}", value) for pair in pairs for value in pair]
+    return np.reshape(numbers, (-1, 2)).T

@@ -44,27 +44,28 @@ def decode(entry: Any, contents: Contents, network: Network, dtype: np.dtype) ->
         for key, view in tensors.views(network, slots, buffer).items():
             if np.isnan(values[key]).any():
                 raise ValueError(f"{prefix}{key} holds NaN")
+            of_squares = prefix == _MOMENT.format(1) or key.endswith("running_var")
+            if of_squares and (values[key] < 0).any():
+                raise ValueError(f"{prefix}{key} is a mean of squares, but holds a negative number")
             view[...] = values[key]
         return buffer
 
     fields_of("training", entry, [*_NUMBERS, "optimizer", "moments", "schedules", "running"])
-    numbers: dict[str, Any] = {name: _count(name, entry[name], _LARGEST) for name in _NUMBERS}
+    numbers: dict[str, Any] = {name: count(name, entry[name]) for name in _NUMBERS}
     counters = Counters(**numbers, batches_tracked=())
     if entry["optimizer"] is not None:
         counters.optimizer = expect("optimizer", entry["optimizer"], str)
     for identity, start in expect("schedules", entry["schedules"], dict).items():
-        counters.schedules[identity] = _count("a schedule's start", start, counters.steps)
+        counters.schedules[identity] = count("a schedule's start", start, counters.steps)
     if expect("running", entry["running"], bool):
         wide = np.dtype(np.float64)
         counters.running = flat(_RUNNING, network.statistics, network.statistics_size, wide)
-    count = _count("moments", entry["moments"], _MOST_MOMENTS if counters.optimizer else 0)
+    kept = count("moments", entry["moments"], _MOST_MOMENTS if counters.optimizer else 0)
     moments = [
-        flat(_MOMENT.format(i), network.parameters, network.size, dtype) for i in range(count)
+        flat(_MOMENT.format(i), network.parameters, network.size, dtype) for i in range(kept)
     ]
     return Snapshot(counters, moments)
 
 
-def _count(name: str, value: Any, most: int) -> int:
-    if arguments.integer(name, value, 0) > most:
-        raise ValueError(f"{name} must be at most {most}, got {value}")
-    return value
+def count(name: str, value: Any, most: int = _LARGEST) -> int:
+    return arguments.integer(name, value, 0, most)

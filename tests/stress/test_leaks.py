@@ -1,0 +1,61 @@
+"""Models that are made and dropped leave neither memory nor threads behind."""
+
+import json
+import sys
+
+import pytest
+
+from tests.helpers import run_python
+
+CHURN = """
+import copy, gc, json, os, pathlib, sys, threading
+import numpy as np, fastnn
+from fastnn.cpu import sharing
+
+sharing._MEETING_WORK, sharing._BARRIER = 1, 0  # so that small models use the helpers
+fastnn.set_num_threads(2)
+rng = np.random.default_rng(0)
+data = rng.standard_normal((40, 300), np.float32)
+
+def live(i):
+    '''Widths, rates and options are new each time, so that no cache may keep them.'''
+    inputs, width = rng.integers(8, 300, 2)
+    x, norm = data[:, :inputs], [None, "batch", "layer", "weight"][i % 4]
+    model = fastnn.mlp([inputs, width, 2], norm=norm, dropout=rng.uniform(0, 0.5))
+    optimizer = fastnn.Adam(fastnn.schedules.Exponential(rng.uniform(1e-4, 1e-3), 0.9))
+    model.fit(x, x[:, :2], loss=fastnn.Huber(rng.uniform(1, 2)), optimizer=optimizer, epochs=1)
+    fastnn.ops.relu(model.predict(x[: 1 + i % 40]))
+    if i % 25 == 0:
+        model.save({path!r})
+        thread = threading.Thread(target=copy.deepcopy(fastnn.load({path!r})).predict, args=[x])
+        thread.start()
+        thread.join()
+
+def held():
+    status = pathlib.Path("/proc/self/status").read_text()
+    kilobytes = int(status.split("RssAnon:")[1].split()[0])
+    helpers, files = threading.active_count(), len(os.listdir("/proc/self/fd"))
+    return dict(kilobytes=kilobytes, blocks=sys.getallocatedblocks(), threads=helpers, files=files)
+
+for i in range(300):
+    live(i)
+gc.collect()
+gc.disable()  # the collector sees no arrays' sizes, so a model must not wait for it
+before = held()
+for i in range({count}):
+    live(i)
+uncollected = held()["kilobytes"] - before["kilobytes"]
+gc.collect()
+print(json.dumps({{k: v - before[k] for k, v in held().items()}} | {{"uncollected": uncollected}}))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ten_thousand_models(tmp_path, request):
+    count = 10_000 * request.config.getoption("--stress")
+    growth = json.loads(run_python(CHURN.format(count=count, path=str(tmp_path / "model"))))
+    print(growth)
+    assert growth["threads"] == growth["files"] == 0
+    assert growth["blocks"] < 2000
+    assert growth["kilobytes"] < 20_000
+    assert growth["uncollected"] < 50_000
