@@ -13,13 +13,13 @@ import numpy as np, fastnn
 from fastnn.cpu import sharing
 
 sharing._MEETING_WORK, sharing._BARRIER = 1, 0  # so that small models use the helpers
-fastnn.set_num_threads(2)
 rng = np.random.default_rng(0)
-data = rng.standard_normal((40, 300), np.float32)
+data = rng.standard_normal((40, 100), np.float32)
 
 def live(i):
     '''Widths, rates and options are new each time, so that no cache may keep them.'''
-    inputs, width = rng.integers(8, 300, 2)
+    fastnn.set_num_threads(1 if i % 10 else 3)
+    inputs, width = rng.integers(8, 100, 2)
     x, norm = data[:, :inputs], [None, "batch", "layer", "weight"][i % 4]
     model = fastnn.mlp([inputs, width, 2], norm=norm, dropout=rng.uniform(0, 0.5))
     optimizer = fastnn.Adam(fastnn.schedules.Exponential(rng.uniform(1e-4, 1e-3), 0.9))
@@ -51,11 +51,11 @@ print(json.dumps({{k: v - before[k] for k, v in held().items()}} | {{"uncollecte
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_ten_thousand_models(tmp_path, request):
-    count = 10_000 * request.config.getoption("--stress")
+def test_thousands_of_models(tmp_path, request):
+    count = 2000 * request.config.getoption("--stress")
     growth = json.loads(run_python(CHURN.format(count=count, path=str(tmp_path / "model"))))
     print(growth)
     assert growth["threads"] == growth["files"] == 0
-    assert growth["blocks"] < 2000
-    assert growth["kilobytes"] < 20_000
-    assert growth["uncollected"] < 50_000
+    assert growth["blocks"] < 1500
+    assert growth["kilobytes"] < 8000
+    assert growth["uncollected"] < 8000

@@ -30,10 +30,16 @@ def originals(tmp_path_factory):
 
 
 def split(content):
-    """The header, with the description parsed too, and the tensors' bytes."""
+    """The header, the description and the tensors' bytes. With no checksum, edits get further."""
     (length,) = struct.unpack_from("<Q", content)
     header = json.loads(content[8 : 8 + length])
-    return header, json.loads(header["__metadata__"]["fastnn"]), content[8 + length :]
+    description = json.loads(header["__metadata__"]["fastnn"])
+    del description["crc32"]
+    return described(header, description), description, content[8 + length :]
+
+
+def described(header, description):
+    return header | {"__metadata__": {"fastnn": json.dumps(description)}}
 
 
 def joined(header, data):
@@ -68,7 +74,7 @@ def edit(rng, tree):
 def of_the_description(rng, content):
     header, description, data = split(content)
     edit(rng, description)
-    return joined(header | {"__metadata__": {"fastnn": json.dumps(description)}}, data)
+    return joined(described(header, description), data)
 
 
 def of_the_header(rng, content):
@@ -112,7 +118,8 @@ def use(model, path):
 def test_a_mutated_file(mutation, originals, seeds, tmp_path):
     path, refusals = tmp_path / "model.safetensors", 0
     for rng in seeds(150 if mutation is of_a_value else 650):
-        path.write_bytes(mutation(rng, models.pick(rng, originals)))
+        original = models.pick(rng, originals)
+        path.write_bytes(mutation(rng, original))
         tracemalloc.start()
         try:
             model = nn.load(path, custom=BENT)
@@ -124,6 +131,9 @@ def test_a_mutated_file(mutation, originals, seeds, tmp_path):
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         assert peak < MOST_BYTES
-        if model:
+        if model and mutation is of_the_bytes:  # only what carries no meaning may have changed
+            model.save(path)
+            assert path.read_bytes() == original
+        elif model:
             use(model, path)
     assert refusals

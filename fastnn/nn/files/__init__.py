@@ -1,7 +1,8 @@
 """A model as one safetensors file. `docs/files.md` defines the format, which must stay readable."""
 
 import json
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from fastnn.plan.network import Network
 
 VERSION = 1
 _KEY = "fastnn"  # of the description, in the safetensors metadata
+_CHECKSUM = "crc32"  # a key of the description, which a file need not have
 _MAX_DESCRIPTION = 1 << 22  # characters
 
 
@@ -34,13 +36,13 @@ def save(path: atomic.PathLike, layers: tuple[Layer, ...], state: State) -> None
         "layers": described,
         "training": training,
     }
-    text = json.dumps(description, allow_nan=False)
-    _check_length(text)
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {
         key: np.asarray(array, order="C")
         for key, array in (tensors.export(state) | fixed | resumed).items()
     }
+    text = json.dumps(description | {_CHECKSUM: _checksum(description, arrays)}, allow_nan=False)
+    _check_length(text)
     atomic.write(path, safetensors.numpy.save(arrays, {_KEY: text}))
 
 
@@ -58,6 +60,14 @@ def read(
         ) from None
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"cannot load {path}: {error}") from None
+
+
+def _checksum(description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> int:
+    rest = {key: value for key, value in description.items() if key != _CHECKSUM}
+    total = zlib.crc32(json.dumps(rest).encode())
+    for key in sorted(arrays):
+        total = zlib.crc32(arrays[key].data, total)
+    return total
 
 
 def _check_length(text: str) -> None:
@@ -85,7 +95,8 @@ def _description(metadata: dict[str, str] | None) -> dict[str, Any]:
             f"it has format version {version}, and this fastnn reads up to {VERSION}; "
             "a newer one will (pip install --upgrade fastnn-numba)"
         )
-    return fields_of("the description", description, ["version", "precision", "layers", "training"])
+    keys = ["version", "precision", "layers", "training", *{_CHECKSUM} & description.keys()]
+    return fields_of("the description", description, keys)
 
 
 def _model(
@@ -106,5 +117,12 @@ def _model(
     contents.expect_no_more()
     state = State(network, devices.CPU, precision, blank(network, dtype))
     tensors.load(state, parameters | statistics | counts)
+    if _CHECKSUM in description and description[_CHECKSUM] != _checksum(
+        description, contents.taken
+    ):
+        raise ValueError(
+            "it has changed since it was saved, for its checksum does not match; if that was "
+            f"meant, remove the key {_CHECKSUM!r} from its description"
+        )
     saved.counters.batches_tracked = state.counters.batches_tracked
     return layers, precision, Snapshot(saved.counters, state.view().arrays + saved.arrays)

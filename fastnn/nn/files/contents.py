@@ -30,6 +30,7 @@ class Contents:
 
     def __init__(self, file: Any) -> None:
         self._file, self._left = file, set(file.keys())
+        self.taken: dict[str, np.ndarray] = {}
 
     def take(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         if key not in self._left:
@@ -44,7 +45,8 @@ class Contents:
                 )
             )
         self._left.remove(key)
-        return self._file.get_tensor(key)
+        self.taken[key] = self._file.get_tensor(key)
+        return self.taken[key]
 
     def take_slots(
         self, prefix: str, network: Network, slots: Mapping[str, Slot], dtype: np.dtype
