@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import json
 import os
-import typing
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,7 @@ import safetensors
 import safetensors.numpy
 
 import fastnn as nn
-from fastnn.formulas.activations import ACTIVATIONS, ActivationLayer
-from fastnn.nn.files.architecture import MAX_LAYERS
-from fastnn.plan.layers import Layer
+from fastnn.nn.files.architecture import _KINDS, MAX_LAYERS
 from tests import zoo
 from tests.helpers import assert_close, assert_same_state
 
@@ -249,5 +246,4 @@ def test_version_1_files_open_and_resume(name):
 
 def test_the_kept_files_have_every_layer():
     text = "".join(str(contents(path)[0]) for path in DATA.glob("*[re].safetensors"))
-    kinds = {*typing.get_args(Layer), *ACTIVATIONS.values(), nn.Activation} - {ActivationLayer}
-    assert [kind for kind in kinds if f"'type': '{kind.__name__}'" not in text] == []
+    assert [name for name in _KINDS if f"'type': '{name}'" not in text] == []
