@@ -96,6 +96,8 @@ def _results(
     chosen = [f"--case={key}" for key in keys if key.startswith(contender.only)]
     if not chosen:
         return []
+    # OpenBLAS's threads spin for a while after a product, such as those that check a result.
+    quiet = {} if contender.module in ("numpy", "sklearn") else {"OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "results.json"
         failed = run_pytest(
@@ -110,6 +112,7 @@ def _results(
             device=device,
             precision=precision,
             **dict(contender.environment),
+            **quiet,
         )
         if failed:
             raise RuntimeError(f"{contender.title} failed")
