@@ -5,9 +5,13 @@ either the rows of the batch stay with their parts and the weight travels, or, w
 the larger, its rows stay with their parts (they are `resident`) and the activations travel.
 """
 
+from typing import NamedTuple
+
 from fastnn.cpu import gemm, sharing, weight_norm
+from fastnn.cpu.cells import Product
 from fastnn.cpu.kernel import Kernel
-from fastnn.cpu.pointers import Matrix, Strided, slot_address
+from fastnn.cpu.pointers import ABSENT, Matrix, Strided, slot_address
+from fastnn.cpu.products import Multiplier
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.walker import BATCH_ROWS
 from fastnn.cpu.workspace import Workspace
@@ -16,10 +20,19 @@ from fastnn.plan.network import ALIGNMENT, Affine
 from fastnn.plan.steps import Update
 
 
+class Slope(NamedTuple):
+    """That of an activation and dropout together, as the `factor` and `gate` of a `Product`."""
+
+    factor: Matrix = ABSENT
+    gate: float = 0.0
+    gaps: bool = False  # whether it may be 0 in many places
+
+
 class AffineSteps:
     """`update` is the one that takes the gradient straight from this pass, if any.
 
     `gathered` says whether the input comes straight from the user's data, and goes nowhere else.
+    `zeros` says whether it may have many.
     """
 
     def __init__(
@@ -30,7 +43,9 @@ class AffineSteps:
         layer: Affine,
         update: Update | None,
         gathered: bool,
+        zeros: bool,
     ) -> None:
+        self._step, self._zeros = Multiplier(space.dtype, buffers.precision, rows).step, zeros
         self._space, self._buffers, self._layer, self._parts = space, buffers, layer, space.parts
         slot = layer.weight
         self._rows, self._inputs, self._outputs = shape = rows, slot.rows, slot.width
@@ -52,13 +67,14 @@ class AffineSteps:
             routine.barrier()
         if not self.resident:
             cuts = sharing.grid(self._rows, n, self._parts)
-            self._project(routine, gemm.Product(a, b, out, bias, BATCH_ROWS, n, k, *cuts, 1))
+            product = Product(a, b, out, bias, BATCH_ROWS, n, k, *cuts, 1)
+            self._project(routine, product, self._zeros)
             return
         if not self.gathers_columns:
             routine.open_rows(x)
         slices, spacing = self._space.slices(self._parts, self._rows, out.pitch)
-        product = gemm.Product(a, b, slices, bias, BATCH_ROWS, n, k, 1, 1, self._parts, spacing)
-        routine.add(gemm.multiply, product, self._parts)
+        product = Product(a, b, slices, bias, BATCH_ROWS, n, k, 1, 1, self._parts, spacing)
+        routine.add(*self._step(product, self._zeros))
         routine.barrier()
         routine.add(gemm.sum_slices, gemm.Slices(slices, spacing, self._parts, out, n))
 
@@ -70,8 +86,8 @@ class AffineSteps:
         depth = 1 if self.resident else sharing.depth_cuts(m, n, self._rows, parts)
         if depth > 1:  # each part multiplies its own rows now, and the results are added later
             slices, spacing = self._space.slices(depth, m, out.pitch)
-            product = gemm.Product(a, b, slices, 0, m, n, BATCH_ROWS, 1, 1, depth, spacing)
-            routine.add(gemm.multiply, product, depth)
+            product = Product(a, b, slices, 0, m, n, BATCH_ROWS, 1, 1, depth, spacing)
+            routine.add(*self._step(product, self._zeros))
             total = gemm.Slices(slices, spacing, depth, out, n)
             if self._leaves_slices and depth == parts:
                 self.slices = total
@@ -79,24 +95,25 @@ class AffineSteps:
                 routine.defer(gemm.sum_slices, total, m)
             return ()
         cuts = (parts, 1) if self.resident else sharing.grid(m, n, parts)
-        product = gemm.Product(a, b, out, 0, m, n, BATCH_ROWS, *cuts, 1)
+        product = Product(a, b, out, 0, m, n, BATCH_ROWS, *cuts, 1)
         self.by_rows &= cuts[1] == 1
         self._space.share(dz)
         if not self.gathers_columns:
             self._space.share(x)
         if parts == 1 or (self.resident and goes_on):  # `backward` needs this barrier anyway
             routine.barrier()
-            routine.add(gemm.multiply, product, parts)
+            routine.add(*self._step(product, self._zeros))
             return ()
-        routine.defer(gemm.multiply, product, parts)
+        routine.defer(*self._step(product, self._zeros))
         return x, dz
 
-    def backward(self, routine: Routine, dz: Matrix, dx: Matrix) -> None:
+    def backward(self, routine: Routine, dz: Matrix, zeros: bool, dx: Matrix, slope: Slope) -> None:
+        """The input's gradient, times `slope`. `zeros` says whether `dz` may have many."""
         m, n, parts = self._inputs, self._outputs, self._parts
         cuts = (1, parts) if self.resident else sharing.grid(self._rows, m, parts)
         a, transposed = Strided(*dz, 1), Strided(self._weight.data, 1, self._weight.pitch)
-        product = gemm.Product(a, transposed, dx, 0, BATCH_ROWS, m, n, *cuts, 1)
-        self._project(routine, product, waits=not self.resident)
+        product = Product(a, transposed, dx, 0, BATCH_ROWS, m, n, *cuts, 1, 0, *slope[:2])
+        self._project(routine, product, zeros, slope.gaps, waits=not self.resident)
 
     def finish(self, routine: Routine) -> None:
         """What is left once the deferred steps are in."""
@@ -116,13 +133,20 @@ class AffineSteps:
         )
         routine.add(kernel, record, pitch // ALIGNMENT)
 
-    def _project(self, routine: Routine, product: gemm.Product, waits: bool = True) -> None:
+    def _project(
+        self,
+        routine: Routine,
+        product: Product,
+        zeros: bool,
+        gaps: bool = False,
+        waits: bool = True,
+    ) -> None:
         """A product with the batch's rows. Cut by columns, it touches other parts' rows."""
         if product.n_cuts > 1:
-            self._space.share(product.a)
-            self._space.share(product.c)
+            for matrix in (product.a, product.c, product.factor):
+                self._space.share(matrix)
             if waits:
                 routine.barrier()
-        routine.add(gemm.multiply, product, self._parts)
+        routine.add(*self._step(product, zeros, gaps))
         if product.n_cuts > 1:
             routine.barrier()

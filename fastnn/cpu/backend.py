@@ -40,7 +40,7 @@ class CpuBackend:
     def matmul(
         self, a: ndarray, b: ndarray, bias: ndarray | None, out: ndarray, precision: str
     ) -> None:
-        run(op_routines.matmul, (a, b, bias, out))
+        run(op_routines.matmul, (a, b, bias, out), precision)
 
     def column_sums(self, x: ndarray, out: ndarray) -> None:
         run(op_routines.column_sums, (x, out))

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from fastnn.cpu import elementwise, norm
-from fastnn.cpu.affine_steps import AffineSteps
+from fastnn.cpu.affine_steps import AffineSteps, Slope
 from fastnn.cpu.matrices import Matrices
 from fastnn.cpu.norm_steps import UNSCALED, BatchNormSteps, GhostNormSteps, Scaling
 from fastnn.cpu.pointers import ABSENT, Matrix, slot_address
@@ -26,8 +26,17 @@ class Normalizer(Protocol):
         """The gradients from `dy * slope`. `slope` may be absent, and `dz` may be `slope`."""
 
 
+def leaves_zeros(step: Forward) -> bool:
+    """Whether many of the block's results, and of its slopes, may be 0."""
+    block = step.block
+    return bool((block.activation and block.activation.gates) or (step.training and block.dropout))
+
+
 class BlockSteps:
-    """`prologue` takes the steps that need to run only when the model has changed."""
+    """`prologue` takes the steps that need to run only when the model has changed.
+
+    If the block is `followed`, the next block's product applies its slope on the way back.
+    """
 
     def __init__(
         self,
@@ -37,7 +46,9 @@ class BlockSteps:
         prologue: Routine,
         affine: AffineSteps | None,
         peers: Peers | None,
+        followed: bool,
     ) -> None:
+        self._followed = followed
         self._step, self._matrices, self._buffers, self.affine = step, matrices, buffers, affine
         self._width = step.block.outputs
         self._norm = self._normalizer(prologue, peers)
@@ -69,9 +80,11 @@ class BlockSteps:
         if self._norm:
             x, scaling = self._norm.forward(routine, x, y)
         # The slope of activation and dropout together is all that their backward needs.
-        slope = matrices.take(width) if step.training and (activation or drops) else ABSENT
+        gated = self._followed and activation is not None and activation.gates
+        sloped = step.training and (activation or drops)
+        slope = matrices.take(width) if sloped and not gated else ABSENT
         if activation or scaling is not UNSCALED:
-            keeps_slope = activation and step.training
+            keeps_slope = activation and slope is not ABSENT
             kernel = elementwise.activate(
                 type(activation) if activation else None, "both" if keeps_slope else "value"
             )
@@ -82,14 +95,22 @@ class BlockSteps:
             mask = block.index, random.drop_threshold(block.dropout), 1 / (1 - block.dropout)
             earlier = slope if activation else ABSENT
             routine.add(elementwise.drop, elementwise.Drop(x, y, earlier, slope, width, *mask))
-        self._slope = slope
+        self.slope = Slope(y, 1 / (1 - drops), True) if gated else Slope(slope, 0.0, bool(drops))
 
-    def backward(self, routine: Routine, step: Backward) -> None:
+    def backward(self, routine: Routine, step: Backward, earlier: Slope) -> None:
+        """`earlier` is the slope of the block that this one follows, if any."""
         block, matrices, width = step.forward.block, self._matrices, self._width
         gradients = self._buffers.gradients if step.learns else None
         dy = dz = matrices[step.dy]
-        slope, dbias = self._slope, slot_address(gradients, block.affine and block.affine.bias)
-        if self._norm or slope is not ABSENT:
+        slope, dbias = (
+            self.slope.factor,
+            slot_address(gradients, block.affine and block.affine.bias),
+        )
+        if self._followed:
+            if step.learns and slope is not ABSENT and not self.slope.gate:
+                matrices.release(slope, width)
+            slope = ABSENT
+        elif self._norm or slope is not ABSENT:
             dz = slope if slope is not ABSENT and step.learns else matrices.take(width)
         if self._norm and block.norm:
             vectors = (
@@ -114,8 +135,12 @@ class BlockSteps:
                     self.affine.learn(routine, matrices[step.forward.x], dz, bool(dx))
                 )
             if dx:
-                self.affine.backward(routine, dz, dx)
+                self.affine.backward(
+                    routine, dz, not self._norm and leaves_zeros(step.forward), dx, earlier
+                )
             if dz is not dy:
                 matrices.release(dz, width)
         elif step.dx:
             matrices[step.dx] = dz
+            if dz is dy:  # it lives on, under its new name
+                matrices.pinned.add(dz)

@@ -101,7 +101,7 @@ def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", 
 
 
 class Drop(NamedTuple):
-    """`y = x * mask`, and `slope = earlier_slope * mask`, where an absent slope is 1."""
+    """`y = x * mask`, and any `slope = earlier_slope * mask`, where an absent slope is 1."""
 
     x: Matrix
     y: Matrix
@@ -130,7 +130,8 @@ def drop(step: Ref, part: Ref) -> None:
             store(row(s.y, i), j, n, load(row(s.x, i), j, n) * mask)
             if present(s.earlier_slope.data):
                 mask *= load(row(s.earlier_slope, i), j, n)
-            store(row(s.slope, i), j, n, mask)
+            if present(s.slope.data):
+                store(row(s.slope, i), j, n, mask)
 
 
 class Combine(NamedTuple):

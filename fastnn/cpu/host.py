@@ -30,3 +30,7 @@ UNIT = vector_unit(TRIPLE, FEATURES)
 X86 = TRIPLE.startswith("x86_64")
 ARM = UNIT.name == "NEON"
 CACHE_LINE = 64
+_ENABLED = set(FEATURES.split(","))
+BFLOAT16 = "+avx512bf16" in _ENABLED
+# LLVM does not tell the size of the L1 data cache, but cores with these features have the larger.
+L1_BYTES = (48 if _ENABLED & {"+avxvnni", "+avx512vp2intersect"} else 32) << 10

@@ -43,25 +43,21 @@ def numba_type(annotation: Any, dtype: np.dtype) -> Any:
 @cache.memoized
 def encoder(record: type) -> Callable[[Any], bytes]:
     """A function from an instance of the NamedTuple `record` to its bytes, as kernels read them."""
-    fields = record.__annotations__.values()
-    nested = [hasattr(field, "_fields") for field in fields]
-    leaves = [
-        leaf
-        for field, inner in zip(fields, nested)
-        for leaf in (field.__annotations__.values() if inner else [field])
-    ]
-    pack = struct.Struct("".join("d" if leaf is float else "q" for leaf in leaves)).pack
+    pack = struct.Struct(_format(record)).pack
+    return lambda values: pack(*_leaves(values))
 
-    def encode(values: Any) -> bytes:
-        flat: list[Any] = []
-        for value, inner in zip(values, nested):
-            if inner:
-                flat += value
-            else:
-                flat.append(value)
-        return pack(*flat)
 
-    return encode
+def _format(field: Any) -> str:
+    if hasattr(field, "_fields"):
+        return "".join(map(_format, field.__annotations__.values()))
+    return "d" if field is float else "q"
+
+
+def _leaves(values: tuple[Any, ...]) -> list[Any]:
+    flat = []
+    for value in values:
+        flat += _leaves(value) if isinstance(value, tuple) else [value]
+    return flat
 
 
 class Kernel(dict[np.dtype, int]):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fastnn.cache import memoized
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.microkernel import transpose_square
+from fastnn.cpu.packing import transpose_square
 from fastnn.cpu.pointers import Matrix, Reals, advance, present, row
 from fastnn.cpu.simd import (
     first_lanes,

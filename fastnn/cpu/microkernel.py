@@ -1,9 +1,14 @@
-"""The two innermost routines of a matrix product, generated for the host's registers.
+"""The innermost routines of a matrix product, generated for the host's registers.
 
-The microkernel keeps a tile of C in registers. For each k it loads one row of B's panel and
+The tile kernel keeps a tile of C in registers. For each k it loads one row of B's panel and
 broadcasts one column of A, so A may have any strides and its transpose costs nothing.
+
+The two row kernels take a row of A at a time, and visit only the bits that are set in that row's
+mask. They load a vector for each multiply-add, so they need B's panel in the L1 cache.
 """
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -12,13 +17,16 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastnn.cpu import vector_ir as v
-from fastnn.cpu.host import UNIT
+from fastnn.cpu.host import CACHE_LINE, UNIT
 from fastnn.cpu.simd import Context, Type, Typed
-from fastnn.cpu.vector_ir import I64, Builder, Value
+from fastnn.cpu.vector_ir import I1, I64, Builder, Value
 
 VECTORS = UNIT.registers // 8  # across a full panel of B: 6 x 4 tiles with 32 registers, or 6 x 2
+ROW_VECTORS = 8  # across a panel of `add_rows`
+DOT_VECTORS = UNIT.registers // 2  # the most of a row of A that `add_dots` keeps in registers
 _MAX_HEIGHT = 8  # each row of A takes a general register
 _IN_FLIGHT = 6  # with fewer independent sums, a tile waits on the latency of the multiply-add
+_DOT_CHAINS = 4
 
 
 def heights(vectors: int) -> list[int]:
@@ -28,7 +36,7 @@ def heights(vectors: int) -> list[int]:
 
 
 class _Operands(NamedTuple):
-    """`C[:m, :n] = A[:m, :k] @ B[:k, :n] + D[:m, :n]`, where D is C, a bias row or zeros."""
+    """The fields of a `cells.Cell`, as values in the IR."""
 
     m: Value
     n: Value
@@ -37,94 +45,196 @@ class _Operands(NamedTuple):
     a_down: Value
     a_across: Value
     b: Value
-    b_pitch: Value
+    b_down: Value
+    b_across: Value
     c: Value
     c_pitch: Value
-    d: Value
-    d_pitch: Value
+    addend: Value
+    addend_pitch: Value
+    factor: Value
+    factor_pitch: Value
+    gate: Value
+
+    @property
+    def register(self) -> Any:
+        return ir.VectorType(self.c.type.pointee, v.lanes_of(self.c.type.pointee))
 
 
-def _emit_tile(b: Builder, o: _Operands, top: Value, height: int, vectors: int) -> None:
-    lanes = v.lanes_of(o.c.type.pointee)
-    register = ir.VectorType(o.c.type.pointee, lanes)
-    counts = [None] * (vectors - 1) + [b.sub(o.n, I64((vectors - 1) * lanes))]
+def _on_cell(emit: Callable[..., None]) -> Any:
+    """An intrinsic of a `Cell` and any further arguments, from `emit(b, operands, *others)`."""
 
-    def at(base: Value, index: Value, pitch: Value, vector: int = 0) -> Value:
-        return b.gep(base, [b.add(b.mul(index, pitch), I64(vector * lanes))])
+    @intrinsic
+    def routine(_: Context, *kinds: Type) -> Typed:
+        def codegen(ctx: Context, b: Builder, sig: Any, packed: list[Value]) -> Value:
+            cell, *others = cgutils.unpack_tuple(b, packed[0])
+            fields = [
+                leaf
+                for field, kind in zip(cgutils.unpack_tuple(b, cell), kinds[0])
+                for leaf in (cgutils.unpack_tuple(b, field) if hasattr(kind, "fields") else [field])
+            ]
+            emit(b, _Operands(*fields), *others)
+            return ctx.get_dummy_value()
 
-    # Rows past the end repeat the last one, so that one tile serves several heights.
-    last = b.sub(o.m, I64(1))
-    rows = [v.call(b, "llvm.smin.i64", I64, b.add(top, I64(i)), last) for i in range(height)]
-    a_rows = [at(o.a, row, o.a_down) for row in rows]
-    sums = [[cgutils.alloca_once_value(b, register(None)) for _ in counts] for _ in rows]
-    for row in rows:
-        for j in range(0, vectors, 64 // UNIT.size):
-            v.prefetch(b, at(o.c, row, o.c_pitch, j), write=True)
-    with cgutils.for_range(b, o.k) as loop:
-        right = [
-            v.load(b, at(o.b, loop.index, o.b_pitch, j), lanes, n) for j, n in enumerate(counts)
-        ]
-        for a_row, row_sums in zip(a_rows, sums):
-            left = v.splat(b, b.load(at(a_row, loop.index, o.a_across)), lanes)
-            for vector, total in zip(right, row_sums):
-                name = f"llvm.fmuladd.{v.suffix(register)}"
-                b.store(v.call(b, name, register, left, vector, b.load(total)), total)
-    for j, count in enumerate(counts):
-        # All loads come before the stores, or a repeated row would be added to twice.
-        addends = [v.load(b, at(o.d, row, o.d_pitch, j), lanes, count) for row in rows]
-        for row, row_sums, addend in zip(rows, sums, addends):
-            v.store(b, at(o.c, row, o.c_pitch, j), b.fadd(b.load(row_sums[j]), addend), count)
+        return types.void(types.StarArgTuple.from_types(kinds)), codegen
+
+    return routine
 
 
-def _emit_rows(b: Builder, o: _Operands, options: list[int], top: Value, vectors: int) -> None:
-    """The shortest of the tiles that covers the rows from `top`, or else the tallest."""
-    height, *shorter = options
-    if not shorter:
-        _emit_tile(b, o, top, height, vectors)
-        return
-    with b.if_else(b.icmp_signed(">", b.sub(o.m, top), I64(shorter[0]))) as (tall, short):
-        with tall:
-            _emit_tile(b, o, top, height, vectors)
-        with short:
-            _emit_rows(b, o, shorter, top, vectors)
+def _at(b: Builder, base: Value, index: Value, pitch: Value, vector: int = 0) -> Value:
+    return b.gep(base, [b.add(b.mul(index, pitch), I64(vector * v.lanes_of(base.type.pointee)))])
 
 
-@intrinsic
-def multiply_panel(
-    _: Context, m: Type, n: Type, k: Type, left: Type, right: Type, c: Type, d: Type
-) -> Typed:
-    """Runs the tiles down one panel of B. `left` is a `Strided`, the rest each a `Matrix`."""
+def _for_width(b: Builder, o: _Operands, size: Value, most: int) -> Iterator[list[Value | None]]:
+    """Opens a branch for each count of vectors that `size` elements may take, up to `most`.
 
-    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-        o = _Operands(*args[:3], *(field for x in args[3:] for field in cgutils.unpack_tuple(b, x)))
-        lanes = I64(v.lanes_of(o.c.type.pointee))
-        width = b.udiv(b.add(o.n, b.sub(lanes, I64(1))), lanes)
-        for vectors in range(1, VECTORS + 1):
-            options = heights(vectors)
-            with (
-                b.if_then(b.icmp_signed("==", width, I64(vectors))),
-                cgutils.for_range_slice(b, I64(0), o.m, I64(options[0])) as (top, _count),
-            ):
-                _emit_rows(b, o, options, top, vectors)
-        return ctx.get_dummy_value()
-
-    return types.void(m, n, k, left, right, c, d), emit
+    It yields the vectors' `count` arguments: only the last one may be partial.
+    """
+    lanes = o.register.count
+    width = b.udiv(b.add(size, I64(lanes - 1)), I64(lanes))
+    for vectors in range(1, most + 1):
+        with b.if_then(b.icmp_signed("==", width, I64(vectors))):
+            yield [None] * (vectors - 1) + [b.sub(size, I64((vectors - 1) * lanes))]
 
 
-@intrinsic
-def transpose_square(
-    _: Context, source: Type, pitch: Type, rows: Type, columns: Type, out: Type, out_pitch: Type
-) -> Typed:
-    """Transposes up to a register's worth of rows and columns, and writes the whole square."""
+def _load_row(b: Builder, base: Value, index: Value, pitch: Value, counts: list[Any]) -> list[Any]:
+    lanes = v.lanes_of(base.type.pointee)
+    return [v.load(b, _at(b, base, index, pitch, j), lanes, n) for j, n in enumerate(counts)]
 
-    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-        source, pitch, rows, columns, out, out_pitch = args
-        lanes, last = v.lanes_of(source.type.pointee), b.sub(rows, I64(1))
-        indices = [v.call(b, "llvm.smin.i64", I64, I64(i), last) for i in range(lanes)]
-        square = [v.load(b, b.gep(source, [b.mul(i, pitch)]), lanes, columns) for i in indices]
-        for i, vector in enumerate(v.transpose(b, square)):
-            v.store(b, b.gep(out, [b.mul(I64(i), out_pitch)]), vector)
-        return ctx.get_dummy_value()
 
-    word = types.int64
-    return types.void(source, word, word, word, out, word), emit
+def _zeros(b: Builder, o: _Operands, counts: list[Any]) -> list[Value]:
+    return [cgutils.alloca_once_value(b, o.register(None)) for _ in counts]
+
+
+def _emit_ending(
+    b: Builder, o: _Operands, rows: list[Value], sums: list[list[Value]], counts: list[Any]
+) -> None:
+    """Writes the sums to C. All loads come first, or a repeated row would be added to twice."""
+
+    def apply(base: Value, pitch: Value, combine: Callable[[Value, Value], Value]) -> None:
+        for row, row_sums in zip(rows, sums):
+            for total, value in zip(row_sums, _load_row(b, base, row, pitch, counts)):
+                b.store(combine(b.load(total), value), total)
+
+    with b.if_then(cgutils.is_not_null(b, o.addend)):
+        apply(o.addend, o.addend_pitch, b.fadd)
+    with (
+        b.if_then(cgutils.is_not_null(b, o.factor)),
+        b.if_else(b.fcmp_ordered(">", o.gate, o.gate.type(0))) as (gated, plain),
+    ):
+        with gated:
+            zero = o.register(None)
+            gate = v.splat(b, b.fptrunc(o.gate, o.register.element), o.register.count)
+            apply(
+                o.factor,
+                o.factor_pitch,
+                lambda x, y: b.select(b.fcmp_unordered("!=", y, zero), b.fmul(x, gate), zero),
+            )
+        with plain:
+            apply(o.factor, o.factor_pitch, b.fmul)
+    for row, row_sums in zip(rows, sums):
+        for j, (total, count) in enumerate(zip(row_sums, counts)):
+            v.store(b, _at(b, o.c, row, o.c_pitch, j), b.load(total), count)
+
+
+def _tile_kernel(multiply_add: Callable[[Builder, Value, Value, Value], Value]) -> Any:
+    def tile(b: Builder, o: _Operands, top: Value, height: int, counts: list[Any]) -> None:
+        # Rows past the end repeat the last one, so that one tile serves several heights.
+        last = b.sub(o.m, I64(1))
+        rows = [v.call(b, "llvm.smin.i64", I64, b.add(top, I64(i)), last) for i in range(height)]
+        a_rows = [_at(b, o.a, row, o.a_down) for row in rows]
+        sums = [_zeros(b, o, counts) for _ in rows]
+        for row in rows:
+            for j in range(0, len(counts), CACHE_LINE // UNIT.size):
+                v.prefetch(b, _at(b, o.c, row, o.c_pitch, j), write=True)
+        with cgutils.for_range(b, o.k) as loop:
+            right = _load_row(b, o.b, loop.index, o.b_down, counts)
+            for a_row, row_sums in zip(a_rows, sums):
+                left = v.splat(b, b.load(_at(b, a_row, loop.index, o.a_across)), o.register.count)
+                for vector, total in zip(right, row_sums):
+                    b.store(multiply_add(b, left, vector, b.load(total)), total)
+        _emit_ending(b, o, rows, sums, counts)
+
+    def shortest(b: Builder, o: _Operands, top: Value, options: list[int], counts: Any) -> None:
+        """The shortest of the tiles that covers the rows from `top`, or else the tallest."""
+        height, *shorter = options
+        if not shorter:
+            tile(b, o, top, height, counts)
+            return
+        with b.if_else(b.icmp_signed(">", b.sub(o.m, top), I64(shorter[0]))) as (tall, short):
+            with tall:
+                tile(b, o, top, height, counts)
+            with short:
+                shortest(b, o, top, shorter, counts)
+
+    def panel(b: Builder, o: _Operands) -> None:
+        for counts in _for_width(b, o, o.n, VECTORS):
+            options = heights(len(counts))
+            with cgutils.for_range_slice(b, I64(0), o.m, I64(options[0])) as (top, _count):
+                shortest(b, o, top, options, counts)
+
+    return _on_cell(panel)
+
+
+# These run the tiles down a cell whose B is one panel with contiguous rows. For the second, each
+# element of A and B holds the bfloat16 values of two k's.
+multiply_panel = _tile_kernel(v.multiply_add)
+multiply_paired_panel = _tile_kernel(v.multiply_add_pairs)
+
+
+@contextlib.contextmanager
+def _bit_loop(b: Builder, mask: Value) -> Iterator[Callable[[], Value]]:
+    """A loop that ends once its function, which gives the place of the next set bit, finds none."""
+    bits = cgutils.alloca_once_value(b, mask)
+    start, end = b.append_basic_block(), b.append_basic_block()
+
+    def next_bit() -> Value:
+        left, more = b.load(bits), b.append_basic_block()
+        b.cbranch(b.icmp_unsigned("!=", left, I64(0)), more, end)
+        b.position_at_end(more)
+        b.store(b.and_(left, b.sub(left, I64(1))), bits)
+        return v.call(b, "llvm.cttz.i64", I64, left, I1(1))
+
+    b.branch(start)
+    b.position_at_end(start)
+    yield next_bit
+    b.branch(start)
+    b.position_at_end(end)
+
+
+@_on_cell
+def add_rows(b: Builder, o: _Operands, masks: Value) -> None:
+    """Row `i` of C from the k's in `masks[i]`. The rows of A and of B are contiguous."""
+    for counts in _for_width(b, o, o.n, ROW_VECTORS):
+        with cgutils.for_range(b, o.m) as loop:
+            i = loop.index
+            a_row = _at(b, o.a, i, o.a_down)
+            chains = [_zeros(b, o, counts) for _ in range(1 if len(counts) >= _IN_FLIGHT else 2)]
+            with _bit_loop(b, b.load(b.gep(masks, [i]))) as next_bit:
+                for sums in chains:
+                    k = next_bit()
+                    left = v.splat(b, b.load(b.gep(a_row, [k])), o.register.count)
+                    for vector, total in zip(_load_row(b, o.b, k, o.b_down, counts), sums):
+                        b.store(v.multiply_add(b, left, vector, b.load(total)), total)
+            for other in chains[1:]:
+                for total, more in zip(chains[0], other):
+                    b.store(b.fadd(b.load(total), b.load(more)), total)
+            _emit_ending(b, o, [i], chains[:1], counts)
+
+
+@_on_cell
+def add_dots(b: Builder, o: _Operands, masks: Value) -> None:
+    """Adds to `C[i, j]` for the j's in `masks[i]`. A's rows and B's columns are contiguous."""
+    for counts in _for_width(b, o, o.k, DOT_VECTORS):
+        with cgutils.for_range(b, o.m) as loop:
+            i = loop.index
+            left, c_row = _load_row(b, o.a, i, o.a_down, counts), _at(b, o.c, i, o.c_pitch)
+            with _bit_loop(b, b.load(b.gep(masks, [i]))) as next_bit:
+                j = next_bit()
+                terms = list(zip(left, _load_row(b, o.b, j, o.b_across, counts)))
+                sums = [b.fmul(x, y) for x, y in terms[:_DOT_CHAINS]]
+                for x, y in terms[_DOT_CHAINS:]:
+                    sums.append(v.multiply_add(b, x, y, sums.pop(0)))
+                while len(sums) > 1:
+                    sums.append(b.fadd(sums.pop(0), sums.pop(0)))
+                target = b.gep(c_row, [j])
+                b.store(b.fadd(b.load(target), v.reduce(b, sums[0], b.fadd)), target)

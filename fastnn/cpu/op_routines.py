@@ -3,8 +3,10 @@
 import numpy as np
 
 from fastnn.cpu import elementwise, gemm, norm, norm_planes, row_norm, sharing, transfer
+from fastnn.cpu.cells import Product
 from fastnn.cpu.norm_steps import Vectors
 from fastnn.cpu.pointers import ABSENT, Matrix
+from fastnn.cpu.products import Multiplier
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.sharing import VALUE_WORK
 from fastnn.cpu.templates import Argument
@@ -38,7 +40,7 @@ def scan(
     return routine, 1
 
 
-def matmul(a: Argument, b: Argument, bias: Argument, out: Argument) -> Built:
+def matmul(a: Argument, b: Argument, bias: Argument, out: Argument, precision: str) -> Built:
     (m, k), n = a.shape, b.shape[1]
     routine = _routine(out.dtype, sharing.product_work(m, n, k))
     parts = routine.space.parts
@@ -46,8 +48,8 @@ def matmul(a: Argument, b: Argument, bias: Argument, out: Argument) -> Built:
     c, spacing, grid = out.rows, 0, (*sharing.grid(m, n, parts), 1)
     if cuts > 1:
         (c, spacing), grid = routine.space.slices(cuts, m, padded(n)), (1, 1, cuts)
-    product = gemm.Product(a.strided, b.strided, c, bias.address, m, n, k, *grid, spacing)
-    routine.add(gemm.multiply, product, max(cuts, parts))
+    product = Product(a.strided, b.strided, c, bias.address, m, n, k, *grid, spacing)
+    routine.add(*Multiplier(out.dtype, precision).step(product))
     if cuts > 1:
         routine.barrier()
         routine.add(gemm.sum_slices, gemm.Slices(c, spacing, cuts, out.rows, n), m)

@@ -4,13 +4,16 @@ Each part takes its own rows of the batch through the whole network, so activati
 core's cache. The parts meet only for batch statistics, for weight gradients and for the update.
 """
 
+import itertools
+from collections import Counter
 from typing import NamedTuple, assert_never
 
 import numpy as np
 
 from fastnn.cpu import elementwise, gemm, loss, transfer, update
-from fastnn.cpu.affine_steps import AffineSteps
-from fastnn.cpu.blocks import BlockSteps
+from fastnn.cpu.affine_steps import AffineSteps, Slope
+from fastnn.cpu.blocks import BlockSteps, leaves_zeros
+from fastnn.cpu.cells import Product
 from fastnn.cpu.matrices import Matrices
 from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Matrix, Strided, address, slot_address
 from fastnn.cpu.ports import Ports
@@ -30,6 +33,19 @@ class Pass(NamedTuple):
     ports: Ports
 
 
+def _neighbours(plan: Plan) -> dict[steps.Forward, steps.Forward]:
+    """For each product whose input's gradient goes only to the block before it: that block."""
+    every = [step for part in plan.passes for step in part]
+    uses = Counter(tensor for step in every for tensor in steps.inputs(step))
+    return {
+        step.forward: after.forward
+        for step, after in itertools.pairwise(every)
+        if isinstance(step, steps.Backward) and isinstance(after, steps.Backward)
+        if step.forward.block.affine and after.forward.y is step.forward.x
+        if after.dy is step.dx and uses[after.dy] == 1
+    }
+
+
 class Schedule:
     """A routine for each of a plan's passes, on batches of up to `rows` rows in `parts` parts.
 
@@ -44,6 +60,7 @@ class Schedule:
         (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
         self._last_use = {t: s for part in plan.passes for s in part for t in steps.inputs(s)}
         self.prologue = Routine(self._space)
+        self._earlier = _neighbours(plan)
         self._blocks = {
             step: self._block(step, plan.passes[0])
             for step in plan.passes[0]
@@ -63,10 +80,13 @@ class Schedule:
             update = part[-1] if isinstance(part[-1], steps.Update) and not self._peers else None
             added = (s for s in part if isinstance(s, steps.Add) and step.x in steps.inputs(s))
             gathered = part[0] == steps.Load("x", step.x) and not any(added)
-            affine = AffineSteps(
-                self._space, self._buffers, self._rows, step.block.affine, update, gathered
+            zeros = steps.Load("x", step.x) in part or any(
+                isinstance(s, steps.Forward) and s.y is step.x and leaves_zeros(s) for s in part
             )
-        return BlockSteps(step, self._matrices, self._buffers, self.prologue, affine, self._peers)
+            where = self._space, self._buffers, self._rows
+            affine = AffineSteps(*where, step.block.affine, update, gathered, zeros)
+        context = self._matrices, self._buffers, self.prologue, affine, self._peers
+        return BlockSteps(step, *context, followed=step in self._earlier.values())
 
     def _lower(self, part: tuple[steps.Step, ...]) -> Pass:
         routine, ports, matrices = Routine(self._space, FLUSH_SUBNORMALS), Ports(), self._matrices
@@ -97,7 +117,9 @@ class Schedule:
                 case steps.Score():
                     self._score(routine, step)
                 case steps.Backward(forward):
-                    self._blocks[forward].backward(routine, step)
+                    earlier = self._earlier.get(forward)
+                    slope = self._blocks[earlier].slope if earlier else Slope()
+                    self._blocks[forward].backward(routine, step, slope)
                 case steps.AllReduce():
                     self._all_reduce(routine)
                 case steps.Update():
@@ -150,9 +172,7 @@ class Schedule:
             Strided(self._space.constant(step.factor, DOUBLE), width, 1),
         )
         parts = self._space.parts
-        record = gemm.Product(
-            a, b, matrices.define(product), 0, BATCH_ROWS, width, width, parts, 1, 1
-        )
+        record = Product(a, b, matrices.define(product), 0, BATCH_ROWS, width, width, parts, 1, 1)
         routine.add(gemm.multiply, record, parts, DOUBLE)
         rescale(product, step.out, 0.0, 1.0, step.shift)
         for tensor in (centered, product):

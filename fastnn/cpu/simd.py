@@ -162,11 +162,7 @@ def _reduction(combine: Callable[[Builder, Value, Value], Value]) -> Any:
     @intrinsic
     def reduce(_: Context, x: Vector) -> Typed:
         def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-            value = args[0]
-            while half := value.type.count // 2:
-                halves = (v.shuffle(b, value, value, [*range(i, i + half)]) for i in (0, half))
-                value = combine(b, *halves)
-            return b.extract_element(value, I32(0))
+            return v.reduce(b, args[0], lambda x, y: combine(b, x, y))
 
         return x.dtype(x), emit
 

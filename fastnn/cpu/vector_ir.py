@@ -1,5 +1,6 @@
 """LLVM IR for whole and partial vectors, shared by the SIMD type and the microkernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -7,7 +8,7 @@ from numba.core import cgutils
 
 from fastnn.cpu.host import UNIT
 
-I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 Builder = Any
 Value = Any
 
@@ -38,6 +39,38 @@ def shuffle(b: Builder, first: Value, second: Value, order: list[int]) -> Value:
 def splat(b: Builder, value: Value, lanes: int) -> Value:
     one = b.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
     return shuffle(b, one, one, [0] * lanes)
+
+
+def reduce(b: Builder, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """The lanes of a vector, combined half with half."""
+    while half := value.type.count // 2:
+        value = combine(*(shuffle(b, value, value, [*range(i, i + half)]) for i in (0, half)))
+    return b.extract_element(value, I32(0))
+
+
+def multiply_add(b: Builder, x: Value, y: Value, total: Value) -> Value:
+    return call(b, f"llvm.fmuladd.{suffix(total.type)}", total.type, x, y, total)
+
+
+class _Bfloat(ir.Type):
+    """The type that llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(_Bfloat(), 32)
+
+
+def round_to_pairs(b: Builder, x: Value, y: Value) -> Value:
+    """The float32 lanes of `x` and then of `y` in bfloat16, two to a lane. It needs AVX512-BF16."""
+    return b.bitcast(call(b, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _BFLOATS, y, x), x.type)
+
+
+def multiply_add_pairs(b: Builder, x: Value, y: Value, total: Value) -> Value:
+    """Adds both products of each lane's bfloat16 pairs to its float32 total."""
+    pairs = b.bitcast(x, _BFLOATS), b.bitcast(y, _BFLOATS)
+    return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *pairs)
 
 
 def mask(b: Builder, count: Value, lanes: int) -> Value:

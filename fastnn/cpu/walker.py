@@ -47,7 +47,7 @@ class Part(NamedTuple):
     order: int
     batch: Annotated[Any, Batch]
     result: Doubles  # one number, which kernels add to
-    scratch: int  # the address of `gemm.SCRATCH_BYTES` bytes that last for this step
+    scratch: int  # the address of `packing.SCRATCH_BYTES` bytes that last for this step
 
 
 def kernel(record: type, *variant: object) -> Callable[[Callable[[Ref, Ref], None]], Kernel]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cpu import elementwise, gemm, norm
+from fastnn.cpu import cells, elementwise, gemm, norm
 from fastnn.cpu.kernel import Ref
 from fastnn.cpu.norm_steps import UNSCALED, Scaling
 from fastnn.cpu.pointers import (
@@ -102,7 +102,8 @@ def _multiply(
     """`out = a @ b`, or with `flip`, `a.T @ b`."""
     left = Strided(a.data, 1, a.pitch) if flip else Strided(a.data, a.pitch, 1)
     right, bias = Strided(b.data, b.pitch, 1), pointer_like(a.data, 0)
-    product = gemm.Product(left, right, Matrix(out.data, out.pitch), bias, m, n, k, 1, 1, 1, 0)
+    c, factor = Matrix(out.data, out.pitch), Matrix(bias, 0)
+    product = cells.Product(left, right, c, bias, m, n, k, 1, 1, 1, 0, factor, 0.0)
     invoke(s.multiply, product, with_items(p, p.number, p.parts, 0, 1))
 
 

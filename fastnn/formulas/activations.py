@@ -41,6 +41,7 @@ class ActivationLayer:
     evaluate: ClassVar[Formula]
     evaluate_near: ClassVar[Formula | None] = None
     vectorizes: ClassVar[bool] = True  # whether one of the two does
+    gates: ClassVar[bool] = False  # whether the slope is 0 where the value is, and elsewhere 1
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:
@@ -79,6 +80,8 @@ def _hinge(x: Real, left: Real) -> Real:
 @dataclass(frozen=True)
 class ReLU(ActivationLayer, name="relu"):
     """`max(x, 0)`."""
+
+    gates = True
 
     @staticmethod
     @formula

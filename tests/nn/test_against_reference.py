@@ -159,6 +159,37 @@ def test_bfloat16_stays_close(device, stack):
     assert model.predict(table(3)[0]).dtype == np.float32
 
 
+@pytest.mark.parametrize("norm", [None, "batch", "layer"])
+@pytest.mark.parametrize("batch", [1, 3, 8, 70, 600])
+def test_wide_relu_layers_and_sparse_data(device, norm, batch):
+    """In float64, where no input of a ReLU rounds across zero."""
+    batch = max(batch, 3) if norm == "batch" else batch
+    x, y = table(2 * batch, 90)
+    x[x < 1] = 0
+    model = nn.mlp([90, 140, 270, 70, 3], norm=norm, seed=0, device=device, precision="float64")
+    check_fit(model, x, y, nn.CrossEntropy(), nn.SGD(0.002, 0.5), batch)
+    assert_close(model.jacobian(x[:batch]), reference.Model(model).jacobian(x[:batch]), 1e-11)
+
+
+@pytest.mark.parametrize("norm", [None, "batch"])
+def test_relu_with_dropout_equals_a_leaky_relu_that_does_not_leak(device, norm):
+    """Only the second keeps its slopes."""
+    options = {"norm": norm, "dropout": 0.3, "seed": 0, "device": device, "precision": "float64"}
+    relu = nn.mlp([5, 140, 270, 3], **options)
+    leaky = nn.mlp([5, 140, 270, 3], activation=nn.LeakyReLU(0.0), **options)
+    leaky.load_state_dict(relu.state_dict())
+    for model in (relu, leaky):
+        model.fit(*table(100), loss="cross_entropy", optimizer=nn.SGD(0.1), batch_size=48, epochs=1)
+    for key, value in relu.state_dict().items():
+        assert_close(value, leaky.state_dict()[key], 1e-12, floor=0.1)
+
+
+def test_wide_bfloat16_layers_stay_close(device):
+    options = {"activation": "tanh", "seed": 0, "device": device, "precision": "bfloat16"}
+    model = nn.mlp([51, 130, 67, 3], **options)
+    check_fit(model, *table(150, 51), nn.CrossEntropy(), nn.SGD(0.05), 99)
+
+
 def test_a_batch_of_many_rows(device):
     model = nn.mlp([5, 8, 3], activation="tanh", norm="batch", seed=0, device=device)
     check_fit(model, *table(70000), nn.CrossEntropy(), nn.SGD(0.1), 70000)

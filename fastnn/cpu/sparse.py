@@ -1,0 +1,200 @@
+"""Products that skip zeros, of which a ReLU leaves half or more.
+
+`by_rows` skips the zeros of A, and `by_dots` the results whose factor is 0. Each takes a row at a
+time, and loads a vector of B for each multiply-add, which a core can do at nearly its full rate
+from the L1 cache. So half the zeros save about a third of the time. A cell that turns out too dense
+goes to a dense kernel. With nothing to skip, these also serve an A of too few rows for a tile.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from fastnn.cpu.cells import (
+    Cell,
+    Product,
+    cell,
+    corner,
+    even_step,
+    layer,
+    piece,
+    transposed,
+    with_operands,
+)
+from fastnn.cpu.host import L1_BYTES, UNIT
+from fastnn.cpu.kernel import Ref
+from fastnn.cpu.microkernel import DOT_VECTORS, ROW_VECTORS, add_dots, add_rows
+from fastnn.cpu.packing import LARGE_BYTES, MEDIUM_AT, SMALL_AT, pack
+from fastnn.cpu.pointers import (
+    Matrix,
+    Strided,
+    Words,
+    advance,
+    pointer_like,
+    pointer_to,
+    present,
+    row,
+)
+from fastnn.cpu.processor import invoke
+from fastnn.cpu.simd import Context, Typed, Vector, lanes, load, splat, store
+from fastnn.cpu.vector_ir import I64, Builder, Value, call
+from fastnn.cpu.walker import kernel, with_items
+from fastnn.formulas.elementary import formula
+
+_PANEL_BYTES = (L1_BYTES + (16 << 10)) // 2  # the rest is for the rows of A and C that stream past
+_ROWS = 256  # of A, for each panel that is packed
+_MASK_BITS = 64
+_FEW_ROWS = 6  # with fewer, packing B does not pay
+_SAMPLED_LINES, _SAMPLED_LENGTH = 8, 256
+
+
+def _rows_of_panel(vectors: int) -> int:
+    return min(_MASK_BITS, _PANEL_BYTES // (vectors * UNIT.size) // 8 * 8)
+
+
+_DEPTH, _COLUMNS = _rows_of_panel(ROW_VECTORS), _rows_of_panel(DOT_VECTORS)
+
+
+class Sparse(NamedTuple):
+    """A cell with more than `density` of its values not 0 goes to the kernel at `dense`.
+
+    Without `skips`, zeros count as any other value.
+    """
+
+    product: Product
+    dense: int
+    density: float
+    skips: int
+
+
+@intrinsic
+def _nonzero(_: Context, x: Vector) -> Typed:
+    """A bit for each lane that is not 0. NaN is not."""
+
+    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
+        flags = b.fcmp_unordered("!=", args[0], args[0].type(None))
+        return b.zext(b.bitcast(flags, ir.IntType(x.lanes)), I64)
+
+    return types.int64(x), emit
+
+
+@intrinsic
+def _count_bits(_: Context, bits: Any) -> Typed:
+    return bits(bits), lambda ctx, b, sig, args: call(b, "llvm.ctpop.i64", I64, args[0])
+
+
+@formula
+def _is_dense(s: Sparse, x: Strided, rows: int, columns: int) -> bool:
+    """By a sample of the lines that are contiguous."""
+    if s.density >= 1:
+        return False
+    if x.across != 1:
+        x, rows, columns = transposed(x), columns, rows
+    lines, length, found = min(rows, _SAMPLED_LINES), min(columns, _SAMPLED_LENGTH), 0
+    for i in range(lines):
+        line = corner(x, max(i, i * rows // _SAMPLED_LINES), 0).data
+        for j in range(0, length, lanes(line)):
+            found += _count_bits(_nonzero(load(line, j, length - j)))
+    return found >= s.density * lines * length
+
+
+@formula
+def _mark(x: Strided, rows: int, count: int, skips: bool, masks: Words) -> None:
+    """For each row, a bit for each of its first `count` values that is to be visited."""
+    for i in range(rows):
+        values, bits = corner(x, i, 0).data, 0
+        if skips:
+            for j in range(0, count, lanes(values)):
+                bits |= _nonzero(load(values, j, count - j)) << j
+        masks[i] = bits if skips else ~(-2 << count - 1)
+
+
+@formula
+def _add_block(x: Cell, skips: bool, scratch: int) -> None:
+    """A cell whose A is one block."""
+    vector = lanes(x.c.data)
+    copy, masks = pointer_like(x.c.data, scratch), pointer_to(np.int64, scratch + SMALL_AT)
+    a = x.a
+    if a.across != 1:
+        a = Strided(copy, (x.k + vector - 1) // vector * vector, 1)
+        pack(x.a, x.m, x.k, Matrix(copy, a.down), 0)
+    x = with_operands(x, x.k, a, x.b)
+    for near in range(0, x.k, _DEPTH):
+        count = min(_DEPTH, x.k - near)
+        _mark(corner(a, 0, near), x.m, count, skips, advance(masks, near // _DEPTH * _ROWS))
+    width = even_step(x.n, ROW_VECTORS * vector, vector)
+    panel = Matrix(pointer_like(copy, scratch + MEDIUM_AT), width)
+    for j in range(0, x.n, width):
+        for near in range(0, x.k, _DEPTH):
+            y = layer(piece(x, 0, j, x.m, width), near, _DEPTH)
+            if y.b.across != 1 or (y.m >= _FEW_ROWS and y.b.down > width):
+                pack(y.b, y.k, y.n, panel, 0)
+                y = with_operands(y, y.k, y.a, Strided(panel.data, width, 1))
+            add_rows(y, advance(masks, near // _DEPTH * _ROWS))
+
+
+@kernel(Sparse)
+def by_rows(step: Ref, part: Ref) -> None:
+    """For an A with contiguous rows or contiguous columns."""
+    s, p = step[0], part[0]
+    for number in range(p.first, p.last):
+        x = cell(s.product, p, number)
+        if x.k == 0 or _is_dense(s, x.a, x.m, x.k):
+            invoke(s.dense, step, with_items(p, p.number, p.parts, number, number + 1))
+            continue
+        vector = lanes(x.c.data)
+        rows = even_step(x.m, _ROWS, vector)
+        depth = LARGE_BYTES // _ROWS // UNIT.size * vector // _DEPTH * _DEPTH
+        for i in range(0, x.m, rows):
+            for near in range(0, x.k, depth):
+                _add_block(layer(piece(x, i, 0, rows, x.n), near, depth), s.skips != 0, p.scratch)
+
+
+@formula
+def _dot_block(x: Cell, skips: bool, scratch: int) -> None:
+    """A cell of at most `_ROWS` rows, whose columns' masks fit the scratch."""
+    vector, masks = lanes(x.c.data), pointer_to(np.int64, scratch + SMALL_AT)
+    factor = Strided(x.factor.data, x.factor.pitch, 1)
+    for j in range(0, x.n, _COLUMNS):
+        count = min(_COLUMNS, x.n - j)
+        _mark(corner(factor, 0, j), x.m, count, skips, advance(masks, j // _COLUMNS * _ROWS))
+    for i in range(x.m):
+        for j in range(0, x.n, vector):
+            bias = load(x.addend.data, j, x.n - j if present(x.addend.data) else 0)
+            store(row(x.c, i), j, x.n - j, bias)
+    depth = even_step(x.k, DOT_VECTORS * vector, vector)
+    panel = Matrix(pointer_like(x.c.data, scratch + MEDIUM_AT), depth)
+    for near in range(0, x.k, depth):
+        for j in range(0, x.n, _COLUMNS):
+            y = layer(piece(x, 0, j, x.m, _COLUMNS), near, depth)
+            if y.m >= _FEW_ROWS and y.b.across > depth:
+                pack(transposed(y.b), y.n, y.k, panel, 0)
+                y = with_operands(y, y.k, y.a, Strided(panel.data, 1, depth))
+            add_dots(y, advance(masks, j // _COLUMNS * _ROWS))
+    if present(factor.data) and x.gate != 1:
+        for i in range(x.m):
+            for j in range(0, x.n, vector):
+                n = x.n - j
+                scale = splat(x.c.data, x.gate) if x.gate else load(row(x.factor, i), j, n)
+                store(row(x.c, i), j, n, load(row(x.c, i), j, n) * scale)
+
+
+@kernel(Sparse)
+def by_dots(step: Ref, part: Ref) -> None:
+    """For an A with contiguous rows, and a B with contiguous columns.
+
+    It `skips` if and only if there is a factor, and there is then no bias.
+    """
+    s, p = step[0], part[0]
+    for number in range(p.first, p.last):
+        x = cell(s.product, p, number)
+        if _is_dense(s, Strided(x.factor.data, x.factor.pitch, 1), x.m, x.n):
+            invoke(s.dense, step, with_items(p, p.number, p.parts, number, number + 1))
+            continue
+        rows, columns = even_step(x.m, _ROWS, 1), 8 * _COLUMNS
+        for i in range(0, x.m, rows):
+            for j in range(0, x.n, columns):
+                _dot_block(piece(x, i, j, rows, columns), s.skips != 0, p.scratch)
