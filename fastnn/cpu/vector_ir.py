@@ -77,7 +77,7 @@ def mask(b: Builder, count: Value, lanes: int) -> Value:
     """True in the first `count` lanes. `count` is not negative, and may be past the last lane."""
     count = b.trunc(call(b, "llvm.smin.i64", I64, count, I64(lanes)), I32)
     if UNIT.masks:  # scalar instructions, which leave the vector ports free
-        bits = b.sub(b.shl(I32(1), count), I32(1))
+        bits = b.sub(b.shl(I64(1), b.zext(count, I64)), I64(1))  # for up to 32 lanes
         return b.bitcast(b.trunc(bits, ir.IntType(lanes)), ir.VectorType(I1, lanes))
     return b.icmp_signed("<", ir.VectorType(I32, lanes)(list(range(lanes))), splat(b, count, lanes))
 

@@ -117,10 +117,7 @@ class BaseMLP(Parameters, BaseEstimator):
             for _ in range(parameters.network_count(self, validated)):
                 ensemble.add_network(bias, self.device)
         seen = self.t_ if resumes else 0
-        try:
-            curves, rows = self._train(ensemble, examples, own, partial, seen)
-        finally:
-            ensemble.changed()
+        curves, rows = self._train(ensemble, examples, own, partial, seen)
         self._ensemble, self._started_with = ensemble, self._fixed()
         self._record(curves, resumes)
         self.t_: int = seen + self.n_iter_ * rows
@@ -128,7 +125,10 @@ class BaseMLP(Parameters, BaseEstimator):
 
     def _fixed(self) -> dict[str, Any]:
         """The parameters that cannot change while training goes on."""
-        return Architecture.of(self)._asdict() | {"n_bins": self.n_bins}
+        return Architecture.of(self)._asdict() | {
+            "n_bins": self.n_bins,
+            "n_networks": self.n_networks,
+        }
 
     def _resumed(self) -> Ensemble:
         for name, new in self._fixed().items():

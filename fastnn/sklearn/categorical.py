@@ -1,71 +1,105 @@
-"""Turns columns of labels into a bounded number of features, however many levels they have."""
+"""Turns columns of labels into a bounded number of features, however many levels they have.
+
+One call of a scikit-learn transformer takes longer than a whole prediction may, so what they learn
+is kept as tables to look up.
+"""
+
+import contextlib
+from collections.abc import Hashable
+from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from sklearn.model_selection import KFold
-from sklearn.preprocessing import OneHotEncoder, TargetEncoder
+from sklearn.preprocessing import TargetEncoder
 
-from fastnn.sklearn.columns import Matrix
+from fastnn.sklearn.columns import Labels
 
 _MOST_LEVELS = 64  # that a column gives a feature each
 _FEWEST_ROWS = 3  # of a level in a column with more; rarer ones are pooled
 _SMOOTHING = 5.0  # a level's mean target is shrunk as if by this many average rows
-_OTHER, _MISSING = -1, -2
+_MISSING, _OTHER, _FIRST = range(3)  # codes; the levels follow, commonest first
+_NO_FLAG = -1
+
+
+class Categories(NamedTuple):
+    """For each row, the flag that each column sets, and the crowded columns' mean targets."""
+
+    flags: np.ndarray
+    means: np.ndarray
+
+
+class _Column:
+    """A code for each level, and a flag for each of the commonest codes.
+
+    `shares` has the part of the training rows that set each flag.
+    """
+
+    def __init__(self, labels: Labels) -> None:
+        found, order = pd.factorize(labels.codes[labels.codes >= 0])
+        counts = np.bincount(found)
+        self.crowded, ranks = len(counts) > _MOST_LEVELS, np.argsort(-counts, kind="stable")
+        kept = order[ranks[counts[ranks] >= _FEWEST_ROWS] if self.crowded else ranks]
+        codes = {labels.levels[level]: code for code, level in enumerate(kept, _FIRST)}
+        spelled = {other: code for level, code in codes.items() for other in _spellings(level)}
+        self._codes, self.size = spelled | codes, _FIRST + len(kept)
+        common = np.where(np.arange(self.size) < _FIRST + _MOST_LEVELS, range(self.size), _OTHER)
+        counts = np.bincount(common[self.codes(labels)], minlength=self.size)
+        self.flags = np.where(counts, np.cumsum(counts > 0) - 1, _NO_FLAG)[common].astype(np.int8)
+        self.shares = counts[counts > 0] / counts.sum()
+
+    def codes(self, labels: Labels) -> np.ndarray:
+        known = [self._codes.get(level, _OTHER) for level in labels.levels]
+        return np.array([*known, _MISSING])[labels.codes]
+
+
+def _spellings(level: Hashable) -> list[Hashable]:
+    """What else a level may come as: one "?" in a CSV file makes text of a column's numbers."""
+    if isinstance(level, Real | np.bool_):
+        return [str(level), str(level).removesuffix(".0")]
+    if isinstance(level, str):
+        with contextlib.suppress(ValueError):
+            return [level == "True" if level in ("True", "False") else float(level)]
+    return []
 
 
 class CategoryEncoder:
     """One-hot features for each column's commonest levels, and mean targets if it has more."""
 
-    def fit_transform(self, columns: list[np.ndarray], targets: np.ndarray | None) -> Matrix:
+    def fit_pack(self, columns: list[Labels], targets: np.ndarray | None) -> Categories:
         """`targets` is `(rows, a few)` and of about unit scale. No row's features see its own."""
-        counted = [_levels(labels) for labels in columns]
-        self.levels = [levels for levels, _ in counted]
-        self.crowded = [i for i, (_, crowded) in enumerate(counted) if crowded]
-        codes = self._codes(columns)
-        self.one_hot = OneHotEncoder(handle_unknown="ignore", dtype=np.float32)
-        parts = [self.one_hot.set_output(transform="default").fit_transform(_common(codes))]
-        counts = [len(levels) for levels in self.one_hot.categories_]
-        self.owners = sparse.block_diag([sparse.csr_array(np.ones((1, n))) for n in counts], "csr")
-        self.shares = self.owners.multiply(parts[0].sum(0, np.float64) / len(codes)).tocsr()
-        self.means = []
-        for target in targets.T if self.crowded and targets is not None else []:
-            folds = KFold(shuffle=True, random_state=0)
-            encoder = TargetEncoder(target_type="continuous", smooth=_SMOOTHING, cv=folds)
-            self.means.append(encoder.set_output(transform="default"))
-            parts.append(encoder.fit_transform(codes[:, self.crowded], target))
-        return sparse.hstack(parts, "csr", np.float32)
+        self._columns = [_Column(labels) for labels in columns]
+        self._starts = np.cumsum([0, *(len(column.shares) for column in self._columns)])
+        self._means: list[tuple[int, np.ndarray]] = []  # a column, and a mean for each of its codes
+        flags, means = self.pack(columns)
+        if crowded := [i for i, column in enumerate(self._columns) if column.crowded]:
+            codes = np.column_stack([self._columns[i].codes(columns[i]) for i in crowded])
+            parts = [] if targets is None else [self._learn(crowded, codes, t) for t in targets.T]
+            means = np.hstack([means, *parts], dtype=means.dtype)
+        self.width = int(self._starts[-1]) + len(self._means)
+        return Categories(flags, means)
 
-    def transform(self, columns: list[np.ndarray]) -> Matrix:
-        """A level that has no feature counts as the training rows' mix of those that have."""
-        codes = self._codes(columns)
-        flags = self.one_hot.transform(_common(codes))
-        unknown = sparse.csr_array(1 - (flags @ self.owners.T).toarray())
-        means = [encoder.transform(codes[:, self.crowded]) for encoder in self.means]
-        return sparse.hstack([flags + unknown @ self.shares, *means], "csr", np.float32)
+    def _learn(self, crowded: list[int], codes: np.ndarray, target: np.ndarray) -> np.ndarray:
+        folds = KFold(shuffle=True, random_state=0)
+        encoder = TargetEncoder(target_type="continuous", smooth=_SMOOTHING, cv=folds)
+        cross_fitted = encoder.set_output(transform="default").fit_transform(codes, target)
+        for i, seen, means in zip(crowded, encoder.categories_, encoder.encodings_):
+            table = np.full(self._columns[i].size, encoder.target_mean_)
+            table[seen] = means
+            self._means.append((i, table))
+        return cross_fitted
 
-    def _codes(self, columns: list[np.ndarray]) -> np.ndarray:
-        """Each label's rank by frequency. Rare and unseen ones are `_OTHER`."""
-        return np.column_stack(
-            [
-                np.where(pd.isna(labels), _MISSING, levels.get_indexer(_index(labels)))
-                for levels, labels in zip(self.levels, columns)
-            ]
-        )
+    def pack(self, columns: list[Labels]) -> Categories:
+        codes = [column.codes(labels) for column, labels in zip(self._columns, columns)]
+        flags = np.array([column.flags[found] for column, found in zip(self._columns, codes)])
+        means = np.array([table[codes[i]] for i, table in self._means], np.float32)
+        return Categories(flags.T, means.reshape(-1, len(codes[0])).T)
 
-
-def _index(labels: np.ndarray) -> pd.Index:
-    """As objects, which match by equality: 1 is 1.0, whatever dtype a gap gave its column."""
-    return pd.Index(labels, dtype=object, tupleize_cols=False)
-
-
-def _levels(labels: np.ndarray) -> tuple[pd.Index, bool]:
-    """The levels worth telling apart, commonest first, and whether there were too many."""
-    codes, levels = pd.factorize(labels)
-    counts = np.bincount(codes[codes >= 0])
-    order, crowded = np.argsort(-counts, kind="stable"), len(levels) > _MOST_LEVELS
-    return _index(levels[order[counts[order] >= _FEWEST_ROWS] if crowded else order]), crowded
-
-
-def _common(codes: np.ndarray) -> np.ndarray:
-    return np.where(codes < _MOST_LEVELS, codes, _OTHER)
+    def write(self, categories: Categories, out: np.ndarray) -> None:
+        """Fills `(rows, width)`. A level with no flag is the training rows' mix of the others."""
+        (flags, means), starts = categories, self._starts
+        out[:, : starts[-1]], out[:, starts[-1] :] = 0, means
+        out[np.arange(len(out))[:, None], starts[:-1] + np.maximum(flags, 0)] = 1
+        for i in np.flatnonzero((flags == _NO_FLAG).any(0)):
+            out[flags[:, i] == _NO_FLAG, starts[i] : starts[i + 1]] = self._columns[i].shares

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from fastnn import devices
 Matrix = Any  # a NumPy matrix, or a CSR one
 Table = Any  # a Matrix of real numbers, or a pandas frame
 
+_MATRICES, _REAL = (np.ndarray, sparse.csr_array, sparse.csr_matrix), "biuf"
 _PROBED = 200  # the distinct texts that tell whether a column spells numbers or dates
 _FEWEST_NUMERALS = 16  # fewer distinct ones do as well as categories
 
@@ -42,39 +44,68 @@ _KINDS = {
 }
 
 
+class Labels(NamedTuple):
+    """Each row's position among the hashable `levels`, or -1 if its label is missing."""
+
+    codes: np.ndarray
+    levels: list[Any]
+
+
 class Columns(NamedTuple):
-    """`numbers` is finite or NaN. Each of `labels` is a vector of hashable objects."""
+    """`numbers` is finite or NaN."""
 
     numbers: Matrix
-    labels: list[np.ndarray]
+    labels: list[Labels]
 
     def take(self, rows: np.ndarray) -> "Columns":
-        return Columns(self.numbers[rows], [labels[rows] for labels in self.labels])
+        labels = [Labels(codes[rows], levels) for codes, levels in self.labels]
+        return Columns(self.numbers[rows], labels)
 
 
 def as_table(X: Any) -> Table:
     """`X` with at least one row and one column, uncopied if possible."""
-    if nw.dependencies.is_into_dataframe(X) and not isinstance(X, pd.DataFrame):
-        frame = nw.from_native(X, eager_only=True)
-        X = pd.DataFrame({column.name: _as_pandas(column) for column in frame.iter_columns()})
+    if type(X) not in _MATRICES or X.ndim != 2 or 0 in X.shape or X.dtype.kind not in _REAL:
+        X = _converted(X)
+    if type(X) is not np.ndarray and sparse.issparse(X) and not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def _converted(X: Any) -> Table:
+    if not isinstance(X, pd.DataFrame) and nw.dependencies.is_into_dataframe(X):
+        X = _as_pandas(nw.from_native(X, eager_only=True))
     if isinstance(X, pd.DataFrame):
-        if X.empty:
+        if 0 in X.shape:
             raise ValueError(f"X needs at least one row and one column, got shape {X.shape}")
         return X
     if nw.dependencies.is_polars_lazyframe(X):
         raise TypeError("X must be in memory, got a LazyFrame; call .collect() on it")
-    if devices.on_gpu(X):
+    if devices.on_gpu(X) or isinstance(X, np.ma.MaskedArray) or hasattr(X, "requires_grad"):
         X = devices.to_host(devices.as_array("X", X))
-    elif isinstance(X, np.ma.MaskedArray):
-        X = devices.as_array("X", X)
     elif isinstance(X, list | tuple) and np.asarray(X).dtype.kind in "SU":
         X = np.array(X, object)  # which leaves the numbers among the texts as numbers
     X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False, input_name="X")
-    return X if X.dtype.kind in "biuf" else pd.DataFrame(X)
+    return X if X.dtype.kind in _REAL else pd.DataFrame(X)
 
 
-def _as_pandas(column: nw.Series) -> pd.Series:
-    return pd.Series(column.to_list() if column.dtype.is_nested() else column.to_numpy())
+def _as_pandas(frame: nw.DataFrame[Any]) -> pd.DataFrame:
+    schema = frame.schema
+    if {*schema.values()} in ({nw.Float64()}, {nw.Float32()}):
+        return pd.DataFrame(frame.to_numpy(), columns=frame.columns, copy=False)
+    return pd.DataFrame(
+        {
+            name: frame[name].to_list() if dtype.is_nested() else frame[name].to_numpy()
+            for name, dtype in schema.items()
+        }
+    )
+
+
+def _is_real(table: Table) -> bool:
+    """Whether it is NumPy's real numbers throughout, and so can be read all at once."""
+    if not isinstance(table, pd.DataFrame):
+        return True
+    return all(isinstance(each, np.dtype) and each.kind in _REAL for each in {*table.dtypes.array})
 
 
 def kinds_of(table: Table) -> list[Kind]:
@@ -90,12 +121,14 @@ def kinds_of(table: Table) -> list[Kind]:
 def _kind_of(column: pd.Series) -> Kind:
     if column.isna().all():
         return Kind.CATEGORY  # whatever it holds later is then an unseen level, and no error
+    if column.dtype.kind in _REAL:
+        return Kind.NUMBER
     inferred = infer_dtype(column.dropna())
     if inferred in _KINDS:
         return _KINDS[inferred]
     if inferred == "complex":
         raise ValueError("Complex data not supported")
-    distinct = pd.Series(pd.factorize(_labels(column))[1], dtype=object)
+    distinct = pd.Series(_labels(column).levels, dtype=object)
     probe = distinct[:_PROBED].map(str)
     if probe.str.match(r"\d{4}-\d\d-\d\d").all():
         dates = pd.to_datetime(distinct, utc=True, format="ISO8601", errors="coerce")
@@ -105,42 +138,44 @@ def _kind_of(column: pd.Series) -> Kind:
     return Kind.NUMERAL if spelled and numerals.mean() > 0.8 else Kind.CATEGORY
 
 
-def read(table: Table, kinds: Sequence[Kind]) -> Columns:
-    """Each column of `table` as its kind, whatever dtype it has this time."""
-    if not isinstance(table, pd.DataFrame):
-        if all(kind is Kind.NUMBER for kind in kinds):
-            refuse_infinity(table)
-            return Columns(table, [])
+def read(table: Table, kinds: Sequence[Kind] | None) -> Columns:
+    """Each column of `table` as its kind, whatever dtype it has this time. None is all numbers."""
+    framed = isinstance(table, pd.DataFrame)
+    if kinds is None and _is_real(table):
+        matrix = table.to_numpy(np.float64) if framed else table
+        _refuse_infinity(matrix, table.columns if framed else None)
+        return Columns(matrix, [])
+    if not framed:
         table = pd.DataFrame(table.toarray() if sparse.issparse(table) else table)
-    numbers, labels = [], []
-    for (name, column), kind in zip(table.items(), kinds):
+    numbers, names, labels = [], [], []
+    for (name, column), kind in zip(table.items(), kinds or itertools.repeat(Kind.NUMBER)):
         with _blaming(name, f" as {kind.value}"):
             if kind in (Kind.CATEGORY, Kind.NUMERAL):
                 labels.append(_labels(column))
             parts = _numbers(column, kind)
-        if parts:
-            refuse_infinity(parts[0][:, None], [name])
         numbers += parts
-    return Columns(np.column_stack(numbers) if numbers else np.empty((len(table), 0)), labels)
+        names += [name] * len(parts)
+    matrix = np.array(numbers).reshape(-1, len(table)).T
+    _refuse_infinity(matrix, names)
+    return Columns(matrix, labels)
 
 
-def refuse_infinity(numbers: Matrix, names: Sequence[object] | None = None) -> None:
+def _refuse_infinity(numbers: Matrix, names: Sequence[object] | None) -> None:
     stored = numbers if isinstance(numbers, np.ndarray) else numbers.data
     if np.count_nonzero(np.isinf(stored)):
         rows, columns = (abs(numbers) == np.inf).nonzero()
-        name = names[columns[0]] if names else int(columns[0])
+        name = int(columns[0]) if names is None else names[columns[0]]
         raise ValueError(
             f"X has infinity at row {rows[0]}, column {name!r}; write NaN for a missing value"
         )
 
 
-def _labels(column: pd.Series) -> np.ndarray:
-    labels = column.to_numpy(object)
+def _labels(column: pd.Series) -> Labels:
     try:
-        pd.unique(labels)
+        codes, levels = column.array.factorize()
     except TypeError as error:
         raise TypeError(f"the argument must be a string, a number or a date; {error}") from None
-    return labels
+    return Labels(codes, levels.tolist())
 
 
 def _numbers(column: pd.Series, kind: Kind) -> list[np.ndarray]:
@@ -149,14 +184,14 @@ def _numbers(column: pd.Series, kind: Kind) -> list[np.ndarray]:
         return []
     if kind is Kind.NUMERAL:
         return [_spelled(column)]
+    if kind is Kind.NUMBER and column.dtype.kind in _REAL:
+        return [np.asarray(column.values, np.float64)]
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
     missing = column.isna().to_numpy()
     found = _KINDS.get(infer_dtype(column), kind)
     if not missing.all() and (found is not kind or column.dtype.kind == "c"):
         raise TypeError(f"it now has dtype {column.dtype}")
-    if kind is Kind.NUMBER and column.dtype.kind in "biuf":
-        return [column.to_numpy(np.float64, na_value=np.nan)]
     present = column[~missing]
     parts = np.full((4 if kind is Kind.DATE else 1, len(column)), np.nan)
     if kind is Kind.NUMBER:

@@ -4,29 +4,31 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastnn.sklearn import columns
-from fastnn.sklearn.categorical import CategoryEncoder
-from fastnn.sklearn.columns import Matrix
-from fastnn.sklearn.numeric import NumberEncoder, dense
+from fastnn.sklearn.categorical import Categories, CategoryEncoder
+from fastnn.sklearn.columns import Matrix, Table
+from fastnn.sklearn.numeric import NumberEncoder
 
-_BLOCK_VALUES = 1 << 16  # encoded at a time, so that the temporaries stay in the cache
+_BLOCK_VALUES = 1 << 18  # encoded at a time, so that the temporaries stay in the cache
 
 
 class Packed(NamedTuple):
-    """A checked table, in about its own memory: its raw numbers, and its sparse label features."""
+    """A checked table, in about its own memory: its raw numbers, and what its labels come to."""
 
     numbers: Matrix
-    categories: Matrix | None
+    categories: Categories | None
 
     @property
     def rows(self) -> int:
         return self.numbers.shape[0]
 
     def take(self, rows: np.ndarray | slice) -> "Packed":
-        return Packed(*(None if part is None else part[rows] for part in self))
+        labelled = self.categories and Categories(*(part[rows] for part in self.categories))
+        return Packed(self.numbers[rows], labelled)
 
     def pieces(self, rows: int) -> Iterator[tuple[slice, "Packed"]]:
         for start in range(0, self.rows, rows):
@@ -64,9 +66,9 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         table = columns.as_table(X)
         validate_data(self, table, skip_check_array=True)
         self.kinds_ = columns.kinds_of(table)
+        self._names = getattr(table, "columns", None)
         self._plain = set(self.kinds_) == {columns.Kind.NUMBER}
-        self._plain &= not hasattr(self, "feature_names_in_")
-        read = columns.read(table, self.kinds_)
+        read = columns.read(table, None if self._plain else self.kinds_)
         numbers, labels = read if rows is None else read.take(rows)
         self.numbers_ = NumberEncoder(numbers, self.n_bins)
         self.categories_, self.n_features_out_ = None, self.numbers_.width
@@ -74,34 +76,31 @@ class TableEncoder(TransformerMixin, BaseEstimator):
             return Packed(numbers, None)
         self.categories_ = CategoryEncoder()
         targets = None if y is None else np.reshape(y, (numbers.shape[0], -1))
-        categories = self.categories_.fit_transform(labels, targets)
-        self.n_features_out_ += categories.shape[1]
+        categories = self.categories_.fit_pack(labels, targets)
+        self.n_features_out_ += self.categories_.width
         return Packed(numbers, categories)
 
     def pack(self, X: Any) -> Packed:
-        if self._plain and _is_matrix(X, self.n_features_in_):
-            columns.refuse_infinity(X)  # the checks below would take most of one row's time
-            return Packed(X, None)
         table = columns.as_table(X)
-        validate_data(self, table, reset=False, skip_check_array=True)
-        numbers, labels = columns.read(table, self.kinds_)
-        return Packed(numbers, self.categories_.transform(labels) if self.categories_ else None)
+        if not self._is_as_fitted(table):  # this check would take most of one row's time
+            validate_data(self, table, reset=False, skip_check_array=True)
+        numbers, labels = columns.read(table, None if self._plain else self.kinds_)
+        return Packed(numbers, self.categories_.pack(labels) if self.categories_ else None)
+
+    def _is_as_fitted(self, table: Table) -> bool:
+        if isinstance(table, pd.DataFrame):
+            return self._names is not None and table.columns.equals(self._names)
+        return table.shape[1] == self.n_features_in_ and not hasattr(self, "feature_names_in_")
 
     def expand(self, packed: Packed, dtype: Any = np.float64) -> np.ndarray:
         """The dense features of what `pack` gave, or of some of its rows."""
         out, split = np.empty((packed.rows, self.n_features_out_), dtype), self.numbers_.width
         for where, (numbers, categories) in packed.pieces(self.rows_in(_BLOCK_VALUES)):
-            self.numbers_.write(dense(numbers), out[where, :split])
-            if categories is not None:
-                out[where, split:] = categories.toarray()
+            self.numbers_.write(numbers, out[where])
+            if self.categories_ and categories:
+                self.categories_.write(categories, out[where, split:])
         return out
 
     def rows_in(self, values: int) -> int:
         """How many rows have about this many features in all."""
         return max(1, values // self.n_features_out_)
-
-
-def _is_matrix(X: Any, width: int) -> bool:
-    return (
-        type(X) is np.ndarray and X.dtype.kind in "biuf" and X.shape[1:] == (width,) and X.size > 0
-    )

@@ -1,17 +1,15 @@
 """The fitted networks, and their mean prediction."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from fastnn import Sequential
 from fastnn.plan.network import DIRECTION
+from fastnn.sklearn.doubles import Doubles
 from fastnn.sklearn.encoder import TableEncoder
 from fastnn.sklearn.parameters import Architecture
 from fastnn.sklearn.targets import Target
-
-_CHUNK_VALUES = 1 << 22  # features made dense at a time
 
 
 class Ensemble:
@@ -20,13 +18,10 @@ class Ensemble:
     def __init__(
         self, encoder: TableEncoder, target: Target, architecture: Architecture, seed: int
     ) -> None:
-        self.encoder, self.target, self.architecture, self.seed = (
-            encoder,
-            target,
-            architecture,
-            seed,
-        )
+        self.encoder, self.target = encoder, target
+        self.architecture, self.seed = architecture, seed
         self.networks: list[Sequential] = []
+        self._doubles: Doubles | None = None
 
     def add_network(self, bias: np.ndarray, device: str) -> None:
         """It starts by predicting `bias`, and ignores a feature until that first varies."""
@@ -39,29 +34,17 @@ class Ensemble:
         network.load_state_dict(state)
         self.networks.append(network)
 
-    def changed(self) -> None:
-        """Call it whenever the networks change."""
-        vars(self).pop("_doubles", None)
-
-    @functools.cached_property
-    def _doubles(self) -> list[Sequential]:
-        """float64 copies. In float32, a row's last digits would depend on the size of its batch."""
-        copies = []
-        for network in self.networks:
-            copies.append(Sequential(*network.layers, device=network.device, precision="float64"))
-            copies[-1].load_state_dict(network.state_dict())
-        return copies
-
     def mean(self, X: Any) -> np.ndarray:
         """`(rows, outputs)`: the mean of the networks' activated outputs."""
-        packed = self.encoder.pack(X)
+        packed, doubles = self.encoder.pack(X), self._doubles
+        if doubles is None or not doubles.copies(self.networks):
+            doubles = self._doubles = Doubles(self.encoder, self.networks)
         mean = np.empty((packed.rows, self.target.outputs))
-        for where, piece in packed.pieces(self.encoder.rows_in(_CHUNK_VALUES)):
-            x = self.encoder.expand(piece)
-            outputs = np.array([network.predict(x) for network in self._doubles])
-            np.add.reduce(self.target.activate(outputs), out=mean[where])
-        mean /= len(self.networks)
+        for where, outputs in doubles.outputs(packed):
+            # NumPy is slow along a short last axis, so the rows go last.
+            activated = self.target.activate(np.array([each.T for each in outputs]))
+            np.divide(activated.sum(0), len(outputs), out=mean[where].T)
         return mean
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_doubles"}
+        return vars(self) | {"_doubles": None}

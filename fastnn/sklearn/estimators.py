@@ -1,5 +1,6 @@
 """The classifier and the regressor."""
 
+from collections.abc import Collection, Set
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -42,7 +43,10 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             if not fitted:
                 raise ValueError("classes must be passed on the first call to partial_fit")
             return self._fit(data, partial=True)
-        if np.ndim(classes[0] if isinstance(classes, list) else np.asarray(classes)[0]):
+        classes = list(classes) if isinstance(classes, Set) else classes
+        if not isinstance(classes, Collection) or not len(classes):
+            raise ValueError(f"classes must list the labels, got {classes!r}")
+        if np.ndim(next(iter(classes))):
             target = Classes([distinct(np.asarray(labels)) for labels in classes])
         elif data.y.shape[1] > 1:
             target = Classes([np.arange(2)] * len(classes))

@@ -1,21 +1,20 @@
 """Turns numbers of any scale, with gaps and outliers, into inputs that a network learns well from.
 
 scikit-learn has no piecewise-linear encoding, and one call of any of its transformers takes longer
-than a whole prediction may, so this part is plain NumPy.
+than a whole prediction may, so this part has kernels of its own.
 """
 
 import numpy as np
 from scipy import sparse
 
+from fastnn.cpu import tables
 from fastnn.sklearn.columns import Matrix
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 1 << 14, 1 << 22  # what quantiles are taken from, at most
 _TAILS = (0.25, 0.05, 0.01)  # the first of these ranges that has a width gives the scale
 _MOST_BINS, _MOST_RAMPS = 16, 512  # for one column, and for all, unless the user says
 _ROWS_PER_RAMP = 4
-_REACH = 3.0  # soft clipping keeps a scaled value within this
-_FAR = 1e100  # beyond which its square could overflow
-_RAMP_HEIGHT = 0.25  # low, so that a network starts from the smooth fit and then refines it
+_SPARSE = 1 / 8  # up to this share of stored values, it pays to visit only those
 
 
 def dense(matrix: Matrix) -> np.ndarray:
@@ -32,15 +31,16 @@ class Distribution:
         rows, width = matrix.shape
         size = min(_SAMPLE_ROWS, max(_SAMPLE_VALUES // max(width, 1), 16))
         chosen = np.random.default_rng(0).choice(rows, size, False) if rows > size else slice(None)
-        self.sample = dense(matrix[chosen]).astype(np.float64)
+        self.sample = dense(matrix[chosen].astype(np.float64, copy=False))
         if sparse.issparse(matrix):
             ends = [matrix.nanmin(0).toarray().ravel(), matrix.nanmax(0).toarray().ravel()]
         else:
             ends = [np.fmin.reduce(matrix), np.fmax.reduce(matrix)]
         low, high = np.nan_to_num(np.array(ends, np.float64))
-        self._sorted = np.sort(self.sample, axis=0)
+        self._sorted = self.sample.T.copy()
+        self._sorted.sort()
         self._last = np.maximum(np.count_nonzero(~np.isnan(self.sample), axis=0) - 1, 0)
-        np.fmax(self._sorted[0], low, out=self._sorted[0])  # for a sample of nothing but NaN
+        np.fmax(self._sorted[:, 0], low, out=self._sorted[:, 0])  # for a sample of nothing but NaN
         self.median = self.quantile(0.5)
         noise = 4 * np.spacing(abs(self.median))  # as between 0.3 and 0.1 + 0.2
         with np.errstate(over="ignore"):
@@ -52,7 +52,7 @@ class Distribution:
 
     def quantile(self, q: float) -> np.ndarray:
         """A value that each column really has."""
-        return self._sorted[np.rint(q * self._last).astype(int), np.arange(len(self._last))]
+        return self._sorted[np.arange(len(self._last)), np.rint(q * self._last).astype(int)]
 
 
 class NumberEncoder:
@@ -62,46 +62,73 @@ class NumberEncoder:
     2. A ramp across each of its quantile bins (Gorishniy et al., 2022).
     3. Whether it is missing, if it ever was. A missing value is otherwise the median.
 
-    `idle` lists the features that stayed 0 from row to row.
+    `idle` lists the features that stayed 0 from row to row. `typical` has the first two kinds for
+    a row that others differ little from: the medians, or with no ramps or gaps, zeros.
     """
 
     def __init__(self, numbers: Matrix, bins: int | None) -> None:
-        spread = Distribution(numbers)
-        self.median, self.factor = spread.median, 1 / spread.scale
-        self.idle = np.flatnonzero(spread.constant & (numbers.shape[0] > 1))
+        spread, (rows, columns) = Distribution(numbers), numbers.shape
+        self.idle = np.flatnonzero(spread.constant & (rows > 1))
         self.gaps = np.unique((numbers != numbers).nonzero()[1])
         if bins is None:
-            affordable = min(_MOST_RAMPS, numbers.shape[0] // _ROWS_PER_RAMP)
+            affordable = min(_MOST_RAMPS, rows // _ROWS_PER_RAMP)
             bins = min(_MOST_BINS, affordable // max(int(np.sum(~spread.constant)), 1))
-        levels = np.linspace(0, 1, max(bins, 1) + 1)
-        edges = self._scaled(np.array([spread.quantile(q) for q in levels])).T
-        widths = np.diff(edges)
-        kept = widths > 1e-9
-        kept &= kept.sum(1, keepdims=True) > 1  # a lone ramp would repeat the column
-        self.sources = kept.nonzero()[0]
-        self.slopes = _RAMP_HEIGHT / widths[kept]
-        self.starts = edges[:, :-1][kept]
-        self.means = self._ramps(self._scaled(spread.sample)).mean(0)
-        self.width = len(self.median) + len(self.sources) + len(self.gaps)
+        self._coding = _coding(spread, bins)
+        self.width = _width(self._coding) + len(self.gaps)
+        self._one_each = self.width == columns
+        typical = np.zeros(columns) if self._one_each else spread.median
+        self.typical = _features(typical[None], self._coding)[0]
 
-    def write(self, numbers: np.ndarray, out: np.ndarray) -> None:
-        """Fills `(rows, width)`. Only finished features are cast to its dtype."""
-        scaled = self._scaled(numbers)
-        plain, ramped = len(self.median), self.width - len(self.gaps)
-        if ramped > plain:
-            np.subtract(self._ramps(scaled), self.means, out=out[:, plain:ramped])
-        if ramped < self.width:
-            out[:, ramped:] = np.isnan(numbers[:, self.gaps])
-        np.divide(scaled, np.sqrt(1 + scaled * scaled * _REACH**-2), out=out[:, :plain])
+    def write(self, numbers: Matrix, out: np.ndarray) -> None:
+        """Fills the start of each row. Only finished features are cast to the dtype of `out`."""
+        if self.keeps_sparse(numbers):
+            out[:, : self.width] = self.typical
+            rows = np.repeat(np.arange(len(out)), np.diff(numbers.indptr))
+            out[rows, numbers.indices] = self.stored(numbers)
+            return
+        numbers = dense(numbers)
+        tables.encode(numbers, self._coding, out)
+        if len(self.gaps):
+            out[:, self.width - len(self.gaps) : self.width] = np.isnan(numbers[:, self.gaps])
 
-    def _scaled(self, numbers: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):  # which the clipping below undoes
-            scaled = (numbers - self.median) * self.factor
-        scaled[np.isnan(scaled)] = 0
-        return np.minimum(np.maximum(scaled, -_FAR, out=scaled), _FAR, out=scaled)
+    def keeps_sparse(self, numbers: Matrix) -> bool:
+        """Whether its features are `typical` in each row, but for a few, which `stored` gives."""
+        if isinstance(numbers, np.ndarray) or not self._one_each:
+            return False
+        return numbers.nnz <= _SPARSE * numbers.shape[0] * self.width
 
-    def _ramps(self, scaled: np.ndarray) -> np.ndarray:
-        ramps = scaled.take(self.sources, axis=1)
-        ramps -= self.starts
-        ramps *= self.slopes
-        return np.minimum(np.maximum(ramps, 0, out=ramps), _RAMP_HEIGHT, out=ramps)
+    def stored(self, numbers: Matrix) -> np.ndarray:
+        """The features of the values that a sparse matrix stores."""
+        coding = tables.Coding(*(each.take(numbers.indices) for each in self._coding[:2]))
+        return _features(numbers.data[None, : numbers.nnz], coding)[0]
+
+
+def _coding(spread: Distribution, bins: int) -> tables.Coding:
+    plain = tables.Coding(spread.median, 1 / spread.scale)
+    if bins < 2:
+        return plain
+    quantiles = np.array([spread.quantile(q) for q in np.linspace(0, 1, bins + 1)])
+    with np.errstate(over="ignore"):  # which the clipping undoes
+        edges = ((quantiles - plain.centers) * plain.factors).clip(-tables.FAR, tables.FAR).T
+    widths = np.diff(edges)
+    kept = widths > 1e-9
+    kept &= kept.sum(1, keepdims=True) > 1  # a lone ramp would repeat the column
+    if not kept.any():
+        return plain
+    coding = plain._replace(
+        edges=np.cumsum([0, *kept.sum(1)], dtype=np.int64),
+        starts=edges[:, :-1][kept],
+        slopes=tables.RAMP_HEIGHT / widths[kept],
+        means=np.zeros(kept.sum()),
+    )
+    return coding._replace(means=_features(spread.sample, coding)[:, len(edges) :].mean(0))
+
+
+def _width(coding: tables.Coding) -> int:
+    return len(coding.centers) + (0 if coding.starts is None else len(coding.starts))
+
+
+def _features(numbers: np.ndarray, coding: tables.Coding) -> np.ndarray:
+    out = np.empty((len(numbers), _width(coding)))
+    tables.encode(numbers, coding, out)
+    return out

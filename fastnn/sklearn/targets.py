@@ -53,7 +53,7 @@ class Target:
         raise NotImplementedError
 
     def activate(self, outputs: np.ndarray) -> np.ndarray:
-        """What is averaged over the networks. The last axis is theirs."""
+        """What is averaged over the networks. `outputs` is `(networks, outputs, rows)`."""
         raise NotImplementedError
 
     def bias(self, encoded: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
@@ -180,8 +180,8 @@ class Classes(Target):
     def activate(self, outputs: np.ndarray) -> np.ndarray:
         if not self.exclusive:
             return special.expit(outputs)
-        odds = np.exp(outputs - outputs.max(-1, keepdims=True))
-        return odds / odds.sum(-1, keepdims=True)
+        odds = np.exp(outputs - outputs.max(1, keepdims=True))
+        return odds / odds.sum(1, keepdims=True)
 
     def probabilities(self, mean: np.ndarray) -> list[np.ndarray]:
         """For each column, `(rows, classes)` that add up to 1."""

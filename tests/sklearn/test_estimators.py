@@ -164,8 +164,9 @@ def test_warm_start_trains_on(norm):
     first = model.fit(x, y).score(x, y)
     assert model.fit(x, y).score(x, y) > first
     assert (model.n_iter_, len(model.loss_curve_)) == (4, 8)
-    with pytest.raises(ValueError, match="hidden_layer_sizes changed"):
-        model.set_params(hidden_layer_sizes=5).fit(x, y)
+    for name in ("n_networks", "hidden_layer_sizes"):
+        with pytest.raises(ValueError, match=f"{name} changed"):
+            model.set_params(**{name: 5}).fit(x, y)
 
 
 @pytest.mark.parametrize("norm", [None, "batch"])
@@ -185,7 +186,7 @@ def test_partial_fit_learns_one_row_at_a_time():
     for row in range(600):
         model.partial_fit(x[row : row + 1], y[row : row + 1], classes=[0, 1, 2])
     assert model.score(*classes(seed=1)) > 0.8
-    for bad in ({"y": [5]}, {"y": [0], "classes": [0, 1]}):
+    for bad in ({"y": [5]}, {"y": [0], "classes": {0, 1}}, {"y": [0], "classes": []}):
         with pytest.raises(ValueError, match="classes"):
             model.partial_fit(x[:1], **bad)
     with pytest.raises(ValueError, match="classes must be passed"):
@@ -271,6 +272,26 @@ def test_the_networks_and_the_preprocessor_give_the_prediction():
     assert [type(network) for network in model.networks_] == [fastnn.Sequential] * 5
     odds = np.exp([n.predict(model.preprocessor_.transform(x)) for n in model.networks_])
     assert_allclose(model.predict_proba(x), (odds / odds.sum(2)[..., None]).mean(0), atol=1e-5)
+
+
+def test_predictions_follow_a_network_that_the_user_changes():
+    x, y = numbers()
+    model = MLPRegressor(**QUICK).fit(x, y)
+    before, (network,) = model.predict(x), model.networks_
+    state = network.state_dict()
+    network.load_state_dict(state | {"3.bias": state["3.bias"] + 1})
+    assert_allclose(model.predict(x), before + y.std(), atol=1e-5)
+
+
+@pytest.mark.parametrize("norm", [None, "batch", "weight"])
+def test_a_few_rows_give_what_they_do_among_many(device, norm):
+    x, y = classes()
+    x[::7, 1] = np.nan
+    table = pd.DataFrame(x).add_prefix("x").assign(kind=[f"k{n % 80}" for n in range(400)])
+    model = MLPClassifier(max_iter=2, norm=norm, device=device, random_state=0).fit(table, y)
+    table.loc[1, "kind"] = "new"
+    for rows in (1, 3):
+        assert_allclose(model.predict_proba(table[:rows]), model.predict_proba(table)[:rows], 1e-11)
 
 
 def test_copies_predict_the_same_and_train_on_the_same(tmp_path):

@@ -97,6 +97,24 @@ def test_a_column_that_is_all_missing_in_one_batch_is_read_as_missing(group):
         assert_array_equal(encoder.transform(frame([gap])), encoder.transform(table[:1]))
 
 
+def test_numbers_are_encoded_as_documented():
+    x = np.random.default_rng(0).lognormal(size=(101, 11))
+    edges = np.sort(x, 0)[::25]
+    scaled = (x - edges[2]) / (edges[3] - edges[1])
+    ramps = ((x[:, :, None] - edges[:-1].T) / np.diff(edges.T)).clip(0, 1).reshape(101, -1) / 4
+    expected = np.c_[scaled / np.sqrt(1 + (scaled / 3) ** 2), ramps - ramps.mean(0)]
+    assert_allclose(TableEncoder(n_bins=4).fit_transform(x), expected, atol=1e-14)
+
+
+@pytest.mark.parametrize("levels", [[1, 2, 30], [0.5, 2.0, 3.25], [True, False, True]])
+def test_a_level_is_known_whether_or_not_its_file_made_text_of_it(levels):
+    plain = pd.DataFrame({"value": pd.Series(levels * 9, dtype="category")})
+    text = pd.DataFrame({"value": [*map(str, levels * 9), "?"]})
+    for fitted in (plain, text):
+        encoder = TableEncoder().fit(fitted)
+        assert_array_equal(encoder.transform(plain), encoder.transform(text[:-1]))
+
+
 def test_each_kind_of_column_carries_its_signal():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
@@ -179,6 +197,22 @@ def test_sparse_is_the_same_as_dense(kind):
     x[x < 0], x[::9, 2] = 0, np.nan
     expected = MLPRegressor(**QUICK).fit(x, y).predict(x)
     assert_array_equal(MLPRegressor(**QUICK).fit(kind(x), y).predict(kind(x)), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"norm": "weight"}, {"hidden_layer_sizes": ()}])
+def test_a_matrix_of_few_values_is_the_same_as_dense(options):
+    x = sparse.random_array((300, 700), density=0.02, rng=0).toarray()
+    x[:, 5], x[7] = numbers(300)[1] + 9, 0
+    options, y = QUICK | {"max_iter": 3, "n_networks": 2} | options, x[:, :3] + x[:, 5:6]
+    expected = MLPRegressor(**options).fit(x, y).predict(x)
+    stored = sparse.csr_array(x)
+    halves = stored.data.repeat(2) / 2, stored.indices.repeat(2), 2 * stored.indptr
+    for table in (stored, sparse.csr_array(halves, x.shape)):
+        model = MLPRegressor(**options).fit(table, y)
+        assert_allclose(model.predict(table), expected, rtol=1e-6)
+        for rows in (slice(None), slice(7, 8)):
+            assert_allclose(model.predict(table[rows]), model.predict(x[rows]), atol=1e-12)
+    assert table.nnz == 2 * stored.nnz
 
 
 @pytest.mark.parametrize("norm", [None, "batch"])
