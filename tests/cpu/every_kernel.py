@@ -1,0 +1,74 @@
+"""Compiles every CPU kernel for AArch64, on any host, and prints a summary of each as JSON.
+
+`python -m tests.cpu.every_kernel float32` needs a process of its own, since Numba has one target.
+"""
+
+import importlib
+import json
+import os
+import pkgutil
+import re
+import sys
+
+import llvmlite.binding as llvm
+import numpy as np
+
+
+def aim_at_arm():
+    """Numba builds its target machine from these, and runs nothing that it compiles."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
+    os.environ.update(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="+neon")
+
+
+def variants():
+    """The arguments of each function that makes kernels."""
+    import fastnn
+    from fastnn.cpu import elementwise, loss, transfer, update
+    from fastnn.formulas.activations import ACTIVATIONS
+    from fastnn.formulas.losses import ElementwiseLoss
+
+    public = [getattr(fastnn, name) for name in fastnn.__all__]
+    losses = [k for k in public if isinstance(k, type) and issubclass(k, ElementwiseLoss)]
+    optimizers = [fastnn.SGD(), fastnn.SGD(momentum=0.9), fastnn.Adam(), fastnn.AdamW()]
+    sources = [(np.dtype(code),) for code in "?bHqfd"]
+    return {
+        elementwise.activate: [
+            *((kind, "both") for kind in ACTIVATIONS.values()),
+            *((fastnn.GELU, "chain"), (fastnn.Sine, "value"), (None, "value")),
+        ],
+        loss.elementwise: [(kind,) for kind in losses if kind is not fastnn.Loss],
+        update.update: [(optimizer.rule,) for optimizer in optimizers],
+        transfer.gather: sources,
+        transfer.scan: sources,
+    }
+
+
+def kernels():
+    import fastnn.cpu
+    from fastnn.cpu.kernel import Kernel
+
+    arguments = variants()
+    for module in pkgutil.walk_packages(fastnn.cpu.__path__, "fastnn.cpu."):
+        for value in vars(importlib.import_module(module.name)).values():
+            if isinstance(value, Kernel):
+                yield value
+            elif hasattr(value, "cache_info") and value.__annotations__.get("return") is Kernel:
+                yield from (value(*each) for each in arguments[value])
+
+
+def summary(library):
+    assembly = library.get_asm_str()
+    return {
+        "x86": "llvm.x86" in library.get_llvm_str(),
+        "vector fma": len(re.findall(r"\bfml[as]\s+v\d+\.(?:4s|2d)", assembly)),
+        "system": sorted(set(re.findall(r"\b(isb|FPCR)\b", assembly))),
+    }
+
+
+if __name__ == "__main__":
+    aim_at_arm()
+    named = {kernel.name: kernel for kernel in kernels()}
+    dtype = np.dtype(sys.argv[1])
+    print(json.dumps({name: summary(kernel.compile(dtype)[1]) for name, kernel in named.items()}))
