@@ -179,6 +179,8 @@ def _lane_loop(vectorize: bool) -> Any:
         count = next(kind.lanes for kind in args if isinstance(kind, Vector))
         scalars = tuple(kind.dtype if isinstance(kind, Vector) else kind for kind in args)
         scalar = typing.resolve_function_type(formula, scalars, {})
+        # LLVM takes a loop of two passes apart, and then cannot vectorize it. Spare lanes are free.
+        passes = max(count, 4) if vectorize else count
         several = isinstance(scalar.return_type, types.BaseTuple)
         vectors = [
             Vector(t, count) for t in (scalar.return_type if several else [scalar.return_type])
@@ -188,11 +190,18 @@ def _lane_loop(vectorize: bool) -> Any:
             def lane(slot: Value, index: Value) -> Value:
                 return b.gep(b.bitcast(slot, slot.type.pointee.element.as_pointer()), [index])
 
+            def resized(value: Value, size: int) -> Value:
+                order = [i % count for i in range(size)]
+                return value if passes == count else v.shuffle(b, value, value, order)
+
+            def spilled(value: Value) -> Value:
+                return cgutils.alloca_once_value(b, resized(value, passes))
+
             inputs = [
-                cgutils.alloca_once_value(b, value) if isinstance(kind, Vector) else value
+                spilled(value) if isinstance(kind, Vector) else value
                 for value, kind in zip(cgutils.unpack_tuple(b, packed[1]), args)
             ]
-            outputs = [cgutils.alloca_once(b, ctx.get_value_type(vector)) for vector in vectors]
+            outputs = [spilled(ctx.get_value_type(vector)(None)) for vector in vectors]
             before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
             b.branch(body)
             b.position_at_end(body)
@@ -212,10 +221,10 @@ def _lane_loop(vectorize: bool) -> Any:
             following = b.add(index, I64(1))
             index.add_incoming(I64(0), before)
             index.add_incoming(following, b.block)
-            latch = b.cbranch(b.icmp_signed("<", following, I64(count)), body, after)
-            latch.set_metadata("llvm.loop", _loop_hints(b.module, count if vectorize else 1))
+            latch = b.cbranch(b.icmp_signed("<", following, I64(passes)), body, after)
+            latch.set_metadata("llvm.loop", _loop_hints(b.module, passes if vectorize else 1))
             b.position_at_end(after)
-            results = [b.load(slot) for slot in outputs]
+            results = [resized(b.load(slot), count) for slot in outputs]
             return ctx.make_tuple(b, sig.return_type, results) if several else results[0]
 
         returned = types.Tuple(vectors) if several else vectors[0]

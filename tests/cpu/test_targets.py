@@ -1,11 +1,15 @@
 """The kernels on other vector units than the host's, and the floating-point mode."""
 
+import json
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 import fastnn
 from fastnn.cpu import host
-from tests.helpers import run_python, table
+from tests.helpers import ROOT, run_python, table
 
 SELECTION = [
     "tests/ops/test_matmul.py::test_any_shape_and_layout[cpu-threads-float32]",
@@ -35,6 +39,18 @@ def test_narrower_vectors(unit, name, features):
 
 def test_arm_gets_neon():
     assert host.vector_unit("arm64-apple-darwin", "") == ("NEON", 16, 32, False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_kernel_cross_compiles_to_neon(dtype):
+    command = [sys.executable, "-m", "tests.cpu.every_kernel", dtype]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert not done.stderr  # where LLVM would say that it could not vectorize a formula
+    kernels = json.loads(done.stdout)
+    assert not [name for name, kernel in kernels.items() if kernel["x86"]]
+    assert kernels["walker._walk"]["system"] == ["FPCR", "isb"]
+    for part in ("gemm.multiply", "GELU", "Tanh", "cross_entropy", "_adam", "norm.backward"):
+        assert min(kernel["vector fma"] for name, kernel in kernels.items() if part in name) > 0
 
 
 def test_moments_never_become_subnormal():
