@@ -33,7 +33,7 @@ def many_parts(monkeypatch):
     monkeypatch.setattr(sharing, "_BARRIER", 0)
     monkeypatch.setattr(team, "_threads", 3)
     yield
-    templates._idle.cache_clear()
+    templates.idle.cache_clear()
 
 
 @pytest.fixture(params=["one part", "three parts"])

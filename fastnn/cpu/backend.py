@@ -48,7 +48,8 @@ class CpuBackend:
     def activate(
         self, activation: ActivationLayer, x: ndarray, dy: ndarray | None, out: ndarray
     ) -> None:
-        run(op_routines.activate, (x, dy, out), activation)
+        flat = x.ravel(), None if dy is None else dy.ravel(), out.ravel()
+        run(op_routines.activate, flat, activation)
 
     def batch_norm(self, x: ndarray, arrays: NormArrays, measure: bool, out: ndarray) -> None:
         weight, bias, mean, var, eps = arrays

@@ -66,7 +66,7 @@ class Kernel(dict[np.dtype, int]):
     `variant` names what the function's closure holds.
     """
 
-    def __init__(self, function: Any, records: tuple[type, type], variant: tuple[Any, ...]) -> None:
+    def __init__(self, function: Any, records: tuple[type, ...], variant: tuple[Any, ...]) -> None:
         self.function, self.records = function, records
         self.name = "-".join(map(_name, (function, *variant)))
         self._libraries: list[Any] = []
@@ -89,9 +89,11 @@ class Kernel(dict[np.dtype, int]):
         """The kernel's symbol, and the Numba library that holds it."""
         # Symbols are named after __qualname__, and two kernels that share one get mixed up.
         self.function.__qualname__ = f"{self.name}-{dtype}".replace("-", "_")
-        pointers = [types.CPointer(numba_type(record, dtype)) for record in self.records]
-        compiled = numba.cfunc(types.void(*pointers), **OPTIONS)(self.function)
+        compiled = numba.cfunc(self.signature(dtype), **OPTIONS)(self.function)
         return compiled.native_name, compiled._library
+
+    def signature(self, dtype: np.dtype) -> Any:
+        return types.void(*(types.CPointer(numba_type(record, dtype)) for record in self.records))
 
 
 def _name(thing: Any) -> str:

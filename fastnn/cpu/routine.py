@@ -111,6 +111,11 @@ class Routine:
 
     def sweep(self, start: int, stop: int, chunk: int, results: np.ndarray | None = None) -> None:
         """Runs on these rows, `chunk` at a time. Each part adds to its element of `results`."""
+        team.run(self.sweeping(start, stop, chunk, results), self.space.parts)
+
+    def sweeping(
+        self, start: int, stop: int, chunk: int, results: np.ndarray | None = None
+    ) -> bytes:
+        """The job of `sweep`, for `team.run`."""
         chunks = -((start - stop) // chunk), 0, start, stop, chunk
-        job = team.JOB.pack(*self._head, 0, self._phase_count, address(results), *chunks)
-        team.run(job, self.space.parts)
+        return team.JOB.pack(*self._head, 0, self._phase_count, address(results), *chunks)

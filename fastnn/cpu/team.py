@@ -20,7 +20,7 @@ import joblib
 import numpy as np
 
 from fastnn import arguments
-from fastnn.cpu import walker
+from fastnn.cpu import native, walker
 from fastnn.cpu.kernel import encoder
 from fastnn.cpu.packing import SCRATCH_BYTES
 from fastnn.cpu.pointers import address, aligned_zeros
@@ -64,8 +64,8 @@ def _default_threads() -> int:
 
 @functools.cache
 def _walk() -> Any:
-    """The walker as a C function, which ctypes calls without the GIL."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(walker.walk[_WORD])
+    """The walker as a function of a job and a seat."""
+    return native.without_gil(walker.walk[_WORD])
 
 
 @functools.cache

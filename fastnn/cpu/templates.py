@@ -3,19 +3,20 @@
 Building a routine takes Python longer than a small op takes to run.
 """
 
+import contextvars
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnn.cpu import native, team
 from fastnn.cpu.pointers import Matrix, Strided, address
 from fastnn.cpu.routine import Routine
-from fastnn.cpu.team import get_num_threads
 
-_KEPT = 64
-_KEPT_BYTES = 1 << 18  # of workspace; an op that needs more has time to build its routine
+_KEPT = 128
+_KEPT_BYTES = 1 << 19  # of workspace; an op that needs more has time to build its routine
 # Array i stands at this address while a routine is built. No pointer, size or float64 is so large
 # and yet so small: as a float64 it would be under 1e-280.
 _SPACING_BITS, _FIRST = 50, 1 << 6
@@ -45,41 +46,60 @@ class Argument(NamedTuple):
 
 _NO_ARRAY = Argument(0, None, (), ())
 Builder = Callable[..., tuple[Routine, int]]  # gives a routine, and the rows of its one batch
+Arrays = tuple[np.ndarray | None, ...]
+Place = tuple[int, int, int]  # as `native.functions.bind` takes them
 
 
-class _Template:
-    def __init__(
-        self, build: Builder, forms: tuple[Any, ...], options: tuple[Hashable, ...]
-    ) -> None:
+def packed(places: Iterable[Place]) -> bytes:
+    return np.array(list(places), np.int64).tobytes()
+
+
+class Template:
+    """A routine, and the places in it where the arrays' addresses go."""
+
+    def __init__(self, build: Builder, arrays: Arrays, options: tuple[Hashable, ...]) -> None:
         arguments = [
-            Argument(_FIRST + i << _SPACING_BITS, *form) if form else _NO_ARRAY
-            for i, form in enumerate(forms)
+            _NO_ARRAY
+            if a is None
+            else Argument(_FIRST + i << _SPACING_BITS, a.dtype, a.shape, a.strides)
+            for i, a in enumerate(arrays)
         ]
-        self.routine, self.rows = build(*arguments, *options)
-        self.words = self.routine.finish().code.data
+        self._routine, rows = build(*arguments, *options)
+        code, space = self._routine.finish().code, self._routine.space
         self.places = [
-            (place, (word >> _SPACING_BITS) - _FIRST, word % (1 << _SPACING_BITS))
-            for place, word in enumerate(self.words)
-            if 0 <= (word >> _SPACING_BITS) - _FIRST < len(forms)
+            (address(code) + 8 * i, (word >> _SPACING_BITS) - _FIRST, word % (1 << _SPACING_BITS))
+            for i, word in enumerate(code.ravel().tolist())
+            if 0 <= (word >> _SPACING_BITS) - _FIRST < len(arrays)
         ]
+        self.packed_places = packed(self.places)
+        self.job, self.parts = self._routine.sweeping(0, rows, rows), space.parts
+        self.worth_keeping = space.bytes < _KEPT_BYTES
 
 
 @functools.lru_cache(_KEPT)
-def _idle(*key: Hashable) -> list[_Template]:
+def idle(*key: Hashable) -> list[Any]:
+    """What is kept under a key and not in use. A thread pops one, and appends it afterwards."""
     return []
 
 
-def run(build: Builder, arrays: tuple[np.ndarray | None, ...], *options: Hashable) -> None:
-    """Runs the routine of `build(*arguments, *options)` on `arrays`, of which any may be None."""
-    forms = tuple([None if a is None else (a.dtype, a.shape, a.strides) for a in arrays])
-    idle = _idle(build, forms, options, get_num_threads())
+# While there is a tape, it gets each template that runs with its arrays, to keep for itself.
+tape = contextvars.ContextVar[list[tuple[Template, Arrays]] | None]("tape", default=None)
+
+
+def run(build: Builder, arrays: Arrays, *options: Hashable) -> None:
+    """Runs the routine of `build(*arguments, *options)` on `arrays`, of which any may be None.
+
+    None has more than `native.MOST_AXES` axes.
+    """
+    functions, taken = native.functions, tape.get()
+    kept = idle(build, functions.describe(*arrays), options, team.get_num_threads())
     try:
-        template = idle.pop()
+        template = kept.pop()
     except IndexError:
-        template = _Template(build, forms, options)
-    words, addresses = template.words, list(map(address, arrays))
-    for place, array, offset in template.places:
-        words[place] = addresses[array] + offset
-    template.routine.sweep(0, template.rows, template.rows)
-    if template.routine.space.bytes < _KEPT_BYTES:
-        idle.append(template)
+        template = Template(build, arrays, options)
+    functions.bind(template.packed_places, *arrays)
+    team.run(template.job, template.parts)
+    if taken is not None:
+        taken.append((template, arrays))
+    elif template.worth_keeping:
+        kept.append(template)

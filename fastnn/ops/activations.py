@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from fastnn.cpu.replay import replayed
 from fastnn.formulas.activations import ACTIVATIONS, ActivationLayer
 from fastnn.ops.call import Call, expect_shape
 
@@ -11,6 +12,7 @@ from fastnn.ops.call import Call, expect_shape
 def _pair(kind: type[ActivationLayer]) -> dict[str, Callable[..., Any]]:
     default = kind()
 
+    @replayed
     def forward(x: Any, *args: float, out: Any = None, **options: float) -> Any:
         layer = kind(*args, **options) if args or options else default
         call = Call(x=x)
@@ -19,6 +21,7 @@ def _pair(kind: type[ActivationLayer]) -> dict[str, Callable[..., Any]]:
         call.backend.activate(layer, x, None, y)
         return call.deliver(y, out)
 
+    @replayed
     def backward(dy: Any, x: Any, *args: float, out: Any = None, **options: float) -> Any:
         layer = kind(*args, **options) if args or options else default
         call = Call(dy=dy, x=x)

@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 from fastnn import arguments
+from fastnn.cpu.replay import replayed
 from fastnn.ops.call import Call, expect_shape
 from fastnn.plan.backend import DTYPES, Array
 
 
+@replayed
 def matmul(a: Any, b: Any, *, precision: str | None = None, out: Any = None) -> Any:
     """`a @ b`, from `(m, k)` and `(k, n)` to `(m, n)`. Either may be a vector, as in NumPy.
 
@@ -29,6 +31,7 @@ def matmul(a: Any, b: Any, *, precision: str | None = None, out: Any = None) -> 
     return call.deliver(c, out)
 
 
+@replayed
 def linear(
     x: Any, weight: Any, bias: Any = None, *, precision: str | None = None, out: Any = None
 ) -> Any:
@@ -44,6 +47,7 @@ def linear(
     return call.deliver(y, out)
 
 
+@replayed
 def linear_backward(
     dy: Any, x: Any, weight: Any, *, precision: str | None = None, out: Any = None
 ) -> tuple[Any, Any, Any]:

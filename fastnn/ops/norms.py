@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from fastnn import arguments
+from fastnn.cpu.replay import replayed
 from fastnn.ops.call import Call, expect_shape
 from fastnn.plan.backend import DTYPES, Array, NormArrays
 
@@ -23,6 +24,7 @@ def expect_statistics(stats: object, source: str) -> None:
         raise TypeError(f"stats must be what {source} returned, got {type(stats).__name__}")
 
 
+@replayed
 def batch_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
 ) -> tuple[Any, Statistics]:
@@ -48,6 +50,7 @@ def batch_norm(
     return call.deliver(y, out), Statistics(mean, var, norm.eps)
 
 
+@replayed
 def batch_norm_inference(
     x: Any, weight: Any, bias: Any, mean: Any, var: Any, eps: float = 1e-5, *, out: Any = None
 ) -> Any:
@@ -61,6 +64,7 @@ def batch_norm_inference(
     return call.deliver(y, out)
 
 
+@replayed
 def batch_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:

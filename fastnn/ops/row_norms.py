@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn import arguments, devices
+from fastnn.cpu.replay import replayed
 from fastnn.ops.call import Call, expect_shape
 from fastnn.ops.norms import Statistics, expect_statistics
 from fastnn.plan.backend import DTYPES, Array, NormArrays
@@ -27,6 +28,7 @@ class _Layout(NamedTuple):
     centered: bool = True
 
 
+@replayed
 def layer_norm(
     x: Any,
     weight: Any = None,
@@ -46,6 +48,7 @@ def layer_norm(
     return _forward(call, layout, weight, bias, eps, out)
 
 
+@replayed
 def layer_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:
@@ -55,6 +58,7 @@ def layer_norm_backward(
     return _backward(call, _trailing(call.inputs[1], len(stats.mean.shape)), weight, stats, out)
 
 
+@replayed
 def rms_norm(
     x: Any,
     weight: Any = None,
@@ -74,6 +78,7 @@ def rms_norm(
     )
 
 
+@replayed
 def rms_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any]:
@@ -84,6 +89,7 @@ def rms_norm_backward(
     return _backward(call, layout, weight, stats, out)[:2]
 
 
+@replayed
 def group_norm(
     x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
 ) -> tuple[Any, Statistics]:
@@ -96,6 +102,7 @@ def group_norm(
     return _forward(call, layout, weight, bias, eps, out)
 
 
+@replayed
 def group_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:
@@ -106,6 +113,7 @@ def group_norm_backward(
     return _backward(call, _grouped(call.inputs[1], groups), weight, stats, out)
 
 
+@replayed
 def instance_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
 ) -> tuple[Any, Statistics]:
@@ -114,6 +122,7 @@ def instance_norm(
     return _forward(call, _grouped(call.inputs[0], None), weight, bias, eps, out)
 
 
+@replayed
 def instance_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:

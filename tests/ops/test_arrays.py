@@ -1,5 +1,7 @@
 """What every op does with the arrays that it is given, and with `out`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -119,3 +121,66 @@ def test_offsets_past_32_bits(tmp_path):
     np.testing.assert_array_equal(ops.matmul(x, SQUARE), SQUARE[:17] @ SQUARE)
     np.testing.assert_array_equal(ops.matmul(x.T, x), SQUARE[:17].T @ SQUARE[:17])
     np.testing.assert_array_equal(ops.matmul(x, x.T), SQUARE[:17] @ SQUARE[:17].T)
+
+
+def test_a_repeated_call_gives_fresh_results_for_new_data(parts, op):
+    """The second call of a form is replayed from the first, which a list's never is."""
+    inputs = [np.float64(np.roll(SQUARE, shift)) for shift in range(3)]
+    results = [op(x) for x in inputs]
+    for x, result in zip(inputs, results):
+        np.testing.assert_array_equal(result, op(x.tolist()), strict=True)
+        out = np.empty_like(x)
+        assert op(x, out=out) is out
+        np.testing.assert_array_equal(out, result)
+
+
+def test_a_repeated_call_sees_how_its_arrays_overlap():
+    memory, other = np.tile(SQUARE, (3, 1)), SQUARE.T.copy()
+    for a, b, out in [
+        (0, 0, 68),
+        (0, 34, 68),
+        (0, 1, 68),
+        (0, 34, 0),
+        (0, 34, 50),
+        (34, 0, 68),
+    ] * 2:
+        memory[:68] = np.vstack([SQUARE, other])
+        a, b, out = (memory[start : start + 34] for start in (a, b, out))
+        expected = a @ b
+        np.testing.assert_array_equal(ops.matmul(a, b, out=out), expected)
+
+
+def test_a_repeated_call_checks_what_has_changed():
+    x, out = SQUARE.reshape(2, 17, 34), np.empty_like(SQUARE)
+    for axis, shape in [(-1, (2, 17)), (-2, (2,))] * 2:
+        assert ops.layer_norm(x, axis=axis)[1].mean.shape == shape
+    for eps in (1, 2.0, 1.0, 2.0):
+        assert ops.batch_norm(x, None, None, eps)[1].eps == eps
+    ops.relu(SQUARE, out=out)
+    out.flags.writeable = False
+    for bad in [
+        lambda: ops.relu(SQUARE, out=out),
+        lambda: ops.layer_norm(x, axis=2**64 - 1),
+        lambda: ops.batch_norm(x, None, None, True),
+    ]:
+        with pytest.raises((TypeError, ValueError)):
+            bad()
+    masked = np.ma.masked_array(np.float64([1, 2]), False)
+    assert ops.relu(masked).tolist() == [1, 2]
+    masked[0] = np.ma.masked
+    assert np.isnan(ops.relu(masked)[0])
+
+
+def test_arrays_of_many_axes():
+    for shape in [(2,) * 8, (2,) * 7 + (3,)]:
+        np.testing.assert_array_equal(ops.relu(np.ones(shape)), np.ones(shape), strict=True)
+
+
+def test_threads_repeat_one_call_at_once():
+    def repeat(shift):
+        x = np.roll(SQUARE, shift)
+        expected = ops.batch_norm(x)[0]
+        return all(np.array_equal(ops.batch_norm(x)[0], expected) for _ in range(500))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(repeat, range(4)))

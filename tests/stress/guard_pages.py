@@ -145,9 +145,9 @@ def guarded(side):
         patch.setattr(pointers.aligned_zeros, "__code__", code)
         patch.setattr(team, "_caller", team._Caller())
         patch.setattr(team, "_team", team._Team())
-        templates._idle.cache_clear()
+        templates.idle.cache_clear()
         try:
             yield
         finally:
             team._team.close()
-            templates._idle.cache_clear()
+            templates.idle.cache_clear()
