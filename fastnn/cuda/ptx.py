@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cuda.toolchain import DeviceFunction, instruction, int32, uint32
-
-__all__ = ["int32", "uint32"]
+from fastnn.cuda.toolchain import DeviceFunction, instruction
 
 # The PTX type of each dtype in memory, and the kind of register that holds it.
 _TYPES = {
@@ -114,9 +112,14 @@ mbarrier_init_fence = instruction("fence.mbarrier_init.release.cluster;")
 mbarrier_arrive = instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", "", "r")
 # `mbarrier_expect(barrier, bytes)` arrives too. `mbarrier_wait(barrier, parity)` awaits a phase.
 mbarrier_expect = instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "", "rr")
-mbarrier_wait = instruction(
-    "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }",
-    operands="rr",
+# Only `mbarrier_wait_for_peers` also shows what other blocks of the cluster have sent.
+mbarrier_wait, mbarrier_wait_for_peers = (
+    instruction(
+        f"{{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.{scope}.shared::cta.b64 "
+        "p, [$0], $1; @!p bra again; }",
+        operands="rr",
+    )
+    for scope in ("cta", "cluster")
 )
 # `peer_address(address, rank)`: the same place in the shared memory of a block of the cluster.
 peer_address = instruction("mapa.shared::cluster.u32 $0, $1, $2;", "r", "rr", pure=True)

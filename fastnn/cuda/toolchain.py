@@ -48,6 +48,7 @@ DeviceFunction = Callable[..., Any]
 TensorMap = NewType("TensorMap", int)
 
 _GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
+_QUICK = {"div": "div.full", "sqrt": "sqrt.approx", "rcp": "rcp.approx.ftz"}
 _KINDS = {
     "h": types.int16,
     "r": types.int32,
@@ -324,10 +325,13 @@ def with_tensor_map(code: str, position: int) -> str:
 
 
 def with_quick_division(code: str) -> str:
-    """Lets float32 quotients and roots be 2 ulp off, which spares a branch to a slow path."""
-    return re.sub(r"\b(sqrt|rcp)\.rn\.f32", r"\1.approx.f32", code).replace(
-        "div.rn.f32", "div.full.f32"
-    )
+    """Lets float32 quotients and roots be 2 ulp off, which spares a branch to a slow path.
+
+    `1 / x` becomes one instruction, for which `x` and its result must be normal numbers.
+    """
+    for exact, quick in _QUICK.items():
+        code = code.replace(f"{exact}.rn.f32", f"{quick}.f32")
+    return code
 
 
 def assemble(code: str, capability: Capability) -> tuple[bytes, str]:

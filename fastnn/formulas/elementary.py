@@ -145,7 +145,7 @@ def normal_tail(a: Real) -> tuple[Real, Real]:
     rounder = real(1.5 * 2.0**15 if is_single(a) else 1.5 * 2.0**32)
     head = (a + rounder) - rounder
     gauss, _ = decay(real(0.5) * head * head, real(0.5) * (a - head) * (a + head))
-    t = real(4) / (real(4) + a)
+    t = real(1) / (real(1) + real(0.25) * a)
     return gauss * (t * _tail_fit(t - real(0.5))), gauss * real(0.3989422804014327)
 
 

@@ -233,7 +233,7 @@ plain_stand_in(r"^shl\.b32 \$0, \$2, 16; and")(
 plain_stand_in(r"^and\.b32 \$0, \$1, 0xffff0000")(lambda x: from_bits(bits(x) & ~0xFFFF))
 plain_stand_in(r"^prmt\.b32 .* 0x7632")(lambda a, b: int32(bits(a) >> 16 | bits(b) & ~0xFFFF))
 plain_stand_in(r"^mov\.b32 \$0, \$1;")(int32)
-plain_stand_in(r"^(griddepcontrol|fence|prefetch|setmaxnreg)\b")(lambda *_: None)
+plain_stand_in(r"^(griddepcontrol|fence|prefetch)\b")(lambda *_: None)
 plain_stand_in(r"%cluster_ctarank")(lambda: current().block.rank)
 plain_stand_in(r"^barrier\.cluster\.arrive.*wait")(lambda: current().block.cluster.everyone.meet())
 plain_stand_in(r"^mapa\.")(lambda address, rank: address + (rank + 1 << PEER_SHIFT))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fastnn.cuda import gemm
-from fastnn.cuda.gemm import ampere, hopper, plain, tiling
+from fastnn.cuda.gemm import ampere, hopper, plain, splitting, tiling
 from fastnn.cuda.toolchain import device_function, pointer, tabulated
 from tests.cuda.harness import AMPERE, HOPPER, TURING, simulated_backend
 
@@ -16,6 +16,7 @@ SINGLE, DOUBLE = gemm.Form(np.float32, 0), gemm.Form(np.float64, 0)
 FAMILIES = [
     (hopper, HOPPER, ROUNDED),
     (hopper, HOPPER, SPLIT),
+    (splitting, HOPPER, SINGLE),
     (ampere, AMPERE, ROUNDED),
     (ampere, AMPERE, SPLIT),
     (plain, TURING, SINGLE),
@@ -95,7 +96,7 @@ def test_layouts_with_tails_on_every_axis(family, capability, form, layout):
 @each_tile
 def test_several_tiles_and_slices(family, capability, form, tile):
     # On Hopper, each block takes several units, and more steps than its ring has stages.
-    steps = 3 if family is hopper else 1
+    steps = 3 if capability == HOPPER else 1
     shape = (tile.rows + 1, steps * tile.depth + 1, tile.columns + 1)
     backend = simulated_backend(capability, processors=2)
     check_product(backend, family, form, tile, shape, (True, False), slices=2)

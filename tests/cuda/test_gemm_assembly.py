@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 from fastnn.cuda import gemm
-from fastnn.cuda.gemm import ampere, conversion, epilogues, hopper, plain, products, tiling
+from fastnn.cuda.gemm import (
+    ampere,
+    conversion,
+    epilogues,
+    hopper,
+    plain,
+    products,
+    splitting,
+    tiling,
+)
 from fastnn.cuda.gemm.tiling import Layout
 from tests.cuda.harness import AMPERE, HOPPER, TARGETS, TURING, assemble
 
@@ -15,7 +24,7 @@ SINGLE, DOUBLE = gemm.Form(np.float32, 0), gemm.Form(np.float64, 0)
 FORMS = {
     TURING: [SINGLE, DOUBLE],
     AMPERE: [ROUNDED, SPLIT, DOUBLE],
-    HOPPER: [ROUNDED, SPLIT, DOUBLE],
+    HOPPER: [ROUNDED, SPLIT, SINGLE, DOUBLE],
 }
 FORWARD, BACKWARD, LEARNING = Layout(True, False), Layout(True, True), Layout(False, False)
 
@@ -39,7 +48,9 @@ def test_products_neither_spill_nor_serialise(target, form, tile):
     # The plain kernel's tiles differ only in sizes, so they share out the uses.
     position = tiling.candidates(target, form).index(tile)
     for layout, epilogue in uses(form) if form.planes else [uses(form)[position]]:
-        if not form.planes:
+        if tile in tiling.SPLITTING and not form.planes:
+            kernel, instruction = splitting.product_kernel(tile, layout, epilogue), "wgmma"
+        elif not form.planes:
             kernel, instruction = plain.product_kernel(tile, form.real, layout, epilogue), "fma."
         elif target == HOPPER:
             kernel, instruction = (

@@ -13,7 +13,14 @@ import numpy as np
 
 from fastnn.cuda import ptx
 from fastnn.cuda.reductions import among_lanes, plus
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, instruction, shared_memory
+from fastnn.cuda.toolchain import (
+    DeviceFunction,
+    cuda,
+    device_function,
+    instruction,
+    int32,
+    shared_memory,
+)
 
 SIDE = 16
 PATCH = 8
@@ -86,7 +93,7 @@ class Matrix(NamedTuple):
 @device_function
 def _from(matrix: Matrix, row: int, column: int) -> Matrix:
     address = _settled(matrix.address + 4 * (row * matrix.pitch + column))
-    rows, columns = ptx.int32(matrix.rows - row), ptx.int32(matrix.columns - column)
+    rows, columns = int32(matrix.rows - row), int32(matrix.columns - column)
     return Matrix(address, matrix.pitch, ptx.opaque(rows), ptx.opaque(columns))
 
 

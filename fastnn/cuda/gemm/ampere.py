@@ -1,6 +1,6 @@
 """The product for any card from Ampere on: `cp.async`, `ldmatrix` and `mma.sync`.
 
-A block's eight warps take 64 x 32 of the tile each. Shared memory is laid out as TMA would.
+A block's eight warps take 64 x 32 of the tile each.
 """
 
 import functools
@@ -19,13 +19,13 @@ from fastnn.cuda.gemm.epilogues import (
     patch_finisher,
 )
 from fastnn.cuda.gemm.operands import Operand, Stored
-from fastnn.cuda.gemm.tiling import ROWS, SPLIT_PRODUCTS, STRIP, Layout, Tile, Work, locate
+from fastnn.cuda.gemm.tiling import ROWS, SPLIT_PRODUCTS, STRIP, Layout, Tile, Work, locate, placer
 from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.ptx import int32
 from fastnn.cuda.toolchain import (
     DeviceFunction,
     cuda,
     device_function,
+    int32,
     shared_memory,
     tabulated,
     unroll,
@@ -91,24 +91,9 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
     return product_mma
 
 
-def _placer(tile: Tile, along_k: bool) -> DeviceFunction:
-    """`place(across, k)`: where an element of an operand lies in a step's plane, in bytes."""
-    depth, mask = tile.depth, (tile.depth if along_k else STRIP) // 8 - 1
-
-    @device_function
-    def place(across: int, k: int) -> int:
-        if along_k:
-            plain = 2 * (across * depth + k)
-        else:
-            plain = 2 * ((across // STRIP * depth + k) * STRIP + across % STRIP)
-        return int32(plain ^ (plain >> 7 & mask) << 4)  # eight rows at one column hit all banks
-
-    return place
-
-
 def _copier(tile: Tile, planes: int, along_k: bool) -> DeviceFunction:
     """`copy(target, stored, first, extent, k, end)` starts one operand's copies for one step."""
-    place, plane_bytes = _placer(tile, along_k), tile.plane_bytes
+    place, plane_bytes = placer(tile, along_k), tile.plane_bytes
     per_row = (tile.depth if along_k else ROWS) // 8  # threads, of 8 elements each
     turns, turn_rows = ROWS * tile.depth // 8 // _THREADS, _THREADS // per_row
 
@@ -136,7 +121,7 @@ def _fragment_loader(tile: Tile, planes: int, along_k: bool, k_first: bool) -> D
 
     Its 8 x 8 quarters come down and then along K, as `mma` takes A, or `k_first` for two of B.
     """
-    place, plane_bytes = _placer(tile, along_k), tile.plane_bytes
+    place, plane_bytes = placer(tile, along_k), tile.plane_bytes
     load = ptx.load_matrices(4, transposed=not along_k)
 
     def of_plane(plane: int, at: tuple[int, int, int]) -> Any:
@@ -189,8 +174,7 @@ def _multiplier(tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
                     cuda.syncwarp()  # keeps the assembler from loading so far ahead that it spills
                 rows = load_a((a, row + PATCH_ROWS * patch, k))
                 add_patch(sums, PATCH_VALUES * patch, rows, left, right)
-            k = (
-                int32(k + 16) if planes == 1 else ptx.opaque(k + 16)
-            )  # unrolled, a split would spill
+            # Unrolled, a split would spill.
+            k = int32(k + 16) if planes == 1 else ptx.opaque(k + 16)
 
     return multiply

@@ -12,7 +12,6 @@ from fastnn.cuda.gemm.epilogues import Output, RaggedOutput, store, store_ragged
 from fastnn.cuda.gemm.operands import Form, Operand, Stored
 from fastnn.cuda.gemm.products import multiply
 
-_LONGEST_AXIS = 2**31 - 1024  # tensor-core kernels count rows, columns and K in 32 bits
 _LAUNCH_CYCLES = 20_000  # that the card waits while Python prepares one more launch
 _BYTES_PER_CYCLE = 1700  # of the card's memory
 
@@ -74,10 +73,10 @@ def _fill(device: Device, bias: DeviceArray | None, out: DeviceArray) -> None:
 def _route(
     device: Device, precision: str, a_shape: Axes, a_strides: Axes, b_shape: Axes, b_strides: Axes
 ) -> _Route:
-    """Tensor cores need converted operands. That does not pay if the product is small or thin."""
+    """Converted operands multiply faster, but that does not pay for a small or thin product."""
     form, (m, k), n = operands.form(device, precision), a_shape, b_shape[1]
     plain = Form(form.real, 0)
-    form = plain if max(m, n, k) > _LONGEST_AXIS else form
+    form = plain if max(m, n, k) > tiling.LONGEST_AXIS else form
     left, right = _in_place(plain, a_shape, a_strides), _in_place(plain, b_shape, b_strides)
     direct, choice = (tiling.choose(device, f, m, n, k, _LAUNCH_CYCLES) for f in (plain, form))
     traffic = (m + n) * k * (plain.itemsize + 3 * form.planes)
@@ -90,7 +89,7 @@ def _route(
 
 
 def _in_place(form: Form, shape: Axes, strides: Axes) -> Operand | None:
-    """The matrix as an operand of the plain kernel, if one of its axes is contiguous."""
+    """The matrix as an operand, if one of its axes is contiguous."""
     for inner in (1, 0) if shape[1] > 1 else (0, 1):
         if shape[inner] == 1 or strides[inner] == form.itemsize:
             return Operand(form, Stored(0, strides[1 - inner], 0), shape[0], shape[1], inner == 0)

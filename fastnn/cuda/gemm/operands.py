@@ -100,6 +100,15 @@ def _split_pair(first: Real, second: Real) -> tuple[int, int, int]:
 
 
 @functools.cache
+def splitter(count: int) -> DeviceFunction:
+    """`split(values)` gives the words of each plane, for a tuple of `count` float32 numbers."""
+    pairs = tabulated(count // 2, lambda i, v: _split_pair(v[2 * i], v[2 * i + 1]))
+    plane_of = tabulated(count // 2, lambda i, args: args[0][i][args[1]])
+    planes = tabulated(3, lambda plane, parts: plane_of((parts, plane)))
+    return device_function(lambda values: planes(pairs(values)))
+
+
+@functools.cache
 def writer(form: Form, count: int) -> DeviceFunction:
     """`write(stored, row, column, values)` for a tuple of `count` values.
 
@@ -114,16 +123,15 @@ def writer(form: Form, count: int) -> DeviceFunction:
     if not form.planes:
         return device_function(plain)
     packed = tabulated(words, lambda i, v: ptx.pack_bfloat16(v[2 * i], v[2 * i + 1]))
-    pairs = tabulated(words, lambda i, v: _split_pair(v[2 * i], v[2 * i + 1]))
-    plane_of = tabulated(words, lambda i, args: args[0][i][args[1]])
+    planes = splitter(count)
 
     def rounded(stored: Stored, row: int, column: int, values: Any) -> None:
         store(stored.address + row * stored.pitch + column * itemsize, packed(values))
 
     def split(stored: Stored, row: int, column: int, values: Any) -> None:
-        address, parts = stored.address + row * stored.pitch + column * itemsize, pairs(values)
+        address, parts = stored.address + row * stored.pitch + column * itemsize, planes(values)
         for plane in range(3):
-            store(address + plane * stored.plane, plane_of((parts, plane)))
+            store(address + plane * stored.plane, parts[plane])
 
     return device_function(rounded if form.planes == 1 else split)
 
@@ -157,15 +165,21 @@ def reader(form: Form, count: int) -> DeviceFunction:
 
 
 @functools.cache
-def run_reader(real: Any, count: int) -> DeviceFunction:
-    """`read(address, stride, left)` gives `count` values anywhere in memory; past `left`, zeros."""
-    load, itemsize = ptx.loader(real, count), np.dtype(real).itemsize
+def ragged_reader(real: Any, count: int) -> DeviceFunction:
+    """`read((address, stride, left))` gives `count` values, one by one; past `left`, zeros."""
 
     def element(i: int, at: tuple[int, int, int]) -> Any:
         address, stride, left = at
         return pointer(address + i * stride, real)[0] if i < left else real(0)
 
-    one_by_one = tabulated(count, element)
+    return tabulated(count, element)
+
+
+@functools.cache
+def run_reader(real: Any, count: int) -> DeviceFunction:
+    """`read(address, stride, left)` gives the same values, in one access where it can."""
+    load, one_by_one = ptx.loader(real, count), ragged_reader(real, count)
+    itemsize = np.dtype(real).itemsize
 
     @device_function
     def read(address: int, stride: int, left: int) -> Any:

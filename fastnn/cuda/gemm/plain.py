@@ -1,4 +1,4 @@
-"""The product without tensor cores, for float64, cards before Ampere, and thin matrices.
+"""The product without tensor cores, for float64, Turing, and thin matrices before Hopper.
 
 Each thread sums four columns of a few rows in registers. Indices have 64 bits, and the operands
 need no alignment.

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
-from fastnn.cuda.gemm import ampere, hopper, plain, tiling
+from fastnn.cuda.gemm import ampere, hopper, plain, splitting, tiling
 from fastnn.cuda.gemm.epilogues import Epilogue, Output, store
 from fastnn.cuda.gemm.operands import Form, Operand, Stored
 from fastnn.cuda.kernel import Kernel, kernel
@@ -28,7 +28,10 @@ def multiply(
     """Queues `a @ b`, whose values go to the epilogue. No axis is empty."""
     form, m, n = a.form, a.rows, b.columns
     _, tile, work = choice or tiling.choose(device, form, m, n, a.columns)
-    family = (hopper if device.capability == (9, 0) else ampere) if form.planes else plain
+    if form.planes:
+        family = hopper if device.capability == (9, 0) else ampere
+    else:
+        family = splitting if tile in tiling.SPLITTING else plain
     if work.span >= work.k:
         family.launch(device, a, b, tile, work, epilogue, arguments)
         return

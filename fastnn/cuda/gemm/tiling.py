@@ -3,14 +3,15 @@
 import functools
 from typing import NamedTuple
 
-from fastnn.cuda import ptx
 from fastnn.cuda.device import Device
 from fastnn.cuda.gemm.operands import Form
-from fastnn.cuda.toolchain import device_function
+from fastnn.cuda.toolchain import DeviceFunction, device_function, int32, uint32
 
-ROWS = 128  # of every tile on tensor cores
+ROWS = 128  # of a tile, unless it says otherwise
+LONGEST_AXIS = 2**31 - 1024  # tensor-core kernels count rows, columns and K in 32 bits
 STRIP = 64  # rows of A or columns of B: one copy's worth, and 128 bytes of bfloat16
 _BAND = 16  # row tiles; those that run together then cover about a square, and share its operands
+_SPLITTING_STEP = 1200  # cycles
 _WAVES = (0, 0.25, 0.5, 1, 2, 3)  # how many times over the slices may fill the card
 
 # The pairs of planes whose products make up a float32 product; the other three are below its
@@ -32,7 +33,12 @@ class Tile(NamedTuple):
     @property
     def plane_bytes(self) -> int:
         """Of one plane in one step: A's strips, and then B's."""
-        return (ROWS + self.columns) // STRIP * self.strip_bytes
+        return (self.rows + self.columns) // STRIP * self.strip_bytes
+
+
+# Of the kernel that splits float32 itself.
+SPLITTING = (Tile(64, 32), Tile(128, 32, rows=STRIP))
+_PLAIN = (Tile(64, 16), Tile(16, 32), Tile(128, 32, rows=16))
 
 
 class Layout(NamedTuple):
@@ -72,8 +78,23 @@ def locate(work: Work, unit: int) -> tuple[int, int, int]:
 
 @device_function
 def _divided(a: int, b: int) -> tuple[int, int]:
-    quotient = ptx.int32(ptx.uint32(a) // ptx.uint32(b))
-    return quotient, ptx.int32(a - quotient * b)
+    quotient = int32(uint32(a) // uint32(b))
+    return quotient, int32(a - quotient * b)
+
+
+def placer(tile: Tile, along_k: bool) -> DeviceFunction:
+    """`place(across, k)`: where an element of an operand lies in a step's plane, as by TMA."""
+    depth, mask = tile.depth, (tile.depth if along_k else STRIP) // 8 - 1
+
+    @device_function
+    def place(across: int, k: int) -> int:
+        if along_k:
+            plain = 2 * (across * depth + k)
+        else:
+            plain = 2 * ((across // STRIP * depth + k) * STRIP + across % STRIP)
+        return int32(plain ^ (plain >> 7 & mask) << 4)  # eight rows at one column hit all banks
+
+    return place
 
 
 def _ceiling(a: int, b: int) -> int:
@@ -83,7 +104,7 @@ def _ceiling(a: int, b: int) -> int:
 def candidates(capability: tuple[int, int], form: Form) -> list[Tile]:
     """The tiles of the kernel that serves this card and form."""
     if not form.planes:
-        return [Tile(64, 16), Tile(16, 32), Tile(128, 32, rows=16)]
+        return list(SPLITTING if capability == (9, 0) and form.itemsize == 4 else _PLAIN)
     depth = 64 if form.planes == 1 else 32
     if capability != (9, 0):
         return [Tile(128, depth)]
@@ -112,13 +133,13 @@ def choose(device: Device, form: Form, m: int, n: int, k: int, launch: int = 350
     # with the result's size, so that the slices never take more memory than the operands.
     longest = max(4096, 4 * min(m, n)) * (8 if form.planes == 1 else 1)
     fewest, options = _ceiling(k, longest), []
-    for tile in candidates(device.capability, form):
+    for tile in candidates(device.capability, form) if max(m, n, k) <= LONGEST_AXIS else _PLAIN:
         tiles = divide(tile, m, n, k, 1).units
         for slices in {max(int(waves * device.processors / tiles), fewest) for waves in _WAVES}:
             work = divide(tile, m, n, k, slices)
             adding = launch + work.slices * m * n / 350 if work.slices > 1 else 0
             # A block of the plain kernel needs a second beside it to hide its waits.
-            waves = _ceiling(work.units, device.processors) + (0 if form.planes else 0.5)
+            waves = _ceiling(work.units, device.processors) + (0.5 if tile in _PLAIN else 0)
             options.append(Choice(waves * _cycles(form, tile, work) + adding, tile, work))
     return min(options)
 
@@ -129,7 +150,9 @@ def _cycles(form: Form, tile: Tile, work: Work) -> float:
         products = len(SPLIT_PRODUCTS) if form.planes == 3 else 1
         computing = products * tile.depth / 16 * (tile.columns + 16)
         step = max(computing, form.planes * tile.plane_bytes / 56)
+    elif tile in SPLITTING:
+        step = _SPLITTING_STEP
     else:
         computing = tile.rows * tile.columns * form.itemsize / 220
         step = tile.depth * max(computing, (tile.rows + tile.columns) * form.itemsize / 13)
-    return step * work.span / tile.depth + 14 * tile.columns + 300
+    return step * work.span / tile.depth + 14 * tile.columns * tile.rows / ROWS + 300

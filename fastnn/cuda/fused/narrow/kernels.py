@@ -15,7 +15,16 @@ from fastnn.cuda.fused.narrow.weights import Sums
 from fastnn.cuda.fused.staging import Staged, step_of
 from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO
 from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.toolchain import cuda, device_function, pointer, shared_pointer, tabulated, unroll
+from fastnn.cuda.toolchain import (
+    cuda,
+    device_function,
+    int32,
+    pointer,
+    shared_pointer,
+    tabulated,
+    uint32,
+    unroll,
+)
 from fastnn.plan.lowering import Objective
 from fastnn.plan.steps import Update
 
@@ -65,10 +74,10 @@ def train_kernel(layout: Layout, objective: Objective, update: Update | None) ->
         )
         x = cuda.local.array(input_values, np.float32)
         wanted = cuda.local.array(wanted_shape, np.float32)
-        warp = ptx.uint32(cuda.threadIdx.x >> 5)
-        index = ptx.int32(warp // ptx.uint32(groups))
+        warp = uint32(cuda.threadIdx.x >> 5)
+        index = int32(warp // uint32(groups))
         # Rotated, so that the bands' first warps, which do more, use different warp schedulers.
-        group = ptx.int32(ptx.uint32(warp + index * groups // 4) % ptx.uint32(groups))
+        group = int32(uint32(warp + index * groups // 4) % uint32(groups))
         start, stride = cuda.blockIdx.x * slab, cuda.gridDim.x * slab
         jobs, band_tiles = read_jobs(tables), tiles.origin() + index * band_bytes
 

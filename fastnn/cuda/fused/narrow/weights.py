@@ -11,7 +11,7 @@ from fastnn.cuda.fused.narrow.layout import BiasJob, Job, Layout
 from fastnn.cuda.fused.staging import Step
 from fastnn.cuda.fused.tiles import NO_PATCH, NO_QUAD, PATCH, SIDE, ZERO, Matrix, Patch, get, put
 from fastnn.cuda.reductions import ALL_LANES
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, tabulated, unroll
+from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, int32, tabulated, unroll
 
 _load_field = ptx.loader(np.int32, hint="nc")
 
@@ -56,14 +56,14 @@ def _offset(job: Job, i: int, j: int, r: int) -> int:
     row, column = tiles.corner()
     row += SIDE * i + r
     inside = (row < job.rows) & (SIDE * j < job.columns)
-    return ptx.int32(job.offset + row * job.pitch + SIDE * j + column if inside else -1)
+    return int32(job.offset + row * job.pitch + SIDE * j + column if inside else -1)
 
 
 @device_function
 def _bias_offset(job: BiasJob) -> int:
     """Likewise for the biases, which are like the first row of a tile."""
     row, column = tiles.corner()
-    return ptx.int32(job.offset + column if (job.dz != 0) & (row == 0) else -1)
+    return int32(job.offset + column if (job.dz != 0) & (row == 0) else -1)
 
 
 @device_function

@@ -52,7 +52,7 @@ def exchange(peers: int) -> Exchange:
             if peer < peers:
                 slot = ptx.peer_address(slots + _PAIR * ptx.cluster_rank(), peer)
                 _send(slot, a, b, ptx.peer_address(mailbox + _BARRIER, peer))
-            ptx.mbarrier_wait(mailbox + _BARRIER, 0)
+            ptx.mbarrier_wait_for_peers(mailbox + _BARRIER, 0)
             a, b = _receive(slots)
             for i in unroll(peers - 1):
                 more = _receive(slots + _PAIR * (i + 1))
