@@ -103,6 +103,13 @@ def test_several_tiles_and_slices(family, capability, form, tile):
 
 
 @each_tile
+def test_small_sizes_on_a_gpu(gpu, family, capability, form, tile):
+    """Small enough for `compute-sanitizer`, but with more steps than a ring has stages."""
+    require(gpu, capability)
+    check_product(gpu, family, form, tile, (131, 19 * tile.depth + 1, 67), (False, True), slices=2)
+
+
+@each_tile
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_every_kernel_on_a_gpu(gpu, family, capability, form, tile, layout):
     require(gpu, capability)
