@@ -3,7 +3,11 @@
 import functools
 import math
 from collections.abc import Collection
+from dataclasses import fields
 from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
 
 
 def integer(name: str, value: object, minimum: int = 1, maximum: float = math.inf) -> int:
@@ -22,6 +26,19 @@ def integer_fields(description: object, **minimums: int) -> None:
     for name, minimum in minimums.items():
         value = integer(name, getattr(description, name), minimum, 2**61)
         object.__setattr__(description, name, value)
+
+
+def flag(name: str, value: object) -> bool:
+    """`value` as a bool. Any text is true to Python, "False" too, and so is refused."""
+    if not (value is None or isinstance(value, Integral | np.bool_)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def flag_fields(description: Any) -> None:
+    """Checks the fields of a frozen dataclass that are bools, and makes each a plain one."""
+    for name in (field.name for field in fields(description) if field.type is bool):
+        object.__setattr__(description, name, flag(name, getattr(description, name)))
 
 
 def number(name: str, value: object, interval: str = "(-inf, inf)") -> float:

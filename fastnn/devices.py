@@ -52,6 +52,8 @@ def as_array(name: str, data: Any) -> Array:
         data = data.detach()
     if on_gpu(data):
         return _cuda().adopt(data)
+    if hasattr(type(data), "bfloat16") and data.is_floating_point() and data.itemsize < 4:
+        data = data.float()  # NumPy lacks most of PyTorch's narrow types
     if hasattr(type(data), "toarray"):
         raise TypeError(f"{name} must be dense, got a sparse matrix; convert it with .toarray()")
     try:

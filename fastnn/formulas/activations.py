@@ -26,6 +26,7 @@ __all__ = [
     "Tanh",
 ]  # fmt: skip
 
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 ACTIVATIONS: dict[str, type["ActivationLayer"]] = {}
 
 
@@ -182,8 +183,8 @@ class SELU(ActivationLayer, name="selu"):
     @formula
     def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
         real = type(x)
-        y, slope = _elu(x, real(1.6732632423543772))
-        return real(1.0507009873554805) * y, real(1.0507009873554805) * slope
+        y, slope = _elu(x, real(SELU_ALPHA))
+        return real(SELU_SCALE) * y, real(SELU_SCALE) * slope
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ class _Compiled:
 
     def __call__(self, x: ArrayLike, target: ArrayLike) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return np.vectorize(self._machine[1].ctypes)(x, target)
+            return np.vectorize(self._machine[1].ctypes, [np.float64])(x, target)
 
 
 def _name_of(function: Scalar) -> str:

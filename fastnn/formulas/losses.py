@@ -1,6 +1,7 @@
 """The losses. Each is a mean over rows, and has PyTorch's maths where PyTorch has the loss."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -40,7 +41,10 @@ class ElementwiseLoss(LossFunction):
 
 def _numbers(name: str, values: ArrayLike, interval: str) -> tuple[float, ...]:
     """One number or a list of them, as a tuple, which keeps a loss hashable."""
-    return tuple(arguments.number(name, v, interval) for v in np.atleast_1d(values).tolist())
+    array = np.atleast_1d(values)
+    if array.ndim > 1 or not array.size or isinstance(values, str | Mapping):
+        raise TypeError(f"{name} must be one number, or one for each output; got {values!r}")
+    return tuple(arguments.number(name, each, interval) for each in array.tolist())
 
 
 def _per_column(name: str, values: ArrayLike, outputs: int) -> np.ndarray:

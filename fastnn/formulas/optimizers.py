@@ -80,6 +80,7 @@ class SGD(Optimizer):
         super().__post_init__()
         arguments.number("momentum", self.momentum, "[0, 1)")
         arguments.number("weight_decay", self.weight_decay, "[0, inf)")
+        arguments.flag_fields(self)
         if self.nesterov and not self.momentum:
             raise ValueError("nesterov=True needs a momentum above 0")
 

@@ -47,7 +47,8 @@ def minimum(a: Real, b: Real) -> Real:
 
 @formula
 def clip(x: Real, low: Real, high: Real) -> Real:
-    return minimum(maximum(x, low), high)
+    above = x if low is None else maximum(x, low)
+    return above if high is None else minimum(above, high)
 
 
 @formula
@@ -67,7 +68,7 @@ def square(x: Real) -> Real:
 
 @formula
 def floor(x: Real) -> Real:
-    return x // type(x)(1)
+    return x // type(x)(1) if abs(x) < math.inf else x
 
 
 @formula
@@ -77,7 +78,8 @@ def ceil(x: Real) -> Real:
 
 @formula
 def logaddexp(a: Real, b: Real) -> Real:
-    return maximum(a, b) + math.log1p(exp(-abs(a - b)))
+    gap = abs(a - b)
+    return maximum(a, b) + math.log1p(exp(-(type(gap)(0) if a == b else gap)))
 
 
 _FROM_MATH = ("copysign", "expm1", "fabs", "isfinite", "isinf", "isnan", "log1p", "sqrt")

@@ -40,7 +40,8 @@ def from_sklearn(
 ) -> Sequential:
     """A copy of scikit-learn's fitted `MLPRegressor` or `MLPClassifier`.
 
-    A classifier's copy gives logits. `precision` is by default that of the estimator's weights.
+    It may end a `Pipeline`, after a `StandardScaler`. The copy gives `(rows, outputs)`, which for a
+    classifier are logits. `precision` is by default that of the estimator's weights.
     """
     from fastnn.interop import sklearn_import
 

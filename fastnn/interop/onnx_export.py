@@ -8,12 +8,14 @@ from onnx import helper, numpy_helper
 
 import fastnn
 from fastnn import arguments
-from fastnn.formulas.activations import ActivationLayer
+from fastnn.formulas.activations import SELU_ALPHA, SELU_SCALE, ActivationLayer
+from fastnn.formulas.elementary import NORMAL_TAIL
 from fastnn.plan.primitives import Bypass, Frozen, Normalize, Primitive, Product, Rescale
 
 OPSET = 17
 _IR_VERSION = 8  # that opset's; the onnx package's default is often newer than runtimes take
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+_TAIL_END = 39.0  # where the normal distribution's tail is 0 in float64
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -102,34 +104,58 @@ class _Graph:
         return op("Reshape", op("Div", x, deviation), [0, norm.groups * norm.size])
 
     def _activate(self, layer: ActivationLayer, x: str) -> str:
-        op = self.op
-        match layer:
-            case fastnn.ReLU():
+        """ONNX Runtime has some operators for float32 only, so float64 spells them out."""
+        op, option, single = self.op, layer.parameter, self.dtype == _SINGLE
+        match type(layer):  # exactly: a subclass has another formula
+            case fastnn.ReLU:
                 return op("Relu", x)
-            case fastnn.LeakyReLU(slope):
-                return self._in_single("LeakyRelu", x, alpha=float(slope))
-            case fastnn.Sigmoid():
+            case fastnn.LeakyReLU if single:
+                return op("LeakyRelu", x, alpha=option)
+            case fastnn.LeakyReLU:
+                return op("Add", op("Relu", x), op("Mul", op("Min", x, 0.0), option))
+            case fastnn.Sigmoid:
                 return op("Sigmoid", x)
-            case fastnn.Tanh():
+            case fastnn.Tanh:
                 return op("Tanh", x)
-            case fastnn.GELU():
-                erf = self._in_single("Erf", op("Div", x, 2**0.5))
-                return op("Mul", op("Mul", x, op("Add", erf, 1.0)), 0.5)
-            case fastnn.SiLU():
+            case fastnn.GELU if single:
+                return op("Mul", op("Mul", x, op("Add", op("Erf", op("Div", x, 2**0.5)), 1.0)), 0.5)
+            case fastnn.GELU:
+                a = op("Min", op("Abs", x), _TAIL_END)
+                return op("Sub", op("Relu", x), op("Mul", a, self._normal_tail(a)))
+            case fastnn.SiLU:
                 return op("Mul", x, op("Sigmoid", x))
-            case fastnn.ELU(alpha):
-                return self._in_single("Elu", x, alpha=float(alpha))
-            case fastnn.SELU():
-                return self._in_single("Selu", x)
-            case fastnn.Mish():
-                return op("Mul", x, op("Tanh", self._in_single("Softplus", x)))
-            case fastnn.Softplus(beta):
-                return op("Div", self._in_single("Softplus", op("Mul", x, beta)), beta)
-            case fastnn.Sine(frequency):
-                return op("Sin", op("Mul", x, frequency))
-        raise ValueError(f"ONNX has no operator for {layer}")
+            case fastnn.ELU:
+                return self._elu(x, option)
+            case fastnn.SELU:
+                return op("Mul", self._elu(x, SELU_ALPHA), SELU_SCALE)
+            case fastnn.Mish:
+                return op("Mul", x, op("Tanh", self._softplus(x)))
+            case fastnn.Softplus:
+                return op("Div", self._softplus(op("Mul", x, option)), option)
+            case fastnn.Sine:
+                return op("Sin", op("Mul", x, option))
+        raise ValueError(f"the export to ONNX has no operator for {layer}")
 
-    def _in_single(self, operator: str, x: str, **attributes: Any) -> str:
-        """An operator that ONNX Runtime has for float32 only."""
-        dtype = self.dtype
-        return self.cast(self.op(operator, self.cast(x, _SINGLE), **attributes), dtype)
+    def _elu(self, x: str, alpha: float) -> str:
+        op = self.op
+        if self.dtype == _SINGLE:
+            return op("Elu", x, alpha=alpha)
+        below = op("Sub", op("Exp", op("Min", x, 0.0)), 1.0)
+        return op("Add", op("Relu", x), op("Mul", below, alpha))
+
+    def _softplus(self, x: str) -> str:
+        op = self.op
+        if self.dtype == _SINGLE:
+            return op("Softplus", x)
+        rest = op("Log", op("Add", op("Exp", op("Neg", op("Abs", x))), 1.0))
+        return op("Add", op("Relu", x), rest)
+
+    def _normal_tail(self, a: str) -> str:
+        """`exp(-a**2 / 2)` times a polynomial of `4 / (4 + a) - 1 / 2`, as in the kernels."""
+        op = self.op
+        t = op("Div", 4.0, op("Add", a, 4.0))
+        u = op("Sub", t, 0.5)
+        total: Any = NORMAL_TAIL[0]
+        for coefficient in NORMAL_TAIL[1:]:
+            total = op("Add", op("Mul", total, u), coefficient)
+        return op("Mul", op("Mul", total, t), op("Exp", op("Mul", op("Mul", a, a), -0.5)))

@@ -28,7 +28,7 @@ def _module(layer: Layer, key: str, dtype: torch.dtype) -> nn.Module:
         double = isinstance(layer, fastnn.Unstandardize) and layer.double
         return torch_modules.Fixed(layer, torch.float64 if double else dtype)
     if type(layer) not in torch_modules.TWINS:
-        raise ValueError(f"PyTorch has no module for layer {key}, {layer}")
+        raise ValueError(f"the export to PyTorch has no module for layer {key}, {layer}")
     if isinstance(layer, fastnn.BatchNorm) and layer.ghost_size:
         raise ValueError(f"PyTorch's BatchNorm1d has no ghost_size, which layer {key} has")
     kind, attributes = torch_modules.TWINS[type(layer)]

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
@@ -29,13 +28,8 @@ def convert(
     double = any(tensor.dtype == torch.float64 for tensor in state.values())
     precision = precision or ("float64" if double else "float32")
     model = fastnn.Sequential(*layers, seed=seed, device=device, precision=precision)
-    model.load_state_dict({key: _array(tensor) for key, tensor in state.items()})
+    model.load_state_dict(state)
     return model
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    """NumPy has no bfloat16, and float32 holds any narrower type exactly."""
-    return (tensor.float() if tensor.itemsize < 4 else tensor).numpy(force=True)
 
 
 def _children(name: str, module: nn.Module) -> list[tuple[str, Any]]:
@@ -107,7 +101,7 @@ def _layer(module: Any) -> Layer:
     if kind is torch_modules.Fixed:
         return module.layer
     if kind not in _LAYERS:
-        raise ValueError("fastnn has no such layer")
+        raise ValueError(f"fastnn has no such layer{_advice(module)}")
     if option := _foreign_option(module):
         raise ValueError(f"fastnn has no {option}")
     layer, attributes = _LAYERS[kind]
@@ -119,6 +113,14 @@ def _layer(module: Any) -> Layer:
     if parametrize.is_parametrized(module):
         options["weight_norm"] = True
     return layer(**options)
+
+
+def _advice(module: nn.Module) -> str:
+    if isinstance(module, nn.Softmax | nn.LogSoftmax):
+        return "; its losses take logits, so leave a last one out, as in module[:-1]"
+    if next(module.children(), None):
+        return "; put its layers in a torch.nn.Sequential, in the order that its forward has"
+    return ""
 
 
 def _foreign_option(module: Any) -> str | None:

@@ -40,7 +40,7 @@ class History:
 
 
 def checked_callbacks(callbacks: Any) -> list[Callable[..., object]]:
-    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks or ())
     if not all(map(callable, callbacks)):
         raise TypeError(f"callbacks must be functions of (model, history), got {callbacks!r}")
     return callbacks

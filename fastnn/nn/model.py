@@ -176,11 +176,11 @@ class Sequential:
                     "optimizer": optimizer,
                     "epochs": arguments.integer("epochs", epochs, 0),
                     "batch_size": arguments.integer("batch_size", batch_size),
-                    "shuffle": shuffle,
+                    "shuffle": arguments.flag("shuffle", shuffle),
                     "patience": None
                     if patience is None
                     else arguments.integer("patience", patience, 0),
-                    "recalibrate": recalibrate,
+                    "recalibrate": arguments.flag("recalibrate", recalibrate),
                     "freeze_statistics": freeze_statistics,
                 }
             if group.peers:

@@ -18,18 +18,17 @@ from fastnn.plan.backend import Feed
 from fastnn.plan.network import LayerInfo, Network
 
 
+def _many(values: Any) -> list[Any]:
+    return [values] if np.isscalar(values) else list(values)
+
+
 class Recorder:
-    """After each epoch, records the inputs of some layers for the rows `X`, and their gradients.
+    """After each epoch, records some layers' inputs and gradients for `X` of `(rows, inputs)`.
 
     The rows go through a copy of the model as one training batch with dropout off, so the training
     is not changed. `layers` are positions in `model.layers` or keys such as "2.0"; the default is
-    every activation. Gradients need `y` and `loss`, which are as for `fit`.
-
-    Attributes:
-        steps: the model's step count at each record.
-        percentiles: for each layer's key, `(records, len(q), width)`: each input's over the rows.
-        gradient_norms: for each layer's key, `(records,)`: the root mean square over the rows of
-            the length of the gradient of the row's loss with respect to the layer's input.
+    every activation. Gradients need `y` and `loss`, which are as for `fit`. `steps` has the
+    model's step count at each record.
     """
 
     def __init__(
@@ -38,24 +37,29 @@ class Recorder:
         y: Any = None,
         *,
         loss: str | LossFunction | None = None,
-        layers: Iterable[int | str] | None = None,
-        q: Iterable[float] = (15, 50, 85),
+        layers: Iterable[int | str] | int | None = None,
+        q: Iterable[float] | float = (15, 50, 85),
     ) -> None:
         if (y is None) != (loss is None):
             raise ValueError("gradients need both y and loss; give both or neither")
-        self.q = tuple(arguments.number("each of q", each, "[0, 100]") for each in q)
+        self.q = tuple(arguments.number("each of q", each, "[0, 100]") for each in _many(q))
         self._x, self._y, self._loss = X, y, None if loss is None else data.loss_function(loss)
-        self._layers = None if layers is None else list(layers)
+        self._layers = None if layers is None else _many(layers)
         self.steps: list[int] = []
         self._percentiles: dict[str, list[np.ndarray]] = {}
         self._gradient_norms: dict[str, list[float]] = {}
 
     @property
     def percentiles(self) -> dict[str, np.ndarray]:
+        """For each layer's key, `(records, len(q), width)`: each input's over the rows."""
         return {key: np.array(records) for key, records in self._percentiles.items()}
 
     @property
     def gradient_norms(self) -> dict[str, np.ndarray]:
+        """For each layer's key, `(records,)`: the root mean square length of a row's gradient.
+
+        That is the gradient of the row's loss with respect to the layer's input.
+        """
         return {key: np.array(records) for key, records in self._gradient_norms.items()}
 
     def __call__(self, model: Sequential, history: History | None = None) -> None:

@@ -23,6 +23,7 @@ class Linear:
 
     def __post_init__(self) -> None:
         arguments.integer_fields(self, in_features=1, out_features=1)
+        arguments.flag_fields(self)
 
 
 @dataclass(frozen=True)
@@ -59,5 +60,9 @@ def checked(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
                 hint = f"; write {layer.__name__}() to make one"
             elif isinstance(layer, list | tuple):
                 hint = "; unpack a list with *"
+            elif hasattr(layer, "named_parameters"):
+                hint = "; fastnn.interop.from_torch copies PyTorch's modules"
+            elif hasattr(layer, "layers"):
+                hint = "; for a model's layers without their weights, write *model.layers"
             raise TypeError(f"layer {position} must be a fastnn layer, got {layer!r}{hint}")
     return layers

@@ -37,6 +37,7 @@ class _AcrossBatch:
 
     def __post_init__(self) -> None:
         arguments.integer_fields(self, num_features=1)
+        arguments.flag_fields(self)
         arguments.number("eps", self.eps, "(0, inf)")
         arguments.number("momentum", self.momentum, "[0, 1]")
 
@@ -116,6 +117,7 @@ class LayerNorm:
 
     def __post_init__(self) -> None:
         arguments.integer_fields(self, features=1)
+        arguments.flag_fields(self)
         arguments.number("eps", self.eps, "(0, inf)")
         check_group_size(self.features)
 
@@ -137,6 +139,7 @@ class RMSNorm:
 
     def __post_init__(self) -> None:
         arguments.integer_fields(self, features=1)
+        arguments.flag_fields(self)
         if self.eps is not None:
             arguments.number("eps", self.eps, "(0, inf)")
         check_group_size(self.features)
@@ -157,6 +160,7 @@ class GroupNorm:
 
     def __post_init__(self) -> None:
         arguments.integer_fields(self, groups=1, features=1)
+        arguments.flag_fields(self)
         arguments.number("eps", self.eps, "(0, inf)")
         check_groups(self.groups, self.features)
         check_group_size(self.features // self.groups)
@@ -180,6 +184,7 @@ class InstanceNorm:
 
     def __post_init__(self) -> None:
         arguments.integer_fields(self, channels=1, length=1)
+        arguments.flag_fields(self)
         arguments.number("eps", self.eps, "(0, inf)")
         check_group_size(self.length)
 

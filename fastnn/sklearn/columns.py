@@ -155,7 +155,7 @@ def read(table: Table, kinds: Sequence[Kind] | None) -> Columns:
             parts = _numbers(column, kind)
         numbers += parts
         names += [name] * len(parts)
-    matrix = np.array(numbers).reshape(-1, len(table)).T
+    matrix = np.array(numbers, np.float64).reshape(-1, len(table)).T
     _refuse_infinity(matrix, names)
     return Columns(matrix, labels)
 
@@ -179,13 +179,14 @@ def _labels(column: pd.Series) -> Labels:
 
 
 def _numbers(column: pd.Series, kind: Kind) -> list[np.ndarray]:
-    """The float64 vectors that stand for a column."""
+    """The vectors of numbers that stand for a column."""
     if kind is Kind.CATEGORY:
         return []
     if kind is Kind.NUMERAL:
         return [_spelled(column)]
     if kind is Kind.NUMBER and column.dtype.kind in _REAL:
-        return [np.asarray(column.values, np.float64)]
+        plain = isinstance(column.dtype, np.dtype)  # or else nullable
+        return [column.values if plain else column.to_numpy(np.float64, na_value=np.nan)]
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
     missing = column.isna().to_numpy()

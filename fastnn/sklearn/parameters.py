@@ -73,8 +73,7 @@ def check(p: Parameters) -> None:
         arguments.number(name, getattr(p, name), "[0, 1)")
     arguments.number("epsilon", p.epsilon, "[1e-30, inf)")
     for name in ("shuffle", "warm_start", "nesterovs_momentum", "early_stopping"):
-        if not isinstance(getattr(p, name), bool | np.bool_):
-            raise TypeError(f"{name} must be True or False, got {getattr(p, name)!r}")
+        arguments.flag(name, getattr(p, name))
     for name in ("n_networks", "batch_size", "max_iter"):
         _count(p, name, 1)
     _count(p, "n_bins", 0, 0)

@@ -97,6 +97,16 @@ def test_numpys_functions_work_on_scalars(device, dtype):
     assert_close(applied(layer, x, device, dtype), with_numpy(x), TOLERANCE[dtype] / 10)
 
 
+def at_the_ends(x):
+    return np.floor(x) + np.logaddexp(x, x) + np.clip(x, None, 1) + np.clip(x, 0, None)
+
+
+def test_numpys_functions_hold_at_infinity_and_with_one_limit():
+    layer, x = nn.Activation(at_the_ends, abs, check=False), np.array([-np.inf, -1.5, 2.5, np.inf])
+    np.testing.assert_allclose(layer(x), at_the_ends(x))
+    assert layer([]).shape == (0,)
+
+
 def test_exp_vectorizes_and_holds_over_its_whole_range(dtype):
     layer, limit = nn.Activation(math.exp, math.exp), np.log(np.finfo(dtype).max)
     x = np.linspace(-0.98, 0.9999, 4001, dtype=dtype)[:, None] * limit

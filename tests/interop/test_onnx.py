@@ -12,6 +12,9 @@ from tests.helpers import assert_close
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
 
+TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
+
+
 @pytest.fixture
 def exported(tmp_path):
     def export(model, **options):
@@ -30,7 +33,7 @@ def test_every_layer_matches_predict_for_any_rows(name, dtype, exported):
     run, x = exported(model), x.astype(dtype)
     for rows in (len(x), 1, 0):
         assert run(x[:rows]).dtype == model.predict(x).dtype
-        assert_close(run(x[:rows]), model.predict(x[:rows]), 1e-5)
+        assert_close(run(x[:rows]), model.predict(x[:rows]), TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("name", ["standardize", "whiten", "folded"])
@@ -63,11 +66,12 @@ def test_a_batch_norm_far_from_zero(exported):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations_in_their_tails(name, exported):
-    model = nn.Sequential(nn.Linear(1, 1), ACTIVATIONS[name]())
+def test_activations_in_their_tails(name, dtype, exported):
+    model = nn.Sequential(nn.Linear(1, 1), ACTIVATIONS[name](), precision=dtype)
     model.load_state_dict({"0.weight": [[1.0]], "0.bias": [0.0]})
-    x = np.float32([[-1e4], [-90], [-25], [-1e-3], [0], [25], [90], [1e4]])
-    np.testing.assert_allclose(exported(model)(x), model.predict(x), 1e-5, 1e-5, equal_nan=False)
+    x, tolerance = np.array([-1e4, -90, -25, -3, -1e-3, 0, 1, 25, 90, 1e4], dtype), TOLERANCE[dtype]
+    found = exported(model)(x[:, None])
+    np.testing.assert_allclose(found, model.predict(x), tolerance, tolerance, equal_nan=False)
 
 
 def test_refusals_write_nothing(tmp_path):
@@ -78,6 +82,8 @@ def test_refusals_write_nothing(tmp_path):
     own = nn.mlp([2, 3, 1], activation=nn.Activation(lambda x: x, lambda x: 1, name="mine"))
     with pytest.raises(ValueError, match=r"no operator for Activation\('mine'\)"):
         to_onnx(own, tmp_path / "a")
+    with pytest.raises(ValueError, match="no operator for Capped"):
+        to_onnx(nn.mlp([2, 3, 1], activation=type("Capped", (nn.ReLU,), {})()), tmp_path / "a")
     with pytest.raises(TypeError, match=r"must be a fastnn.Sequential.*networks_"):
         to_onnx(Estimator(), tmp_path / "a")
     with pytest.raises(ValueError, match="input_dtype must be one of"):

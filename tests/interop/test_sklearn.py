@@ -6,6 +6,8 @@ from scipy.special import expit, softmax
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import Ridge
 from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Normalizer, StandardScaler
 
 from fastnn.interop import from_sklearn
 from tests.helpers import assert_close, run_python
@@ -36,7 +38,16 @@ def test_a_classifier_gives_logits(device):
     assert_close(expit(logits), expected, 1e-13)
 
 
+@pytest.mark.parametrize("options", [{}, {"with_mean": False}, {"with_std": False}])
+def test_a_pipeline_that_scales(options):
+    pipeline = make_pipeline(StandardScaler(**options), "passthrough", MLPRegressor(max_iter=5))
+    pipeline.fit(3 * X + 20, Y)
+    assert_close(from_sklearn(pipeline).predict(X + 20), pipeline.predict(X + 20), 1e-12)
+
+
 def test_refusals():
+    with pytest.raises(ValueError, match="step 'normalizer'"):
+        from_sklearn(make_pipeline(Normalizer(), MLPRegressor(max_iter=2)).fit(X, Y))
     with pytest.raises(NotFittedError):
         from_sklearn(MLPRegressor())
     with pytest.raises(TypeError, match="Ridge"):

@@ -44,6 +44,16 @@ def test_a_module_as_users_write_it(device):
     assert_close(rounded.predict(x.numpy()), module.float()(x), 1e-5)
 
 
+def test_bfloat16_tensors_are_data_too():
+    model, x = fastnn.mlp([5, 2]), torch.from_numpy(zoo.X).bfloat16()
+    assert (model.predict(x) == model.predict(x.float().numpy())).all()
+
+
+def test_torch_layers_in_a_model_get_advice():
+    with pytest.raises(TypeError, match="from_torch"):
+        fastnn.Sequential(nn.Linear(2, 2))
+
+
 def test_the_copies_share_no_memory():
     model = fastnn.mlp([2, 1])
     before, module = model.state_dict(), to_torch(model)
@@ -72,10 +82,10 @@ def hooked():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (nn.Softmax, "module 1, a Softmax"),
+        (nn.Softmax, "module 1, a Softmax.*logits"),
         (lambda: nn.Sequential(nn.PReLU()), "module 1.0, a PReLU"),
         (lambda: Doubled(4, 4), "Doubled"),
-        (lambda: Skipping(nn.Tanh()), "Skipping"),
+        (lambda: Skipping(nn.Tanh()), "Skipping.*put its layers in a torch.nn.Sequential"),
         (lambda: nn.Flatten(0), "Flatten"),
         (lambda: nn.LazyLinear(4), "LazyLinear"),
         (lambda: nn.GELU("tanh"), "approximate='tanh'"),

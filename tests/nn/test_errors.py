@@ -20,6 +20,7 @@ def spoiled(array, value):
 
 
 BAD_FITS = [
+    ({"shuffle": "False"}, "shuffle must be True or False"),
     ({"X": spoiled(X, np.nan)}, "X must hold finite numbers, got nan at row 1050, column 2"),
     ({"X": spoiled(X, -np.inf).astype("f", "F")}, "got -inf at row 1050, column 2"),
     ({"X": spoiled(X, 1e300)}, "within the range of float32, got 1e+300 at row 1050"),
@@ -145,6 +146,10 @@ def nested(depth):
         (lambda: nn.Sequential(nn.ReLU()), "needs a Linear or a normalization layer"),
         (lambda: nn.Sequential(nn.Linear(2, 3), nn.ReLU), "write ReLU() to make one"),
         (lambda: nn.Sequential([nn.Linear(2, 3)]), "unpack a list"),
+        (lambda: nn.Sequential(nn.mlp([2, 3])), "write *model.layers"),
+        (lambda: nn.Linear(2, 3, True, "cuda"), "weight_norm must be True or False"),
+        (lambda: nn.BatchNorm(2, affine="False"), "affine must be True or False"),
+        (lambda: nn.CrossEntropy(class_weight={0: 1, 1: 2}), "one for each output; got {0: 1"),
         (
             lambda: nn.Sequential(nn.Linear(2, 3), nn.BatchNorm(4)),
             "takes 4 features, but the layer before it gives 3",

@@ -80,3 +80,9 @@ def test_the_figures_show_what_was_recorded():
     first, _, gradients = plot.activations(recorder, unit=4).axes
     np.testing.assert_array_equal(first.lines[2].get_ydata(), recorder.percentiles["2"][:, 2, 4])
     np.testing.assert_array_equal(gradients.lines[1].get_ydata(), recorder.gradient_norms["4.0"])
+
+
+def test_one_layer_and_one_percentile_need_no_list():
+    recorder = nn.Recorder(X, layers="4.0", q=50)
+    recorder(nn.Sequential(*LAYERS))
+    assert {key: found.shape for key, found in recorder.percentiles.items()} == {"4.0": (1, 1, 9)}
