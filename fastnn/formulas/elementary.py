@@ -62,28 +62,46 @@ def series(term: Callable[[int], float], single: int, double: int) -> Formula:
     return polynomial(*([term(k) for k in reversed(range(n))] for n in (single, double)))
 
 
-_exp_series = series(lambda k: 1 / math.factorial(k + 2), 6, 12)
-_atanh_series = series(lambda k: 2 / (2 * k + 3), 7, 16)
 _sin_series = series(lambda k: (-1) ** (k + 1) / math.factorial(2 * k + 3), 4, 8)
 _cos_series = series(lambda k: (-1) ** (k + 1) / math.factorial(2 * k + 2), 5, 8)
 
-# Chebyshev fits of Q(a) * exp(a**2 / 2) / t in t - 1/2, where t = 4 / (4 + a) and Q is the normal
-# distribution's upper tail, for a up to 14 (float32) and 39 (float64).
+# These fits have the least greatest relative error in the function that each one is a part of.
 # fmt: off
-NORMAL_TAIL = [
-    -0.0011521926588516777, 0.003087661159319877, -0.0009536561958983414,
-    -0.00494692518758364, 0.004702232270523042, 0.004348902024750654, -0.008281420940963517,
-    -0.002571232191159359, 0.012112650405959201, 0.0007338142534807293, -0.01799307711607577,
-    -0.000488554912131091, 0.02958009900761498, 0.008534039262542729, -0.052186188978941526,
-    -0.05567507799056408, 0.06032151170484696, 0.2415862995655013, 0.3730437159195472,
-    0.3871374007422045, 0.3039483209859455, 0.18882128260393788,
-]
-_tail_fit = polynomial(
+_exp_fit = polynomial(  # (exp(r) - 1 - r) / r**2, for |r| up to ln(2) / 2 + 0.03
+    [0.00138813662, 0.00837252101, 0.0416674101, 0.166664952, 0.49999997],
     [
-        0.0153836033, 0.0128807507, -0.0503141721, -0.0564189392, 0.0602340056, 0.241626755,
-        0.37304537, 0.387136684, 0.303948309, 0.188821285,
+        2.5054205157447083e-08, 2.763845445259066e-07, 2.7557441890143405e-06,
+        2.4801472972122176e-05, 0.00019841269640443455, 0.0013888888959104914,
+        0.008333333333442626, 0.041666666666491985, 0.16666666666666488, 0.5000000000000012,
     ],
-    NORMAL_TAIL,
+)
+_atanh_fit = polynomial(  # (2 atanh(s) - 2 s) / s**3 in s**2, for s up to 1 / 3
+    [0.280251321, 0.27999012, 0.400217065, 0.66666413],
+    [
+        0.1701984611144879, 0.08339382851652913, 0.12106260660913866, 0.1330094987329771,
+        0.15386561900257884, 0.1818174382097737, 0.2222222397313911, 0.2857142854778766,
+        0.4000000000015792, 0.666666666666663,
+    ],
+)
+# The ratio of these two is the standard normal's upper tail times exp(a**2 / 2), until that tail
+# underflows.
+NORMAL_TAIL = (
+    [
+        1.3742709785301135e-06, 3.6997216812126756e-05, 0.00048758602646190377,
+        0.004069721044508892, 0.023530122344733326, 0.09739705001559673, 0.2886587387406871,
+        0.5931022792398641, 0.7742219981699302, 0.5,
+    ],
+    [
+        3.4447864917997387e-06, 9.273826974161364e-05, 0.0012256417069498053,
+        0.010294016097908441, 0.06019657776891718, 0.2541539885305244, 0.7801317326883733,
+        1.7113458938853152, 2.558303888795073, 2.346328557142716, 1.0,
+    ],
+)
+_tail_numerator = polynomial(
+    [0.00402008162, 0.0399835486, 0.181305075, 0.435684311, 0.5], NORMAL_TAIL[0]
+)
+_tail_denominator = polynomial(
+    [0.010076707, 0.100231274, 0.464375839, 1.19447765, 1.66925354, 1.0], NORMAL_TAIL[1]
 )
 # fmt: on
 
@@ -108,7 +126,7 @@ def decay(x: Real, correction: Real) -> tuple[Real, Real]:
         k = biased - real(6755399441055744 + 1023)
         r = (k * real(-0.6931471803691238) - x) + (k * real(-1.9082149292705877e-10) - correction)
         power = real(np.int64(np.float64(biased).view(np.int64) << 52).view(np.float64))
-    growth = power * (r + r * r * _exp_series(r))
+    growth = power * (r + r * r * _exp_fit(r))
     return power + growth, (power - real(1)) + growth
 
 
@@ -117,7 +135,7 @@ def log1p(x: Real) -> Real:
     """`log(1 + x)` for `x` in [0, 1], as `2 atanh(x / (2 + x))`."""
     real = type(x)
     s = x / (real(2) + x)
-    return (s + s) + s * (s * s) * _atanh_series(s * s)
+    return (s + s) + s * (s * s) * _atanh_fit(s * s)
 
 
 @formula
@@ -145,9 +163,10 @@ def normal_tail(a: Real) -> tuple[Real, Real]:
     # A rounded a**2 would cost a**2 ulp. The square of its leading half is exact.
     rounder = real(1.5 * 2.0**15 if is_single(a) else 1.5 * 2.0**32)
     head = (a + rounder) - rounder
-    gauss, _ = decay(real(0.5) * head * head, real(0.5) * (a - head) * (a + head))
-    t = real(1) / (real(1) + real(0.25) * a)
-    return gauss * (t * _tail_fit(t - real(0.5))), gauss * real(0.3989422804014327)
+    half = real(0.5) * head
+    gauss, _ = decay(half * head, (a - head) * (real(0.5) * a + half))
+    ratio = _tail_numerator(a) * (real(1) / _tail_denominator(a))  # a GPU divides more slowly
+    return gauss * ratio, gauss * real(0.3989422804014327)
 
 
 SINCOS_REACH = 1e6

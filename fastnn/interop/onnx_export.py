@@ -151,11 +151,11 @@ class _Graph:
         return op("Add", op("Relu", x), rest)
 
     def _normal_tail(self, a: str) -> str:
-        """`exp(-a**2 / 2)` times a polynomial of `4 / (4 + a) - 1 / 2`, as in the kernels."""
-        op = self.op
-        t = op("Div", 4.0, op("Add", a, 4.0))
-        u = op("Sub", t, 0.5)
-        total: Any = NORMAL_TAIL[0]
-        for coefficient in NORMAL_TAIL[1:]:
-            total = op("Add", op("Mul", total, u), coefficient)
-        return op("Mul", op("Mul", total, t), op("Exp", op("Mul", op("Mul", a, a), -0.5)))
+        """`exp(-a**2 / 2)` times a ratio of two polynomials, as in the kernels."""
+        op, sides = self.op, []
+        for first, *rest in NORMAL_TAIL:
+            total: Any = first
+            for coefficient in rest:
+                total = op("Add", op("Mul", total, a), coefficient)
+            sides.append(total)
+        return op("Mul", op("Div", *sides), op("Exp", op("Mul", op("Mul", a, a), -0.5)))
