@@ -7,7 +7,7 @@ object is its address, as a word.
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -216,6 +216,11 @@ def without_gil(function: int) -> Callable[[Any, Any], object]:
     return _builtin(_call, function)
 
 
+def packed(places: Iterable[tuple[int, int, int]]) -> bytes:
+    """For `bind`: where to write, the array's index in `flattened(*values)`, and an offset."""
+    return np.array(list(places), np.int64).tobytes()
+
+
 class _Functions:
     """Each is compiled or loaded when it is first used."""
 
@@ -231,10 +236,7 @@ class _Functions:
 
     @functools.cached_property
     def bind(self) -> Callable[..., None]:
-        """`bind(places, *values)` writes arrays' addresses to memory. `places` is int64 triples.
-
-        Each has where to write, the array's index in `flattened(*values)`, and an offset to add.
-        """
+        """`bind(places, *values)` writes arrays' addresses to the `packed` places."""
         return _builtin(_bind, None)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cpu import transfer
+from fastnn.cpu import native, transfer
 from fastnn.cpu.pointers import address
 from fastnn.plan.backend import Feed
 
@@ -18,6 +18,8 @@ class Ports:
         self._memory = np.zeros(_HEAD.size + 3 * _SOURCE.size, np.uint8)
         self._bytes = self._memory.data
         self._sources: list[tuple[int, int, np.dtype]] = []
+        self._form: bytes | None = None  # of the feed that was connected last
+        self._places = b""
         self.rows = address(self._memory)
         self.out = self.rows + _HEAD.size // 2
 
@@ -28,10 +30,20 @@ class Ports:
         return self.rows + offset
 
     def connect(self, feed: Feed) -> None:
-        rows, _, _, _, index, out = feed
-        pitch = 0 if out is None else out.shape[1]
-        _HEAD.pack_into(self._bytes, 0, address(index), rows, address(out), pitch)
+        functions = native.functions
+        if (form := functions.describe(*feed)) != self._form or form is None:
+            self._form = None  # in case of Ctrl-C while a kernel compiles
+            self._places, self._form = self._adapt(feed), form
+        functions.bind(self._places, *feed)
+
+    def _adapt(self, feed: Feed) -> bytes:
+        """Writes all but the arrays' addresses, and returns the places of those."""
+        pitch = 0 if feed.out is None else feed.out.shape[1]
+        _HEAD.pack_into(self._bytes, 0, 0, feed.rows, 0, pitch)
+        places = [(self.rows, Feed._fields.index("index")), (self.out, Feed._fields.index("out"))]
         for field, offset, dtype in self._sources:
             array: Any = feed[field]
             kernel = transfer.gather(array.dtype)[dtype]
-            _SOURCE.pack_into(self._bytes, offset, kernel, address(array), *array.strides)
+            _SOURCE.pack_into(self._bytes, offset, kernel, 0, *array.strides)
+            places.append((self.rows + offset + 8, field))
+        return native.packed((at, field, 0) for at, field in places if feed[field] is not None)

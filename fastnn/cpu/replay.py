@@ -75,7 +75,7 @@ def _record(op: F, given: tuple, args: tuple, options: dict[str, Any]) -> tuple[
         and all(template.worth_keeping for template, _ in tape)
     ):
         return result, _Recording(None, b"", [])
-    places = templates.packed(
+    places = native.packed(
         (where, indices[address(operands[which])], offset)
         for template, operands in tape
         for where, which, offset in template.places

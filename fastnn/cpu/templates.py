@@ -6,7 +6,7 @@ Building a routine takes Python longer than a small op takes to run.
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,11 +47,6 @@ class Argument(NamedTuple):
 _NO_ARRAY = Argument(0, None, (), ())
 Builder = Callable[..., tuple[Routine, int]]  # gives a routine, and the rows of its one batch
 Arrays = tuple[np.ndarray | None, ...]
-Place = tuple[int, int, int]  # as `native.functions.bind` takes them
-
-
-def packed(places: Iterable[Place]) -> bytes:
-    return np.array(list(places), np.int64).tobytes()
 
 
 class Template:
@@ -71,7 +66,7 @@ class Template:
             for i, word in enumerate(code.ravel().tolist())
             if 0 <= (word >> _SPACING_BITS) - _FIRST < len(arrays)
         ]
-        self.packed_places = packed(self.places)
+        self.packed_places = native.packed(self.places)
         self.job, self.parts = self._routine.sweeping(0, rows, rows), space.parts
         self.worth_keeping = space.bytes < _KEPT_BYTES
 

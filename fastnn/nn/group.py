@@ -19,6 +19,7 @@ from fastnn.plan.network import Network, Norm
 
 T = TypeVar("T")
 RANK_STRIDE = 1 << 40  # a rank adds its number times this to its random keys, to make them its own
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class Group:
@@ -54,12 +55,12 @@ class Group:
                     f"but rank 0 has {first[name]} and rank {rank} has {theirs[name]}"
                 )
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> contextlib.AbstractContextManager[None]:
         """An error within this block on any rank is raised on all. It must hold no collective."""
-        if not self.peers:
-            yield
-            return
+        return self._together() if self.peers else _NO_CONTEXT
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
         error = None
         try:
             yield
