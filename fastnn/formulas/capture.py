@@ -99,7 +99,10 @@ def _function(function: types.FunctionType, single: bool, callers: tuple[Any, ..
     closure = zip(code.co_freevars, function.__closure__ or ())
     cells = [read(name, cell.cell_contents) for name, cell in closure]
     defaults = [capture(value, single, callers) for value in function.__defaults__ or ()]
-    body = _code(code, single)
+    # Numba indexes a tuple of several types only by a plain literal.
+    values = (each.value for each in (*scope.values(), *cells, *defaults))
+    mixed = any(isinstance(value, tuple) and len({*map(type, value)}) > 1 for value in values)
+    body = _code(code, single and not mixed)
     identity = digest([each.digest for each in (body, *scope.values(), *cells, *defaults)])
     # Compiled symbols are named after this, and two functions that share one get mixed up.
     copy = types.FunctionType(

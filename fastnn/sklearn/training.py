@@ -73,14 +73,13 @@ class Curves(NamedTuple):
 
 
 class _Monitor:
-    """A callback that stops by scikit-learn's rule, and keeps the best epoch's state."""
+    """A callback that scores each epoch, and stops by scikit-learn's rule."""
 
     def __init__(
         self, target: Target, validation: Examples | None, patience: float, p: Parameters
     ) -> None:
         self.target, self.validation, self.patience, self.p = target, validation, patience, p
         self.scores: list[float] = []
-        self.best: dict[str, np.ndarray] | None = None
         self._least, self._stalled = math.inf, 0
 
     def __call__(self, network: Sequential, history: History) -> bool:
@@ -88,11 +87,9 @@ class _Monitor:
         report = f"Iteration {len(history.loss)}, loss = {loss:.8f}"
         if self.validation:
             x, y, weight = self.validation
-            loss = network.evaluate(x, y, loss=self.target.loss, sample_weight=weight)
+            loss = history.val_loss[-1]
             self.scores.append(self.target.score(network.predict(x), y, weight))
             report += f"\nValidation score: {self.scores[-1]:f}"
-            if loss < self._least:
-                self.best = network.state_dict()
         if self.p.verbose:
             print(report)
         self._stalled = 0 if loss < self._least - self.p.tol else self._stalled + 1
@@ -120,10 +117,10 @@ def train(
         optimizer=recipe.optimizer,
         batch_size=recipe.batch_size,
         shuffle=bool(p.shuffle),
+        validation_data=validation,
+        patience=recipe.epochs if validation else None,  # it only keeps the best; `monitor` stops
         callbacks=[monitor] if watched else [],
         recalibrate=recipe.recalibrate,
         progress=False,
     )
-    if monitor.best:
-        network.load_state_dict(monitor.best)
     return Curves(history.loss, monitor.scores)

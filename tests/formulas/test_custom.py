@@ -116,6 +116,12 @@ def test_exp_vectorizes_and_holds_over_its_whole_range(dtype):
     np.testing.assert_equal(layer([-np.inf, 710, np.inf, np.nan]), [0, np.inf, np.inf, np.nan])
 
 
+def test_a_tuple_may_mix_integers_and_floats():
+    terms = (0.5, 3)
+    layer = nn.Activation(lambda x: terms[0] * x ** terms[1], lambda x: 1.5 * x * x)
+    assert applied(layer, [[-2.0]]) == -4
+
+
 def test_a_constant_beyond_float32_is_kept():
     layer = nn.Activation(lambda x: x * 1e-60 * 1e60 + 100_000, lambda x: 1)
     assert applied(layer, [[3.0]]) == 100_003
