@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 
 import numpy as np
-from matplotlib import colormaps, pyplot
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
+from fastnn.errors import needing_extra
 from fastnn.nn.fitting import History
 from fastnn.nn.recorder import Recorder
+
+with needing_extra("plot", "Matplotlib"):
+    from matplotlib import colormaps, pyplot
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
 
 __all__ = ["activations", "history"]
 

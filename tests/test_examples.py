@@ -1,6 +1,7 @@
 """The example and the code in the docs run as they are written."""
 
 import gzip
+import json
 import os
 import re
 import subprocess
@@ -10,7 +11,9 @@ import numpy as np
 import pytest
 
 from tests.helpers import ROOT, run_python
+from tests.nn import test_mpi
 
+PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
 SURROGATE = ROOT / "examples/surrogate.py"
 
 
@@ -77,23 +80,34 @@ def test_the_surrogate_follows_the_orbit():
     assert orbit < 10
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/api.md",
-        "docs/training.md",
-        "docs/normalization.md",
-        "docs/files.md",
-        "docs/embedding.md",
-        "docs/interop.md",
-        "docs/sklearn.md",
-    ],
-)
+def samples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_in_a_page_runs(page, tmp_path, monkeypatch):
+    """A page's samples run as one program, but for those that need ranks."""
     monkeypatch.chdir(tmp_path)
-    if page == "docs/interop.md":
+    if page == "docs/gpu.md":
+        pytest.skip("tests/cuda/test_as_users_do.py runs it, on the simulator and on a GPU")
+    if any("import torch" in sample for sample in samples(page)):
         pytest.importorskip("torch")
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert samples
-    exec("\n".join(samples), {})
+    exec("\n".join(sample for sample in samples(page) if "mpi4py" not in sample), {})
+
+
+@test_mpi.pytestmark
+def test_the_code_for_ranks_runs():
+    found = [sample for page in PAGES for sample in samples(page) if "mpi4py" in sample]
+    done = test_mpi.launch(2, "-m", "mpi4py", "-c", "\n".join(found))
+    assert found and done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_code_hides_from_these_tests(page):
+    text = (ROOT / page).read_text("utf-8")
+    assert set(re.findall(r"```(\w*)\n.*?```", text, re.DOTALL)) <= {"python", "sh", "json", "text"}
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    assert not re.findall(r"^ {4}.*(?:import |fastnn\.|model\.|python ).*", prose, re.MULTILINE)
+    for script in re.findall(r"\b(?:examples|tests|bench)/[\w/]+\.py", text):
+        assert (ROOT / script).exists()
+    assert all(json.loads(sample) for sample in samples(page, "json"))

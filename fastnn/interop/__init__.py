@@ -6,6 +6,7 @@ What cannot be carried over exactly raises ValueError with its name.
 from typing import Any
 
 from fastnn import atomic
+from fastnn.errors import needing_extra
 from fastnn.nn.model import Sequential
 from fastnn.plan.backend import Precision
 
@@ -54,7 +55,8 @@ def to_onnx(model: Sequential, path: atomic.PathLike, *, input_dtype: Any = None
     `input_dtype` is float32 or float64, by default the model's. Choose float64 for data that
     `Standardize` or `Whiten` must see unrounded, such as Unix times.
     """
-    from fastnn.interop import onnx_export
+    with needing_extra("onnx", "ONNX"):
+        from fastnn.interop import onnx_export
 
     atomic.write(path, onnx_export.convert(_checked(model)._frozen(), input_dtype))
 

@@ -13,6 +13,8 @@ import sys
 import llvmlite.binding as llvm
 import numpy as np
 
+X86_ONLY = ["fastnn.cpu.bfloat16"]
+
 
 def aim_at_arm():
     """Numba builds its target machine from these, and runs nothing that it compiles."""
@@ -52,7 +54,7 @@ def kernels():
     arguments = variants()
     for module in pkgutil.walk_packages(fastnn.cpu.__path__, "fastnn.cpu."):
         for value in vars(importlib.import_module(module.name)).values():
-            if isinstance(value, Kernel):
+            if isinstance(value, Kernel) and value.function.__module__ not in X86_ONLY:
                 yield value
             elif hasattr(value, "cache_info") and value.__annotations__.get("return") is Kernel:
                 yield from (value(*each) for each in arguments[value])

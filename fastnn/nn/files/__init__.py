@@ -93,7 +93,7 @@ def _description(metadata: dict[str, str] | None) -> dict[str, Any]:
     if version > VERSION:
         raise ValueError(
             f"it has format version {version}, and this fastnn reads up to {VERSION}; "
-            "a newer one will (pip install --upgrade fastnn-numba)"
+            "it needs a newer fastnn"
         )
     keys = ["version", "precision", "layers", "training", *{_CHECKSUM} & description.keys()]
     return fields_of("the description", description, keys)

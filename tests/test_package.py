@@ -1,0 +1,53 @@
+"""What a newcomer meets first: docstrings, and the messages about missing packages."""
+
+import importlib
+import inspect
+
+import pytest
+
+from tests.helpers import run_python
+
+PUBLIC = ["", ".ops", ".schedules", ".sklearn", ".interop", ".plot"]
+
+
+def documented(thing):
+    """A dataclass or a named tuple with no docstring is given its signature as one."""
+    text = inspect.getdoc(thing) if not inspect.isclass(thing) else thing.__doc__
+    return bool(text) and not text.startswith(f"{getattr(thing, '__name__', '')}(")
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_name_has_a_docstring(name):
+    module = importlib.import_module(f"fastnn{name}")
+    things = {name: getattr(module, name) for name in module.__all__}
+    for owner, kind in list(things.items()):
+        for key, member in inspect.getmembers(kind) if inspect.isclass(kind) else ():
+            function = member.fget if isinstance(member, property) else member
+            ours = inspect.isroutine(function) and "fastnn" in str(inspect.getmodule(function))
+            if ours and not key.startswith("_"):
+                things[f"{owner}.{key}"] = member
+    assert [name for name, thing in things.items() if not documented(thing)] == []
+
+
+def test_a_missing_package_is_named():
+    code = """
+        import sys
+        sys.modules.update(dict.fromkeys(
+            "sklearn pandas narwhals matplotlib onnx torch mpi4py numba_cuda".split()
+        ))
+        import fastnn, fastnn.interop
+        model = fastnn.mlp([2, 1])
+        for use in [
+            "import fastnn.sklearn", "import fastnn.plot", "fastnn.interop.to_onnx(model, 'x')",
+            "fastnn.interop.to_torch(model)",
+        ]:
+            try:
+                exec(use)
+            except ModuleNotFoundError as error:
+                print(error)
+    """
+    estimators, plot, onnx, torch = run_python(code).splitlines()
+    assert "scikit-learn" in estimators and "fastnn-numba[sklearn]" in estimators
+    assert "matplotlib" in plot and "fastnn-numba[plot]" in plot
+    assert "fastnn-numba[onnx]" in onnx
+    assert "torch" in torch
