@@ -1,5 +1,6 @@
 """What a newcomer meets first: docstrings, and the messages about missing packages."""
 
+import dataclasses
 import importlib
 import inspect
 
@@ -16,17 +17,25 @@ def documented(thing):
     return bool(text) and not text.startswith(f"{getattr(thing, '__name__', '')}(")
 
 
+def members(kind):
+    """A class's own methods and properties, but for attributes that it or its page lists."""
+    for key, member in inspect.getmembers(kind):
+        function = member.fget if isinstance(member, property) else member
+        ours = inspect.isroutine(function) and "<module 'fastnn" in str(inspect.getmodule(function))
+        # Layers, losses and optimizers are dataclasses. Only back ends call their methods.
+        for_users = inspect.ismethod(member) or not dataclasses.is_dataclass(kind)
+        if ours and for_users and key.strip("_") == key and f" {key}: " not in kind.__doc__:
+            yield key, member
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_every_public_name_has_a_docstring(name):
     module = importlib.import_module(f"fastnn{name}")
     things = {name: getattr(module, name) for name in module.__all__}
-    for owner, kind in list(things.items()):
-        for key, member in inspect.getmembers(kind) if inspect.isclass(kind) else ():
-            function = member.fget if isinstance(member, property) else member
-            ours = inspect.isroutine(function) and "fastnn" in str(inspect.getmodule(function))
-            if ours and not key.startswith("_"):
-                things[f"{owner}.{key}"] = member
-    assert [name for name, thing in things.items() if not documented(thing)] == []
+    for kind in filter(inspect.isclass, list(things.values())):
+        things |= {f"{kind.__name__}.{key}": member for key, member in members(kind)}
+    missing = [name for name, thing in things.items() if not documented(thing)]
+    assert not missing, " ".join(missing)
 
 
 def test_a_missing_package_is_named():
