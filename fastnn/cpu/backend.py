@@ -33,9 +33,12 @@ class CpuBackend:
         out[...] = source
 
     def find_invalid(self, x: ndarray, low: float, high: float, whole: bool) -> int:
-        found = np.array([x.size], np.int64)
-        run(op_routines.scan, (x, found), x.flags.c_contiguous, low, high, whole)
-        return first if (first := found.item()) < x.size else -1
+        contiguous, size = x.flags.c_contiguous, x.size
+        if not contiguous and x.flags.f_contiguous and self.find_invalid(x.T, low, high, whole) < 0:
+            return -1  # in the order that it lies, which is several times as fast
+        found = np.array(size, np.int64)
+        run(op_routines.scan, (x, found), contiguous, low, high, whole)
+        return first if (first := found.item()) < size else -1
 
     def matmul(
         self, a: ndarray, b: ndarray, bias: ndarray | None, out: ndarray, precision: str

@@ -1,8 +1,10 @@
 """Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from fastnn.cpu import gemm, sharing
+from fastnn.cpu import gemm, sharing, team
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.schedule import Schedule
 from fastnn.plan import steps
@@ -15,12 +17,23 @@ _MOST_CHUNK_ROWS = 1536
 _CALL_WORK = 2 * 10**9  # some tens of milliseconds: Python sees Ctrl-C only between compiled calls
 
 
+class _Sweep(NamedTuple):
+    """The compiled calls that take a number of rows through a plan."""
+
+    key: tuple[int, int]  # the rows, and the most threads
+    schedule: Schedule
+    parts: int
+    jobs: list[bytes]
+    results: np.ndarray | None
+
+
 class Program:
     def __init__(self, plan: Plan, buffers: Buffers, rows: int | None) -> None:
         self._plan, self._buffers, self._rows = plan, buffers, rows or 0
         self._schedules: dict[int, Schedule] = {}
         self._prepared: tuple[Schedule, int] | None = None
         self._parts = 1
+        self._last_sweep: _Sweep | None = None
         # The work is linear in the rows.
         self._fixed_work = _work(plan, 0)
         self._row_work = _work(plan, 1) - self._fixed_work
@@ -35,25 +48,43 @@ class Program:
     def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
         if part == 0:  # later passes read this one's workspace
             self._parts = sharing.parts_for(self._fixed_work + self._rows * self._row_work)
-        return self._routine(feed, self._rows, self._parts, part).run(batches)
+        return self._routine(self._schedule(self._rows, self._parts), feed, part).run(batches)
 
     def sweep(self, feed: Feed) -> float:
-        parts = sharing.parts_for(self._fixed_work + feed.rows * self._row_work)
-        capacity = parts * self._part_rows if parts <= feed.rows // gemm.MC or parts == 1 else 0
-        chunks = -(-feed.rows // capacity) if capacity else 1
-        # A few rows get a schedule of their own, which shares out the columns instead.
-        routine = self._routine(feed, capacity or 1 << (feed.rows - 1).bit_length(), parts, 0)
-        results = np.zeros(parts) if self._scores else None
-        chunk = -(-feed.rows // chunks)
-        stride = chunk * (1 + parts * _CALL_WORK // (self._fixed_work + chunk * self._row_work))
-        for start in range(0, feed.rows, stride):
-            routine.sweep(start, min(start + stride, feed.rows), chunk, results)
-        return 0.0 if results is None else float(results.sum())
+        last, wanted = self._last_sweep, (feed.rows, team.get_num_threads())
+        if last is None or last.key != wanted:
+            last = self._last_sweep = self._new_sweep(*wanted)
+        _, schedule, parts, jobs, results = last
+        self._routine(schedule, feed, 0)
+        if results is not None:
+            results.fill(0)
+        for job in jobs:
+            team.run(job, parts)
+        return 0.0 if results is None else sum(results.tolist())
 
-    def _routine(self, feed: Feed, rows: int, parts: int, part: int) -> Routine:
+    def _new_sweep(self, rows: int, threads: int) -> _Sweep:
+        parts = sharing.parts_for(self._fixed_work + rows * self._row_work)
+        capacity = parts * self._part_rows if parts <= rows // gemm.MC or parts == 1 else 0
+        chunks = -(-rows // capacity) if capacity else 1
+        # A few rows get a schedule of their own, which shares out the columns instead.
+        schedule = self._schedule(capacity or 1 << (rows - 1).bit_length(), parts)
+        results = np.zeros(parts) if self._scores else None
+        chunk = -(-rows // chunks)
+        stride = chunk * (1 + parts * _CALL_WORK // (self._fixed_work + chunk * self._row_work))
+        jobs = [
+            schedule.passes[0][0].sweeping(start, min(start + stride, rows), chunk, results)
+            for start in range(0, rows, stride)
+        ]
+        return _Sweep((rows, threads), schedule, parts, jobs, results)
+
+    def _schedule(self, rows: int, parts: int) -> Schedule:
         schedule = self._schedules.get(key := rows << 16 | parts)
         if schedule is None:
             schedule = self._schedules[key] = Schedule(self._plan, self._buffers, rows, parts)
+        return schedule
+
+    def _routine(self, schedule: Schedule, feed: Feed, part: int) -> Routine:
+        """One of the schedule's passes, ready to run on `feed`."""
         if schedule.prologue and self._prepared != (state := (schedule, self._buffers.version)):
             schedule.prologue.sweep(0, 1, 1)
             self._prepared = state

@@ -107,7 +107,7 @@ class Routine:
             team.JOB.pack(*self._head, start, stop - start, address(results), *table),
             self.space.parts,
         )
-        return functools.reduce(np.add, results)
+        return results[0] if len(results) == 1 else functools.reduce(np.add, results)
 
     def sweep(self, start: int, stop: int, chunk: int, results: np.ndarray | None = None) -> None:
         """Runs on these rows, `chunk` at a time. Each part adds to its element of `results`."""

@@ -1,5 +1,6 @@
 """Checks the user's data against a model and a loss, and puts it where programs can read it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,12 @@ def staged(state: State, array: Array) -> Array:
     return state.backend.stage(devices.to_host(array))
 
 
+@functools.lru_cache
+def _limits(dtype: np.dtype, bounds: tuple[float, float]) -> tuple[float, float]:
+    largest = float(np.finfo(dtype).max)
+    return max(bounds[0], -largest), min(bounds[1], largest)
+
+
 def check_values(
     name: str,
     array: Array,
@@ -61,8 +68,7 @@ def check_values(
     """Raises unless each value of a matrix is within `bounds`, and finite once it is a `dtype`."""
     if array.dtype.kind != "f" and bounds == _ANY:
         return
-    largest = float(np.finfo(dtype).max)
-    low, high = max(bounds[0], -largest), min(bounds[1], largest)
+    low, high = _limits(dtype, bounds)
     for start, piece in streams.pieces(array):
         position = devices.backend_of(piece).find_invalid(piece, low, high, whole)
         if position >= 0:
@@ -91,7 +97,12 @@ def loss_function(loss: object) -> LossFunction:
         return loss
     if not isinstance(loss, str):
         raise TypeError(f"loss must be a name or a loss such as fastnn.Huber(), got {loss!r}")
-    return LOSSES[arguments.choice("loss", loss, LOSSES)]()
+    return _named_loss(loss)
+
+
+@functools.cache
+def _named_loss(name: str) -> LossFunction:
+    return LOSSES[arguments.choice("loss", name, LOSSES)]()
 
 
 def dataset(
@@ -116,6 +127,8 @@ def dataset(
             effective = _with_classes(weight, y, classes) if by_class else weight
             rows, mass = np.count_nonzero(effective), (scale, effective.sum(dtype=np.float64))
             index = None if rows == len(weight) else np.flatnonzero(effective)
+    if rows and weight is None and not group.peers:  # nothing to scale, and nobody to ask
+        return Dataset(Feed(rows, x, y), Objective(loss, labels, False), [rows], group)
     given, counts, masses, weighted = zip(
         *group.gather((x.shape[0], int(rows), mass, weight is not None))
     )

@@ -237,15 +237,9 @@ class Sequential:
             state.reserve(update.rule.moments)
             self._has_gradients = False
             with state.program(feed.rows, lowering.training, objective, update, False) as program:
-                table = batch_table(0, feed.rows)
-                return (
-                    float(
-                        self._trainer.run(
-                            program, feed, table, optimizer, rows_so_far(state, feed.rows)
-                        )[0]
-                    )
-                    / feed.rows
-                )
+                table, tracked = batch_table(0, feed.rows), rows_so_far(state, feed.rows)
+                (total,) = self._trainer.run(program, feed, table, optimizer, tracked).tolist()
+            return total / feed.rows
 
     def forward(self, x: Any) -> Any:
         """A training-mode pass from `(rows, inputs)` to `(rows, outputs)`, for your own loss."""

@@ -1,7 +1,7 @@
 """All that a model holds on its device, and the programs that work on it."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -45,6 +45,19 @@ class Snapshot(NamedTuple):
         return Snapshot(self.counters, [devices.to_host(array) for array in self.arrays])
 
 
+class _Loan:
+    """A program, which goes back among the idle ones at the end of a `with` block."""
+
+    def __init__(self, program: Program, idle: list[Program]) -> None:
+        self._program, self._idle = program, idle
+
+    def __enter__(self) -> Program:
+        return self._program
+
+    def __exit__(self, *_: object) -> None:
+        self._idle.append(self._program)
+
+
 class State:
     def __init__(
         self, network: Network, backend: Backend, precision: Precision, start: Snapshot
@@ -52,7 +65,9 @@ class State:
         self.network, self.backend, self.dtype = network, backend, DTYPES[precision]
         statistics = backend.zeros(network.statistics_size, DTYPES["float64"])
         self.buffers = Buffers(precision, self._flat(), statistics)
-        self._programs: dict[Hashable, list[Program]] = {}
+        self._idle: Callable[..., list[Program]] = functools.lru_cache(_KEPT_PROGRAMS)(
+            lambda *_: []
+        )
         self.result_dtype = DTYPES["float64"] if output_is_wide(network) else self.dtype
         # The idle programs of `predict` and `jacobian`, which have no time to look them up.
         self.predictors: list[Program] = []
@@ -107,20 +122,10 @@ class State:
         self.clear_moments(moments)
         self.counters = snapshot.counters.copy()
 
-    @contextlib.contextmanager
-    def program(
-        self, rows: int | None, lower: Callable[..., Plan], *args: object
-    ) -> Iterator[Program]:
+    def program(self, rows: int | None, lower: Callable[..., Plan], *args: object) -> _Loan:
         """Lends out a program of `lower(network, *args)` that no other thread is using."""
-        key = rows, lower, *args
-        idle = self._programs[key] = self._programs.pop(key, [])
-        for stale in list(self._programs)[:-_KEPT_PROGRAMS]:
-            self._programs.pop(stale, None)
-        program = self.take(idle, rows, lower, *args)
-        try:
-            yield program
-        finally:
-            idle.append(program)
+        idle = self._idle(rows, lower, *args)
+        return _Loan(self.take(idle, rows, lower, *args), idle)
 
     def take(
         self, idle: list[Program], rows: int | None, lower: Callable[..., Plan], *args: object

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -22,9 +23,14 @@ def batch_table(
     start: int | np.ndarray, rows: int | np.ndarray, order: int | np.ndarray = IN_ORDER
 ) -> np.ndarray:
     """Batches with no optimizer's coefficients yet."""
-    table = np.zeros(np.size(start), BATCH)
+    table = np.zeros(getattr(start, "size", 1), BATCH)
     table["start"], table["rows"], table["order"] = start, rows, order
     return table
+
+
+def _numbers(table: np.ndarray) -> Any:
+    """0, 1, 2... for its batches. For one it is a plain 0, since arrays take long to work on."""
+    return np.arange(len(table)) if len(table) > 1 else 0
 
 
 def rows_so_far(state: State, rows: int) -> int:
@@ -57,16 +63,16 @@ class Trainer:
         """No rollback goes back past the state as it is when the next step starts."""
         self._age = _SNAPSHOT_STEPS
 
-    def rates(self, optimizer: Optimizer, ahead: np.ndarray) -> float | np.ndarray:
+    def rates(self, optimizer: Optimizer, ahead: int | np.ndarray) -> float | np.ndarray:
         """The learning rates that many steps from now."""
         if not isinstance(optimizer.lr, Schedule):
             return optimizer.lr
         counters = self.state.counters
         start = counters.schedules.get(optimizer.lr.identity, counters.steps)
-        steps = counters.steps - start + ahead
+        steps = np.asarray(counters.steps - start + ahead)
         rates = np.broadcast_to(optimizer.lr(steps), steps.shape)
         if not (rates > 0).all():
-            spent = steps[np.argmin(rates > 0)] + 1
+            spent = steps.flat[np.argmin(rates > 0)] + 1
             raise ValueError(
                 f"{optimizer.lr} has decayed to zero by its step {spent}, "
                 "which this training reaches; use a longer schedule or another one, or restart it "
@@ -76,16 +82,15 @@ class Trainer:
 
     def count_passes(self, table: np.ndarray, tracked_rows: int) -> None:
         """Gives each batch its dropout key. `tracked_rows` is the data's size, or 0 if frozen."""
-        counters, count = self.state.counters, len(table)
-        table["noise"] = np.arange(counters.noise_key, counters.noise_key + count)
+        counters, count, ahead = self.state.counters, len(table), _numbers(table)
+        table["noise"] = counters.noise_key + ahead
         counters.noise_key += count
         if tracked_rows and counters.batches_tracked:
             if counters.running is not None:
                 self.state.write(counters.running, self.state.buffers.statistics)
                 counters.running = None
-            seen = max(counters.batches_tracked)
-            table["tracked"] = np.arange(seen, seen + count)
-            counters.batches_tracked = tuple(n + count for n in counters.batches_tracked)
+            table["tracked"] = max(counters.batches_tracked) + ahead
+            counters.batches_tracked = tuple([n + count for n in counters.batches_tracked])
             counters.fitted_rows = max(counters.fitted_rows, tracked_rows)
 
     def run(
@@ -99,8 +104,7 @@ class Trainer:
         group: Group = ALONE,
     ) -> np.ndarray:
         """One update for each batch; returns their summed losses. `epochs` is for errors."""
-        state, count = self.state, len(table)
-        ahead = np.arange(count)
+        state, count, ahead = self.state, len(table), _numbers(table)
         rates = self.rates(optimizer, ahead)
         self.keep_snapshot()
         counters = state.counters
@@ -110,15 +114,16 @@ class Trainer:
             counters.optimizer, counters.optimizer_steps = type(optimizer).__name__, 0
         if isinstance(optimizer.lr, Schedule):
             counters.schedules.setdefault(optimizer.lr.identity, counters.steps)
-        coefficients = table["coefficients"].T
-        for i, value in enumerate(
-            optimizer.coefficients(rates, ahead + (counters.optimizer_steps + 1))
-        ):
-            coefficients[i] = value
-        table["clip_norm"] = optimizer.clip_norm or 0
+        columns = table["coefficients"].T if count > 1 else table["coefficients"][0]
+        coefficients = optimizer.coefficients(rates, ahead + (counters.optimizer_steps + 1))
+        for i, value in enumerate(coefficients):
+            columns[i] = value
+        if optimizer.clip_norm:
+            table["clip_norm"] = optimizer.clip_norm
         # The counters move first: Ctrl-C is raised only once the compiled steps are done.
         if feed.x is not None:
             self.count_passes(table, tracked_rows)
+        if group.rank:
             table["noise"] += group.rank * RANK_STRIDE
         counters.steps += count
         counters.optimizer_steps += count
@@ -133,7 +138,7 @@ class Trainer:
             raise
         finally:
             state.changed()
-        if not math.isfinite(np.add.reduce(results)):
+        if not math.isfinite(np.add.reduce(results) if count > 1 else results[0]):
             failed = int(np.argmin(np.isfinite(results)))
             epoch = None if epochs is None else int(epochs[failed])
             raise self._diverged("the loss or a weight", counters.steps - count + failed + 1, epoch)
@@ -146,7 +151,7 @@ class Trainer:
 
     def check_statistics(self, epoch: int | None = None) -> None:
         """For a pass that has written the statistics, and has no loss that would show a fault."""
-        if not self._finite([self.state.buffers.statistics]):
+        if self.state.network.norms and not self._finite([self.state.buffers.statistics]):
             raise self._diverged("a stored statistic", self.state.counters.steps, epoch)
 
     def _diverged(self, what: str, step: int, epoch: int | None) -> DivergenceError:
