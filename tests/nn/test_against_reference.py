@@ -198,7 +198,8 @@ def test_a_batch_of_many_rows(device):
 @pytest.mark.parametrize("stack", STACKS)
 def test_forward_backward_and_step(device, dtype, stack):
     model = nn.Sequential(*STACKS[stack], seed=0, device=device, precision=dtype)
-    twin, x, optimizer = reference.Model(model), table(23)[0], nn.Adam(0.01, eps=1e-2)
+    # A bias before a batch norm has only rounding for a gradient, which Adam scales by lr / eps.
+    twin, x, optimizer = reference.Model(model), table(23)[0], nn.Adam(0.01, eps=0.1)
     for dy in np.random.default_rng(1).standard_normal((2, 23, 3)).astype(dtype):
         (y, backward), gradients = twin.forward(x), {}
         assert_close(model.forward(x), y, TOLERANCE[dtype])
