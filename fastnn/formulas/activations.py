@@ -80,7 +80,7 @@ def _hinge(x: Real, left: Real) -> Real:
 
 @dataclass(frozen=True)
 class ReLU(ActivationLayer, name="relu"):
-    """`max(x, 0)`."""
+    """Elementwise `max(x, 0)`."""
 
     gates = True
 
@@ -93,7 +93,7 @@ class ReLU(ActivationLayer, name="relu"):
 
 @dataclass(frozen=True)
 class LeakyReLU(ActivationLayer, name="leaky_relu"):
-    """`x` if it is positive, and otherwise `negative_slope * x`."""
+    """Elementwise `x` if it is positive, and otherwise `negative_slope * x`."""
 
     negative_slope: float = 0.01
 
@@ -106,7 +106,7 @@ class LeakyReLU(ActivationLayer, name="leaky_relu"):
 
 @dataclass(frozen=True)
 class Sigmoid(ActivationLayer, name="sigmoid"):
-    """`1 / (1 + exp(-x))`."""
+    """Elementwise `1 / (1 + exp(-x))`."""
 
     @staticmethod
     @formula
@@ -117,7 +117,7 @@ class Sigmoid(ActivationLayer, name="sigmoid"):
 
 @dataclass(frozen=True)
 class Tanh(ActivationLayer, name="tanh"):
-    """`tanh(x)`."""
+    """Elementwise `tanh(x)`."""
 
     @staticmethod
     @formula
@@ -130,7 +130,7 @@ class Tanh(ActivationLayer, name="tanh"):
 
 @dataclass(frozen=True)
 class GELU(ActivationLayer, name="gelu"):
-    """`x * Phi(x)`, with the exact normal distribution function."""
+    """Elementwise `x * Phi(x)`, with the exact normal distribution function."""
 
     @staticmethod
     @formula
@@ -147,7 +147,7 @@ class GELU(ActivationLayer, name="gelu"):
 
 @dataclass(frozen=True)
 class SiLU(ActivationLayer, name="silu"):
-    """`x * sigmoid(x)`."""
+    """Elementwise `x * sigmoid(x)`."""
 
     @staticmethod
     @formula
@@ -169,7 +169,7 @@ def _elu(x: Real, alpha: Real) -> tuple[Real, Real]:
 
 @dataclass(frozen=True)
 class ELU(ActivationLayer, name="elu"):
-    """`x` if it is positive, and otherwise `alpha * (exp(x) - 1)`."""
+    """Elementwise `x` if it is positive, and otherwise `alpha * (exp(x) - 1)`."""
 
     alpha: float = 1.0
     evaluate = staticmethod(_elu)
@@ -177,7 +177,7 @@ class ELU(ActivationLayer, name="elu"):
 
 @dataclass(frozen=True)
 class SELU(ActivationLayer, name="selu"):
-    """`1.0507 * elu(x, alpha=1.6733)`, which keeps a mean of 0 and a variance of 1."""
+    """Elementwise `1.0507 * elu(x, alpha=1.6733)`, which keeps a mean of 0 and a variance of 1."""
 
     @staticmethod
     @formula
@@ -189,7 +189,7 @@ class SELU(ActivationLayer, name="selu"):
 
 @dataclass(frozen=True)
 class Mish(ActivationLayer, name="mish"):
-    """`x * tanh(softplus(x))`."""
+    """Elementwise `x * tanh(softplus(x))`."""
 
     @staticmethod
     @formula
@@ -207,7 +207,7 @@ class Mish(ActivationLayer, name="mish"):
 
 @dataclass(frozen=True)
 class Softplus(ActivationLayer, name="softplus"):
-    """`log(1 + exp(beta * x)) / beta`."""
+    """Elementwise `log(1 + exp(beta * x)) / beta`."""
 
     beta: float = 1.0
 
@@ -224,7 +224,7 @@ class Softplus(ActivationLayer, name="softplus"):
 
 @dataclass(frozen=True)
 class Sine(ActivationLayer, name="sine"):
-    """`sin(frequency * x)`. In a model, the `Linear` before it starts as in a SIREN."""
+    """Elementwise `sin(frequency * x)`. In a model, the `Linear` before it starts as in a SIREN."""
 
     frequency: float = 1.0
 

@@ -229,7 +229,7 @@ def _subclass(base: Any, qualified: str, function: _Compiled, derivative: _Compi
 
 @dataclass(frozen=True, init=False, repr=False)
 class Activation(_Custom, ActivationLayer):
-    """`function(x)` of each value, where `derivative(x)` is its slope.
+    """Elementwise `function(x)`, where `derivative(x)` is its slope.
 
     Both are plain scalar functions that Numba can compile. They are copied now, with every value
     and function that they read, so later changes need a new `Activation`. `name`, by default the
@@ -247,7 +247,7 @@ class Activation(_Custom, ActivationLayer):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Loss(_Custom, ElementwiseLoss):
-    """The mean of `function(prediction, target)` over all outputs.
+    """The mean of `function(prediction, target)` over `(rows, outputs)`.
 
     `derivative(prediction, target)` is its slope in the prediction. See `Activation`.
     """

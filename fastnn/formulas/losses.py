@@ -55,7 +55,7 @@ def _per_column(name: str, values: ArrayLike, outputs: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class MSE(ElementwiseLoss, name="mse"):
-    """`(prediction - target)**2`."""
+    """The mean of `(prediction - target)**2` over `(rows, outputs)`."""
 
     @staticmethod
     @formula
@@ -66,7 +66,7 @@ class MSE(ElementwiseLoss, name="mse"):
 
 @dataclass(frozen=True)
 class MAE(ElementwiseLoss, name="mae"):
-    """`|prediction - target|`."""
+    """The mean of `|prediction - target|` over `(rows, outputs)`."""
 
     @staticmethod
     @formula
@@ -78,7 +78,7 @@ class MAE(ElementwiseLoss, name="mae"):
 
 @dataclass(frozen=True)
 class Huber(ElementwiseLoss, name="huber"):
-    """Half the squared error up to an error of `delta`, and linear beyond it."""
+    """The mean over `(rows, outputs)` of half the squared error, turning linear beyond `delta`."""
 
     delta: float = 1.0
 
@@ -99,7 +99,10 @@ class Huber(ElementwiseLoss, name="huber"):
 
 @dataclass(frozen=True)
 class Quantile(ElementwiseLoss):
-    """The pinball loss, least at the target's quantile `q`: one number, or one for each output."""
+    """The mean pinball loss over `(rows, outputs)`, least at the target's quantile `q`.
+
+    `q` is one number, or one for each output.
+    """
 
     q: ArrayLike
 
@@ -120,7 +123,10 @@ class Quantile(ElementwiseLoss):
 
 @dataclass(frozen=True)
 class Poisson(ElementwiseLoss, name="poisson"):
-    """`exp(prediction) - target * prediction`: the prediction is the logarithm of the rate."""
+    """The mean of `exp(prediction) - target * prediction` over `(rows, outputs)`.
+
+    The prediction is the logarithm of the rate.
+    """
 
     target_range = (0.0, math.inf)
 
@@ -135,7 +141,7 @@ class Poisson(ElementwiseLoss, name="poisson"):
 
 @dataclass(frozen=True)
 class BinaryCrossEntropy(ElementwiseLoss, name="binary_cross_entropy"):
-    """Log loss from logits, for targets in [0, 1] of the outputs' shape.
+    """The mean log loss of `(rows, outputs)` logits, for targets in [0, 1] of that shape.
 
     `pos_weight`, one number or one for each output, multiplies the positive term.
     """

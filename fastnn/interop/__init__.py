@@ -50,7 +50,9 @@ def from_sklearn(
 
 
 def to_onnx(model: Sequential, path: atomic.PathLike, *, input_dtype: Any = None) -> None:
-    """Writes `predict` as an ONNX graph from `input` to `output`, for any number of rows.
+    """Writes `predict` as an ONNX graph from `input` to `output`.
+
+    Those are `(rows, inputs)` and `(rows, outputs)`, for any number of rows.
 
     `input_dtype` is float32 or float64, by default the model's. Choose float64 for data that
     `Standardize` or `Whiten` must see unrounded, such as Unix times.

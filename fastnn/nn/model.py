@@ -125,7 +125,7 @@ class Sequential:
     def evaluate(
         self, X: Any, y: Any, *, loss: str | LossFunction, sample_weight: Any = None
     ) -> float:
-        """The mean loss in inference mode. The arguments are as for `fit`."""
+        """The mean loss in inference mode. `X` is `(rows, inputs)`; the rest is as for `fit`."""
         state = self._state
         loss = data.loss_function(loss)
         return mean_loss(state, data.dataset(state, loss, X, y, sample_weight, streamed=True))
@@ -262,9 +262,9 @@ class Sequential:
             return devices.move(out, home)
 
     def backward(self, dy: Any) -> Any:
-        """From the gradient of the latest `forward`'s result to that of its input.
+        """From the gradient of `forward`'s `(rows, outputs)` to that of its `(rows, inputs)`.
 
-        It uses up that `forward`, and overwrites the gradients that `gradients` and `step` read.
+        It uses up the latest `forward`, and overwrites what `gradients` and `step` read.
         """
         with self._lock:
             state = self._state

@@ -30,7 +30,8 @@ def batch_norm(
 ) -> tuple[Any, Statistics]:
     """`(x - mean) / sqrt(var + eps) * weight + bias` with the statistics of `x`, and those.
 
-    `weight`, `bias` and the statistics are `(C,)`. With no rows, the statistics are NaN.
+    `x` is `(N, C, ...)`. `weight`, `bias` and the statistics are `(C,)`. With no rows, the
+    statistics are NaN.
     """
     call = Call(x=x)
     x, (rows, channels, length) = _planes(call, call.inputs[0])
@@ -54,7 +55,7 @@ def batch_norm(
 def batch_norm_inference(
     x: Any, weight: Any, bias: Any, mean: Any, var: Any, eps: float = 1e-5, *, out: Any = None
 ) -> Any:
-    """`batch_norm` with the given `(C,)` statistics. `weight` and `bias` may be None."""
+    """`batch_norm` of `(N, C, ...)` by `(C,)` statistics. `weight` and `bias` may be None."""
     call = Call(x=x)
     x, shape = _planes(call, call.inputs[0])
     norm = _arrays(call, shape[1], weight, bias, mean, var, eps)
@@ -68,7 +69,10 @@ def batch_norm_inference(
 def batch_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:
-    """The gradients `(dx, dweight, dbias)` of the `batch_norm` call that returned `stats`."""
+    """The gradients `(dx, dweight, dbias)` of the `batch_norm` call that returned `stats`.
+
+    `dy` and `dx` have the shape of `x`, and the other two are `(C,)`.
+    """
     expect_statistics(stats, "batch_norm")
     call = Call(dy=dy, x=x)
     expect_shape("dy", call.inputs[0], call.inputs[1].shape)

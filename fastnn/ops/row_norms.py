@@ -52,7 +52,10 @@ def layer_norm(
 def layer_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:
-    """`(dx, dweight, dbias)` for the `layer_norm` call that returned `stats`."""
+    """`(dx, dweight, dbias)` for the `layer_norm` call that returned `stats`.
+
+    `dy` and `dx` have the shape of `x`, and the others that of a weight.
+    """
     expect_statistics(stats, "layer_norm")
     call = Call(dy=dy, x=x)
     return _backward(call, _trailing(call.inputs[1], len(stats.mean.shape)), weight, stats, out)
@@ -82,7 +85,10 @@ def rms_norm(
 def rms_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any]:
-    """`(dx, dweight)` for the `rms_norm` call that returned `stats`."""
+    """`(dx, dweight)` for the `rms_norm` call that returned `stats`.
+
+    `dy` and `dx` have the shape of `x`, and the others that of a weight.
+    """
     expect_statistics(stats, "rms_norm")
     call = Call(dy=dy, x=x)
     layout = _trailing(call.inputs[1], len(stats.mean.shape), centered=False)
@@ -106,7 +112,10 @@ def group_norm(
 def group_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:
-    """`(dx, dweight, dbias)` for the `group_norm` call that returned `stats`."""
+    """`(dx, dweight, dbias)` for the `group_norm` call that returned `stats`.
+
+    `dy` and `dx` have the shape of `x`, and the others that of a weight.
+    """
     expect_statistics(stats, "group_norm")
     call = Call(dy=dy, x=x)
     groups = max(1, math.prod(stats.mean.shape[1:]))
@@ -126,7 +135,10 @@ def instance_norm(
 def instance_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:
-    """`(dx, dweight, dbias)` for the `instance_norm` call that returned `stats`."""
+    """`(dx, dweight, dbias)` for the `instance_norm` call that returned `stats`.
+
+    `dy` and `dx` have the shape of `x`, and the others that of a weight.
+    """
     expect_statistics(stats, "instance_norm")
     call = Call(dy=dy, x=x)
     return _backward(call, _grouped(call.inputs[1], None), weight, stats, out)

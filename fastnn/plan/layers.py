@@ -28,7 +28,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Dropout:
-    """In training, zeroes each value with probability `p` and divides the rest by `1 - p`."""
+    """Elementwise, in training: 0 with probability `p`, and otherwise `x / (1 - p)`."""
 
     p: float = 0.5
 
@@ -38,7 +38,7 @@ class Dropout:
 
 @dataclass(frozen=True, init=False)
 class Residual:
-    """`y = x + layers(x)`. The layers must keep the width."""
+    """`y = x + layers(x)` on `(rows, features)`. The layers must keep the width."""
 
     layers: tuple["Layer", ...]
 

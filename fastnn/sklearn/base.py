@@ -1,64 +1,31 @@
 """What the classifier and the regressor share: fitting, and the fitted attributes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils import Tags, check_random_state
 
 from fastnn import Linear, Sequential
 from fastnn.nn.folding import fold
 from fastnn.plan.backend import DTYPES
 from fastnn.sklearn import parameters, training
-from fastnn.sklearn.columns import Table, as_table
 from fastnn.sklearn.encoder import TableEncoder
 from fastnn.sklearn.ensemble import Ensemble
+from fastnn.sklearn.labelled import Labelled
 from fastnn.sklearn.parameters import Architecture, Parameters
-from fastnn.sklearn.targets import Target, as_columns
+from fastnn.sklearn.targets import Target
 from fastnn.sklearn.training import Curves, Examples, Features
 
-
-class Labelled(NamedTuple):
-    """A table with its checked targets and weights."""
-
-    X: Table
-    y: np.ndarray
-    weight: np.ndarray | None
-
-    @classmethod
-    def checked(cls, X: Any, y: Any, weight: Any, suffix: str = "") -> "Labelled":
-        X, y = as_table(X), as_columns(y)
-        rows = X.shape[0]
-        if rows != len(y):
-            raise ValueError(
-                f"X{suffix} and y{suffix} have inconsistent numbers of samples: {rows} and {len(y)}"
-            )
-        if weight is None:
-            return cls(X, y, None)
-        name = f"sample_weight{suffix}"
-        weight = np.full(rows, weight) if np.isscalar(weight) else weight
-        weight = check_array(
-            weight, ensure_2d=False, dtype=np.float64, ensure_non_negative=True, input_name=name
-        )
-        if weight.shape != (rows,):
-            raise ValueError(f"{name} must have shape ({rows},), got {weight.shape}")
-        return cls(X, y, weight / (weight.max() or 1))
-
-    def counted(self) -> tuple[np.ndarray | None, np.ndarray, np.ndarray | None]:
-        """The rows of a weight above 0, or None if that is all; and their targets and weights."""
-        if self.weight is None or self.weight.all():
-            return None, self.y, self.weight
-        rows = np.flatnonzero(self.weight)
-        if not len(rows):
-            raise ValueError("the weights must have at least one non-zero number, got all zero")
-        return rows, self.y[rows], self.weight[rows]
+_SETTLING_ROWS = 128  # a power of two; fewer rows tell too little of each column
 
 
 class BaseMLP(Parameters, BaseEstimator):
     _ensemble: Ensemble
     _started_with: dict[str, Any]
+    _early: Labelled | None  # all rows so far, while `partial_fit` has had only a few
 
     def fit(
         self,
@@ -70,7 +37,9 @@ class BaseMLP(Parameters, BaseEstimator):
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> Self:
-        """Trains on a frame, an array or a sparse matrix `X`, and `y` of one or more columns.
+        """Trains on `X` of `(rows, columns)`: a frame, an array or a sparse matrix.
+
+        `y` is `(rows,)` or `(rows, targets)`, and `sample_weight` is `(rows,)`.
 
         With `X_val` and `y_val`, those rows choose each network's best epoch, and all of `X` is
         trained on. Rows of weight 0 are left out of everything.
@@ -81,6 +50,25 @@ class BaseMLP(Parameters, BaseEstimator):
         elif any(part is not None for part in (X_val, y_val, sample_weight_val)):
             raise ValueError("a validation set needs both X_val and y_val")
         return self._fit(Labelled.checked(X, y, sample_weight), validation)
+
+    def _partial_fit(self, data: Labelled, target: Target | None = None) -> Self:
+        """While rows are few, it starts afresh on them all whenever they pass a power of two."""
+        first = not hasattr(self, "_ensemble")
+        early = None if first else self._early
+        if early and type(early.X) is type(data.X):
+            self._resumed().encoder.pack(data.X)  # which checks its columns
+            so_far = Labelled.joined([early, data])
+        else:
+            so_far, early = data, None
+        if early and len(so_far.y).bit_length() > len(early.y).bit_length():
+            curve = self.loss_curve_
+            self._fit(so_far, partial=True, target=target, afresh=True)
+            self.loss_curve_[:0] = curve
+        else:
+            self._fit(data, partial=True, target=target)
+        if (first or early) and len(so_far.y) < _SETTLING_ROWS:
+            self._early = Labelled.joined([so_far])
+        return self
 
     def _new_target(self, data: Labelled) -> Target:
         raise NotImplementedError
@@ -99,10 +87,11 @@ class BaseMLP(Parameters, BaseEstimator):
         validation: Labelled | None = None,
         partial: bool = False,
         target: Target | None = None,
+        afresh: bool = False,
     ) -> Self:
         parameters.check(self)
         architecture, validated = Architecture.of(self), self.early_stopping and not partial
-        resumes = hasattr(self, "_ensemble") and (partial or self.warm_start)
+        resumes = hasattr(self, "_ensemble") and (partial or self.warm_start) and not afresh
         if resumes:
             ensemble = self._resumed()
         else:
@@ -118,7 +107,7 @@ class BaseMLP(Parameters, BaseEstimator):
                 ensemble.add_network(bias, self.device)
         seen = self.t_ if resumes else 0
         curves, rows = self._train(ensemble, examples, own, partial, seen)
-        self._ensemble, self._started_with = ensemble, self._fixed()
+        self._ensemble, self._started_with, self._early = ensemble, self._fixed(), None
         self._record(curves, resumes)
         self.t_: int = seen + self.n_iter_ * rows
         return self
@@ -196,30 +185,37 @@ class BaseMLP(Parameters, BaseEstimator):
 
     @property
     def n_features_in_(self) -> int:
+        """The number of columns that `fit` had."""
         return self.preprocessor_.n_features_in_
 
     @property
     def feature_names_in_(self) -> np.ndarray:
+        """The `(columns,)` names of the frame that `fit` had, if all were text."""
         return self.preprocessor_.feature_names_in_
 
     @property
     def n_outputs_(self) -> int:
+        """The width of each network's last layer."""
         return self._fitted().target.outputs
 
     @property
     def n_layers_(self) -> int:
+        """The hidden layers, the input and the output."""
         return len(self._fitted().architecture.hidden_layer_sizes) + 2
 
     @property
     def out_activation_(self) -> str:
+        """What follows a network: "identity", "exp", "logistic" or "softmax"."""
         return self._fitted().target.activation
 
     @property
     def best_loss_(self) -> float | None:
+        """The least of `loss_curve_`, or None if there was validation."""
         return None if self.validation_scores_ else min(self.loss_curve_)
 
     @property
     def best_validation_score_(self) -> float | None:
+        """The greatest of `validation_scores_`, or None if there was no validation."""
         return max(self.validation_scores_) if self.validation_scores_ else None
 
     @property
@@ -229,7 +225,7 @@ class BaseMLP(Parameters, BaseEstimator):
 
     @property
     def intercepts_(self) -> list[np.ndarray]:
-        """Copies of the first network's biases."""
+        """Copies of the first network's biases, each `(outputs,)`."""
         return [bias for _, bias in _affine_maps(self.networks_[0])]
 
     def __sklearn_tags__(self) -> Tags:

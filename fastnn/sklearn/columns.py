@@ -101,6 +101,15 @@ def _as_pandas(frame: nw.DataFrame[Any]) -> pd.DataFrame:
     )
 
 
+def stacked(tables: list[Table]) -> Table:
+    """A copy of the rows of some tables of one type. A categorical column stays one."""
+    first = tables[0]
+    if not isinstance(first, pd.DataFrame):
+        return sparse.vstack(tables, "csr") if sparse.issparse(first) else np.vstack(tables)
+    table = pd.concat([each.set_axis(first.columns, axis=1) for each in tables], ignore_index=True)
+    return table.astype(dict.fromkeys(first.select_dtypes("category"), "category"))
+
+
 def _is_real(table: Table) -> bool:
     """Whether it is NumPy's real numbers throughout, and so can be read all at once."""
     if not isinstance(table, pd.DataFrame):

@@ -51,13 +51,16 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         self.n_bins = n_bins
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Learns how to encode `(rows, columns)`."""
         self.fit_pack(X, y)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """`fit`, and then features in which no row sees its own `y`."""
         return self.expand(self.fit_pack(X, y))
 
     def transform(self, X: Any) -> np.ndarray:
+        """From `(rows, columns)` to float64 of `(rows, n_features_out_)`."""
         check_is_fitted(self)
         return self.expand(self.pack(X))
 
@@ -81,6 +84,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         return Packed(numbers, categories)
 
     def pack(self, X: Any) -> Packed:
+        """The first half of `transform`, which makes nothing dense."""
         table = columns.as_table(X)
         if not self._is_as_fitted(table):  # this check would take most of one row's time
             validate_data(self, table, reset=False, skip_check_array=True)

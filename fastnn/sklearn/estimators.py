@@ -8,7 +8,8 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 
-from fastnn.sklearn.base import BaseMLP, Labelled
+from fastnn.sklearn.base import BaseMLP
+from fastnn.sklearn.labelled import Labelled
 from fastnn.sklearn.targets import Classes, Numbers, distinct
 
 
@@ -32,7 +33,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     class_weight: Any = None
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
-        """One epoch over these rows. The first call needs all the `classes` that will ever come."""
+        """One epoch, with shapes as for `fit`. The first call must list all `classes`."""
         if self.class_weight == "balanced":
             raise ValueError(
                 "class_weight='balanced' needs all rows at once; for partial_fit, give a dict"
@@ -42,7 +43,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         if classes is None:
             if not fitted:
                 raise ValueError("classes must be passed on the first call to partial_fit")
-            return self._fit(data, partial=True)
+            return self._partial_fit(data, self._target)
         classes = list(classes) if isinstance(classes, Set) else classes
         if not isinstance(classes, Collection) or not len(classes):
             raise ValueError(f"classes must list the labels, got {classes!r}")
@@ -54,10 +55,10 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             target = Classes([distinct(np.asarray(classes))])
         if fitted and [*map(list, target.classes)] != [*map(list, self._target.classes)]:
             raise ValueError(f"classes must be {self.classes_} as before, got {classes}")
-        return self._fit(data, partial=True, target=target)
+        return self._partial_fit(data, target)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest labels, with the shape that `y` had."""
+        """The likeliest labels: `(rows,)`, or `(rows, targets)` if `y` had several columns."""
         return self._target.decode(self._fitted().mean(X))
 
     def predict_proba(self, X: Any) -> Any:
@@ -69,7 +70,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         return parts if target.columns > 1 else parts[0]
 
     def predict_log_proba(self, X: Any) -> Any:
-        """The logarithm of `predict_proba`."""
+        """The logarithm of `predict_proba`, in its shape."""
         found = self.predict_proba(X)
         return [np.log(part) for part in found] if isinstance(found, list) else np.log(found)
 
@@ -124,8 +125,8 @@ class MLPRegressor(RegressorMixin, BaseMLP):
     quantile: float = 0.5
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """One epoch over these rows."""
-        return self._fit(Labelled.checked(X, y, sample_weight), partial=True)
+        """One epoch, with shapes as for `fit`."""
+        return self._partial_fit(Labelled.checked(X, y, sample_weight))
 
     def predict(self, X: Any) -> np.ndarray:
         """float64 of `(rows,)`, or of `(rows, columns)` if `y` had several."""

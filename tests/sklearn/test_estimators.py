@@ -180,6 +180,20 @@ def test_partial_fit_trains_on_after_fit(norm):
     assert len(model.loss_curve_) == 13
 
 
+@pytest.mark.parametrize("form", ["frame", "array", "sparse"])
+def test_partial_fit_learns_scales_and_levels_that_its_first_row_cannot_show(form):
+    x, y = numbers(900)
+    kind = (x[:, 2] > 0).astype(int)
+    x, y = np.c_[1e-4 * x[:, 0], 1.7e9 + x[:, 1], kind], 1e6 * (y + 2 * kind)
+    table = pd.DataFrame(x, columns=list("abc")).assign(c=pd.Categorical(kind))
+    table = {"frame": table, "array": x, "sparse": sparse.csr_array(x)}[form]
+    model = MLPRegressor(random_state=0)
+    for row in range(600):
+        model.partial_fit(table[row : row + 1], y[row : row + 1])
+    assert model.score(table[600:], y[600:]) > 0.9
+    assert len(model.loss_curve_) == model.t_ == 600
+
+
 def test_partial_fit_learns_one_row_at_a_time():
     x, y = classes(600)
     model = MLPClassifier(random_state=0)
