@@ -13,7 +13,7 @@ from fastnn.plan.steps import Plan
 def infer(state: State, idle: list[Program], lower: Callable[..., Plan], X: Any, width: int) -> Any:
     """`(rows, width)` on the device of `X`, by one of the `idle` programs of `lower`."""
     x = data.matrix("X", X, state.network.inputs, True)
-    if type(x) is streams.Sliced:
+    if isinstance(x, streams.Sliced):
         out, done = devices.CPU.empty((len(x), width), state.result_dtype), 0
         for window in streams.in_order(Feed(len(x), x), devices.CPU):
             out[done : done + window.rows] = infer(state, idle, lower, window.x, width)

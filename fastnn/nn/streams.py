@@ -17,6 +17,7 @@ from fastnn.plan.backend import Backend, Feed
 
 WINDOW_BYTES = 128 << 20  # there are two at a time
 _BLOCKS = 256  # in a window
+_COMPUTED_BLOCKS = 64  # in a window, where each block costs some Python
 _FEWEST_BLOCKS = 16  # in a window, where the file's own chunks are large
 
 
@@ -42,8 +43,26 @@ class Sliced:
         return array.reshape(stop - start, *self.shape[1:])
 
 
+class Computed(Sliced):
+    """A matrix whose values are made as they are read, and so straight into a window."""
+
+    def __init__(self, shape: tuple[int, int], dtype: np.dtype) -> None:
+        self.shape, self.ndim, self.size, self.dtype = shape, 2, math.prod(shape), dtype
+        self.chunk_rows = max(1, WINDOW_BYTES // _COMPUTED_BLOCKS // (shape[1] * dtype.itemsize))
+
+    def write(self, rows: slice, out: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        out = np.empty((len(range(len(self))[rows]), self.shape[1]), self.dtype)
+        self.write(rows, out)
+        return out
+
+
 def as_array(name: str, data: Any) -> Any:
     """`devices.as_array`, but for a large array that is not in memory, which stays where it is."""
+    if isinstance(data, Computed):
+        return data
     if type(data) is not np.ndarray and isinstance(getattr(data, "dtype", None), np.dtype):
         in_memory = isinstance(data, np.ndarray) and not isinstance(data, np.memmap)
         others = hasattr(data, "iloc") or hasattr(data, "toarray") or devices.on_gpu(data)
@@ -114,7 +133,9 @@ class Windows:
                     index[first:last] - index[first],
                 )
             for array, buffer in zip(self._arrays, buffers):
-                if array is not None:
+                if isinstance(array, Computed) and index is None:
+                    array.write(rows, buffer[filled : filled + last - first])
+                elif array is not None:
                     buffer[filled : filled + last - first] = array[rows][kept]
             filled += last - first
         return [None if buffer is None else buffer[:filled] for buffer in buffers]

@@ -98,12 +98,18 @@ class TableEncoder(TransformerMixin, BaseEstimator):
 
     def expand(self, packed: Packed, dtype: Any = np.float64) -> np.ndarray:
         """The dense features of what `pack` gave, or of some of its rows."""
-        out, split = np.empty((packed.rows, self.n_features_out_), dtype), self.numbers_.width
-        for where, (numbers, categories) in packed.pieces(self.rows_in(_BLOCK_VALUES)):
+        out = np.empty((packed.rows, self.n_features_out_), dtype)
+        self.write(packed, out)
+        return out
+
+    def write(self, packed: Packed, out: np.ndarray) -> None:
+        """`expand`, into a contiguous matrix."""
+        direct = self.numbers_.keeps_sparse(packed.numbers)  # which has no large temporaries
+        block = packed.rows if direct else self.rows_in(_BLOCK_VALUES)
+        for where, (numbers, categories) in packed.pieces(block):
             self.numbers_.write(numbers, out[where])
             if self.categories_ and categories:
-                self.categories_.write(categories, out[where, split:])
-        return out
+                self.categories_.write(categories, out[where, self.numbers_.width :])
 
     def rows_in(self, values: int) -> int:
         """How many rows have about this many features in all."""

@@ -82,7 +82,7 @@ class NumberEncoder:
     def write(self, numbers: Matrix, out: np.ndarray) -> None:
         """Fills the start of each row. Only finished features are cast to the dtype of `out`."""
         if self.keeps_sparse(numbers):
-            out[:, : self.width] = self.typical
+            out[:, : self.width] = self.typical.astype(out.dtype)
             rows = np.repeat(np.arange(len(out)), np.diff(numbers.indptr))
             out[rows, numbers.indices] = self.stored(numbers)
             return

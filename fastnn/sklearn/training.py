@@ -14,19 +14,19 @@ from fastnn.sklearn.targets import Target
 _FEWEST_HELD_OUT = 8  # fewer rows cannot tell which epoch is best
 
 
-class Features:
+class Features(streams.Computed):
     """A table's features, encoded only as they are sliced. A model streams such an array."""
 
     def __init__(self, encoder: TableEncoder, packed: Packed, dtype: np.dtype) -> None:
-        self.encoder, self.packed, self.dtype = encoder, packed, dtype
-        self.shape = packed.rows, encoder.n_features_out_
+        super().__init__((packed.rows, encoder.n_features_out_), dtype)
+        self.encoder, self.packed = encoder, packed
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        return self.encoder.expand(self.packed.take(rows), self.dtype)
+    def write(self, rows: slice, out: np.ndarray) -> None:
+        self.encoder.write(self.packed.take(rows), out)
 
     def compact(self) -> "np.ndarray | Features":
         """All of them, encoded once, if streaming would take as much memory."""
-        fits = math.prod(self.shape) * self.dtype.itemsize <= streams.WINDOW_BYTES
+        fits = self.size * self.dtype.itemsize <= streams.WINDOW_BYTES
         return self.encoder.expand(self.packed, self.dtype) if fits else self
 
     def take(self, rows: np.ndarray, axis: int) -> "np.ndarray | Features":
