@@ -1,16 +1,16 @@
 """The CPU back end, on NumPy arrays."""
 
-from typing import Any
-
 import numpy as np
 from numpy import ndarray
 
-from fastnn.cpu import host, op_routines
+from fastnn.cpu import host, op_routines, recycling
 from fastnn.cpu.pointers import aligned_zeros
 from fastnn.cpu.program import Program
-from fastnn.cpu.templates import run
+from fastnn.cpu.templates import Arrays, Builder, run
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.backend import NormArrays
+
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class CpuBackend:
@@ -19,7 +19,7 @@ class CpuBackend:
     name = "cpu"
     description = f"{host.UNIT.name} ({host.MODEL})"
 
-    empty: Any = staticmethod(np.empty)
+    empty = staticmethod(recycling.empty)
     zeros = staticmethod(aligned_zeros)
     overlap = staticmethod(np.may_share_memory)
     build = staticmethod(Program)
@@ -30,7 +30,16 @@ class CpuBackend:
     to_host = stage = from_host
 
     def copy(self, source: ndarray, out: ndarray) -> None:
-        out[...] = source
+        flat = source.flags.c_contiguous
+        if (
+            source.dtype not in _FLOATS
+            or out.dtype not in _FLOATS
+            or (source.dtype == out.dtype if flat else source.ndim != 2)
+            or not (out.flags.c_contiguous and out.flags.aligned and source.flags.aligned)
+        ):
+            out[...] = source
+        else:  # by the threads that will read it, and in a way that can be replayed
+            run(op_routines.convert, (source.ravel(), out.ravel()) if flat else (source, out))
 
     def find_invalid(self, x: ndarray, low: float, high: float, whole: bool) -> int:
         contiguous, size = x.flags.c_contiguous, x.size
@@ -55,13 +64,7 @@ class CpuBackend:
         run(op_routines.activate, flat, activation)
 
     def batch_norm(self, x: ndarray, arrays: NormArrays, measure: bool, out: ndarray) -> None:
-        weight, bias, mean, var, eps = arrays
-        run(
-            op_routines.batch_norm,
-            (x, None, out, weight, bias, None, None, mean, var),
-            eps,
-            measure,
-        )
+        _run_norm(op_routines.batch_norm, x, arrays, measure, out)
 
     def batch_norm_backward(
         self,
@@ -72,22 +75,10 @@ class CpuBackend:
         dweight: ndarray,
         dbias: ndarray,
     ) -> None:
-        weight, _, mean, var, eps = arrays
-        run(
-            op_routines.batch_norm,
-            (x, dy, out, weight, None, dweight, dbias, mean, var),
-            eps,
-            False,
-        )
+        _run_norm(op_routines.batch_norm, x, arrays, False, out, (dy, dweight, dbias))
 
     def row_norm(self, x: ndarray, arrays: NormArrays, centered: bool, out: ndarray) -> None:
-        weight, bias, mean, var, eps = arrays
-        run(
-            op_routines.norm_of_rows,
-            (x, None, out, weight, bias, None, None, mean, var),
-            eps,
-            centered,
-        )
+        _run_norm(op_routines.norm_of_rows, x, arrays, centered, out)
 
     def row_norm_backward(
         self,
@@ -99,10 +90,16 @@ class CpuBackend:
         dweight: ndarray,
         dbias: ndarray,
     ) -> None:
-        weight, _, mean, var, eps = arrays
-        run(
-            op_routines.norm_of_rows,
-            (x, dy, out, weight, None, dweight, dbias, mean, var),
-            eps,
-            centered,
-        )
+        _run_norm(op_routines.norm_of_rows, x, arrays, centered, out, (dy, dweight, dbias))
+
+
+def _run_norm(
+    build: Builder,
+    x: ndarray,
+    arrays: NormArrays,
+    option: bool,
+    out: ndarray,
+    gradients: Arrays = (None, None, None),
+) -> None:
+    (weight, bias, mean, var, eps), (dy, dweight, dbias) = arrays, gradients
+    run(build, (x, dy, out, weight, bias, dweight, dbias, mean, var), eps, option)

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from fastnn.cpu import elementwise, gemm, norm, norm_planes, row_norm, sharing, transfer
+from fastnn.cpu import channel_norm, copies, elementwise, gemm, norm, row_norm, sharing, transfer
 from fastnn.cpu.cells import Product
-from fastnn.cpu.norm_steps import Vectors
 from fastnn.cpu.pointers import ABSENT, Matrix
 from fastnn.cpu.products import Multiplier
 from fastnn.cpu.routine import Routine
@@ -14,7 +13,6 @@ from fastnn.cpu.workspace import DOUBLE, Workspace
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.network import padded
 
-Built = tuple[Routine, int]
 _RUN = 1024  # a flat array is shared out in rows of this many values
 
 
@@ -28,19 +26,33 @@ def _runs(x: Argument) -> list[tuple[int, int, int]]:
     return [run for run in [(0, rows, _RUN), (rows * _RUN, 1, rest)] if run[1] and run[2]]
 
 
-def scan(
-    x: Argument, found: Argument, contiguous: bool, low: float, high: float, whole: bool
-) -> Built:
+def scan(arrays: list[Argument], contiguous: bool, low: float, high: float, whole: bool) -> Routine:
+    x, found = arrays
     routine = _routine(DOUBLE, x.size * VALUE_WORK // 4)
     for start, rows, width in _runs(x) if contiguous else [(0, *x.shape)]:
         strides = (_RUN, 1) if contiguous else x.strided[1:]
         data = x.address + start * x.dtype.itemsize
         record = transfer.Scan(data, *strides, found.address, width, start, whole, low, high)
         routine.add(transfer.scan(x.dtype), record, rows)
-    return routine, 1
+    return routine
 
 
-def matmul(a: Argument, b: Argument, bias: Argument, out: Argument, precision: str) -> Built:
+def convert(arrays: list[Argument]) -> Routine:
+    """Copies a matrix of floats with any strides, or a contiguous vector, to a contiguous one."""
+    x, out = arrays
+    routine = _routine(out.dtype, x.size * VALUE_WORK)
+    for start, rows, width in _runs(x) if len(x.shape) == 1 else [(0, *x.shape)]:
+        down, across = x.strided[1:] if len(x.shape) == 2 else (_RUN, 1)
+        source = x.address + start * x.dtype.itemsize
+        target = Matrix(out.address + start * out.dtype.itemsize, width)
+        routine.add(
+            copies.convert(x.dtype), copies.Convert(source, down, across, target, width), rows
+        )
+    return routine
+
+
+def matmul(arrays: list[Argument], precision: str) -> Routine:
+    a, b, bias, out = arrays
     (m, k), n = a.shape, b.shape[1]
     routine = _routine(out.dtype, sharing.product_work(m, n, k))
     parts = routine.space.parts
@@ -53,20 +65,22 @@ def matmul(a: Argument, b: Argument, bias: Argument, out: Argument, precision: s
     if cuts > 1:
         routine.barrier()
         routine.add(gemm.sum_slices, gemm.Slices(c, spacing, cuts, out.rows, n), m)
-    return routine, 1
+    return routine
 
 
-def column_sums(x: Argument, out: Argument) -> Built:
+def column_sums(arrays: list[Argument]) -> Routine:
+    x, out = arrays
     (rows, width), routine = x.shape, _routine(x.dtype, x.size * VALUE_WORK)
     total, moment = routine.space.doubles_per_part(width, 2)
     record = norm.Sums(x.rows, ABSENT, ABSENT, ABSENT, ABSENT, total, moment, width)
     routine.add(norm.sum_columns, record, rows)
     routine.barrier()
     routine.add(norm.sum_parts, norm.Total(total, out.address, width), 1)
-    return routine, 1
+    return routine
 
 
-def activate(x: Argument, dy: Argument, out: Argument, activation: ActivationLayer) -> Built:
+def activate(arrays: list[Argument], activation: ActivationLayer) -> Routine:
+    x, dy, out = arrays
     routine = _routine(x.dtype, x.size * VALUE_WORK)
     kernel = elementwise.activate(type(activation), "chain" if dy.address else "value")
     options = activation.parameter, activation.reach
@@ -75,64 +89,24 @@ def activate(x: Argument, dy: Argument, out: Argument, activation: ActivationLay
         routine.add(
             kernel, elementwise.Activate(a, b, c, ABSENT, ABSENT, ABSENT, width, *options), rows
         )
-    return routine, 1
+    return routine
 
 
-def batch_norm(
-    x: Argument,
-    dy: Argument,
-    out: Argument,
-    weight: Argument,
-    bias: Argument,
-    dweight: Argument,
-    dbias: Argument,
-    mean: Argument,
-    var: Argument,
-    eps: float,
-    measure: bool,
-) -> Built:
-    """The backward pass if there is a `dy`, and otherwise the forward one."""
-    (rows, channels, length), routine = x.shape, _routine(x.dtype, 2 * x.size * VALUE_WORK)
-    if length > 1:
-        addresses = (
-            array.address for array in (x, dy, out, weight, bias, dweight, dbias, mean, var)
-        )
-        record = norm_planes.Planes._make([*addresses, *x.shape, measure, eps])
-        routine.add(norm_planes.backward if dy.address else norm_planes.forward, record, channels)
-        return routine, 1
-    vectors = Vectors(routine.space, channels, eps)
-    vectors.use(mean.address, var.address)
-    if measure:
-        routine.add(norm.measure, vectors.measure(x.rows))
-        routine.barrier()
-        routine.add(norm.merge, vectors.merge(), 1)
-        routine.barrier()
-    routine.add(norm.prepare, vectors.terms(Matrix(weight.address, 0), Matrix(bias.address, 0)))
-    if dy.address:
-        routine.add(norm.sum_columns, vectors.sums(dy.rows, ABSENT, ABSENT, x.rows))
-        routine.barrier()
-        gradients = out.rows, dweight.address, dbias.address
-        routine.add(norm.backward, vectors.gradient(dy.rows, x.rows, *gradients, measured=True))
-    else:
-        routine.add(elementwise.activate(None, "value"), vectors.normalize(x.rows, out.rows))
-    return routine, rows
+def _for_norm(x: Argument) -> Routine:
+    return _routine(x.dtype, 2 * x.size * VALUE_WORK)
 
 
-def norm_of_rows(
-    x: Argument,
-    dy: Argument,
-    out: Argument,
-    weight: Argument,
-    bias: Argument,
-    dweight: Argument,
-    dbias: Argument,
-    mean: Argument,
-    var: Argument,
-    eps: float,
-    centered: bool,
-) -> Built:
+def batch_norm(arrays: list[Argument], eps: float, measure: bool) -> Routine:
+    """The arrays are those of `channel_norm.Arrays`."""
+    x, addresses = arrays[0], channel_norm.Arrays._make(array.address for array in arrays)
+    channel_norm.add_steps(routine := _for_norm(x), addresses, x.shape, eps, measure)
+    return routine
+
+
+def norm_of_rows(arrays: list[Argument], eps: float, centered: bool) -> Routine:
     """As for `batch_norm`."""
-    (_, groups, channels, length), routine = x.shape, _routine(x.dtype, 2 * x.size * VALUE_WORK)
+    x, dy, out, weight, bias, dweight, dbias, mean, var = arrays
+    (_, groups, channels, length), routine = x.shape, _for_norm(x)
     vectors = weight.address, bias.address, mean.address, var.address
     record = row_norm.Segments(
         x.rows, out.rows, *vectors, groups, channels, length, centered, eps, 1, dy.rows
@@ -142,4 +116,4 @@ def norm_of_rows(
         routine.resume()
     else:
         routine.add(row_norm.forward, record, mean.size)
-    return routine, 1
+    return routine

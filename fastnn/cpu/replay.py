@@ -2,8 +2,8 @@
 
 An op's checks and choices depend on its arguments' forms, and never on the data in its arrays. So
 the first call is recorded: the routines that it ran, on which of its arguments and results. A later
-one only allocates the results and runs those routines. A call that had to copy an array, or that
-ran on a GPU, is not recorded.
+one only allocates the results and runs those routines. A call in which NumPy copied an array, or
+that ran on a GPU, is not recorded.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from fastnn.cpu import native, team, templates
+from fastnn.cpu import native, op_routines, recycling, team, templates
 from fastnn.cpu.pointers import address
 from fastnn.cpu.templates import Arrays, Template
 
@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class _Recording(NamedTuple):
     allocate: Callable[[Any], Any] | None  # None for a call that cannot be replayed
+    copies: Callable[[Any], Any] | None  # allocates those of the arguments that are converted
     places: bytes
     routines: list[Template]
 
@@ -41,12 +42,13 @@ def replayed(op: F) -> F:
         except IndexError:
             result, recording = _record(op, given, args, options)
         else:
-            allocate, places, routines = recording
+            allocate, copies, places, routines = recording
             if allocate is None:
                 result = op(*args, **options)
             else:
                 result = allocate(options)
-                functions.bind(places, given, result)
+                room = copies(options) if copies else ()
+                functions.bind(places, given, result, room)
                 for routine in routines:
                     run(routine.job, routine.parts)
         kept.append(recording)
@@ -63,7 +65,8 @@ def _record(op: F, given: tuple, args: tuple, options: dict[str, Any]) -> tuple[
         result = op(*args, **options)
     finally:
         templates.tape.reset(token)
-    items = native.flattened(given, result)
+    copies: Any = tuple(pair[1] for each, pair in tape if each.build is op_routines.convert)
+    items = native.flattened(given, result, copies)
     arrays = {i: item for i, item in enumerate(items) if isinstance(item, np.ndarray)}
     indices = {address(array): i for i, array in arrays.items()}
     used = {address(array) for _, operands in tape for array in operands if array is not None}
@@ -74,14 +77,15 @@ def _record(op: F, given: tuple, args: tuple, options: dict[str, Any]) -> tuple[
         and all(array.size for array in arrays.values())
         and all(template.worth_keeping for template, _ in tape)
     ):
-        return result, _Recording(None, b"", [])
+        return result, _Recording(None, None, b"", [])
     places = native.packed(
         (where, indices[address(operands[which])], offset)
         for template, operands in tape
         for where, which, offset in template.places
     )
     allocate = _allocator(result, options.get("out"))
-    return result, _Recording(allocate, places, [template for template, _ in tape])
+    room = _allocator(copies, None) if copies else None
+    return result, _Recording(allocate, room, places, [template for template, _ in tape])
 
 
 def _allocator(result: Any, out: Any) -> Callable[[Any], Any]:
@@ -89,7 +93,7 @@ def _allocator(result: Any, out: Any) -> Callable[[Any], Any]:
     if result is out:
         return lambda options: options["out"]
     if isinstance(result, np.ndarray):
-        empty, shape, dtype = np.empty, result.shape, result.dtype
+        empty, shape, dtype = recycling.empty_for(result), result.shape, result.dtype
         return lambda _: empty(shape, dtype)
     if isinstance(result, tuple):
         new, kind, parts = tuple.__new__, type(result), [_allocator(item, out) for item in result]

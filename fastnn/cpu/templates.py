@@ -45,7 +45,7 @@ class Argument(NamedTuple):
 
 
 _NO_ARRAY = Argument(0, None, (), ())
-Builder = Callable[..., tuple[Routine, int]]  # gives a routine, and the rows of its one batch
+Builder = Callable[..., Routine]
 Arrays = tuple[np.ndarray | None, ...]
 
 
@@ -59,15 +59,15 @@ class Template:
             else Argument(_FIRST + i << _SPACING_BITS, a.dtype, a.shape, a.strides)
             for i, a in enumerate(arrays)
         ]
-        self._routine, rows = build(*arguments, *options)
-        code, space = self._routine.finish().code, self._routine.space
+        self.build, self._routine = build, build(arguments, *options).finish()
+        code, space = self._routine.code, self._routine.space
         self.places = [
             (address(code) + 8 * i, (word >> _SPACING_BITS) - _FIRST, word % (1 << _SPACING_BITS))
             for i, word in enumerate(code.ravel().tolist())
             if 0 <= (word >> _SPACING_BITS) - _FIRST < len(arrays)
         ]
         self.packed_places = native.packed(self.places)
-        self.job, self.parts = self._routine.sweeping(0, rows, rows), space.parts
+        self.job, self.parts = self._routine.sweeping(0, 1, 1), space.parts
         self.worth_keeping = space.bytes < _KEPT_BYTES
 
 
@@ -82,7 +82,7 @@ tape = contextvars.ContextVar[list[tuple[Template, Arrays]] | None]("tape", defa
 
 
 def run(build: Builder, arrays: Arrays, *options: Hashable) -> None:
-    """Runs the routine of `build(*arguments, *options)` on `arrays`, of which any may be None.
+    """Runs the routine of `build(arguments, *options)` on `arrays`, of which any may be None.
 
     None has more than `native.MOST_AXES` axes.
     """

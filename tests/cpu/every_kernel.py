@@ -27,7 +27,7 @@ def aim_at_arm():
 def variants():
     """The arguments of each function that makes kernels."""
     import fastnn
-    from fastnn.cpu import elementwise, loss, transfer, update
+    from fastnn.cpu import channel_norm, copies, elementwise, loss, transfer, update
     from fastnn.formulas.activations import ACTIVATIONS
     from fastnn.formulas.losses import ElementwiseLoss
 
@@ -42,6 +42,8 @@ def variants():
         ],
         loss.elementwise: [(kind,) for kind in losses if kind is not fastnn.Loss],
         update.update: [(optimizer.rule,) for optimizer in optimizers],
+        channel_norm.passes: [(a, b) for a in (False, True) for b in (False, True)],
+        copies.convert: sources[-2:],
         transfer.gather: sources,
         transfer.scan: sources,
     }

@@ -134,6 +134,16 @@ def test_a_repeated_call_gives_fresh_results_for_new_data(parts, op):
         np.testing.assert_array_equal(out, result)
 
 
+def test_a_repeated_call_converts_its_new_data(parts):
+    for shift in range(3):
+        x = np.roll(np.tile(SQUARE, (2, 40)), shift)
+        for view in (x[::-1, ::3], x.T, np.float64(x)[:, 5:]):
+            np.testing.assert_array_equal(ops.relu(view), np.maximum(view, 0), strict=True)
+        np.testing.assert_array_equal(ops.relu_backward(x, np.float64(x)), x * (x > 0))
+        product = ops.matmul(np.float64(x), x.T, precision="float32")
+        np.testing.assert_array_equal(product, x @ x.T, strict=True)
+
+
 def test_a_repeated_call_sees_how_its_arrays_overlap():
     memory, other = np.tile(SQUARE, (3, 1)), SQUARE.T.copy()
     for a, b, out in [
@@ -184,3 +194,14 @@ def test_threads_repeat_one_call_at_once():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(repeat, range(4)))
+
+
+def test_a_large_result_keeps_its_memory_while_any_view_of_it_lives():
+    x = np.ones((600, 1000), np.float32)
+    views = [ops.relu(x * i)[::2].T for i in range(6)]
+    buffers = [memoryview(ops.relu(x * i)) for i in range(6)]
+    for i in range(6):
+        ops.relu(-x)
+        assert (views[i] == i).all() and (np.asarray(buffers[i]) == i).all()
+    dropped = ops.relu(x).ctypes.data
+    assert ops.tanh(x).ctypes.data == dropped

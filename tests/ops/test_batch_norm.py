@@ -7,6 +7,7 @@ from tests.helpers import TOLERANCE, assert_close, host, on
 
 SHAPES = [(3, 1), (5, 33), (33, 129), (129, 16), (70000, 2), (4, 70000), (1, 3, 40), (5, 4, 3)]
 SHAPES += [(6, 7, 1), (3, 5, 7, 9), (2, 1, 4100), (17, 33, 2, 1, 8)]
+SHAPES += [(1031, 3), (400, 63), (389, 5, 3), (7, 130, 9), (40, 50, 63), (20, 2, 70), (9, 40, 65)]
 
 
 def columns(device, values):
@@ -55,6 +56,12 @@ def test_hard_columns(device, values):
     expected = reference.batch_norm(np.array(values, np.float32)[:, None], 1, 0)[0].ravel()
     for x in columns(device, values):
         assert_close(host(ops.batch_norm(x)[0]).ravel(), expected, 1e-6)
+
+
+def test_hard_planes(device):
+    far, huge = 30000 + np.arange(300) % 3, np.resize([-3e19, 3e19], 300)
+    x = np.float32([far, huge, np.full(300, 1000.1)])[None]
+    assert_close(ops.batch_norm(on(device, x))[0], reference.batch_norm(x, 1, 0)[0], 1e-6)
 
 
 def test_backward_of_a_column_far_from_zero(device):

@@ -1,0 +1,42 @@
+"""Copies an op's argument to the dtype and layout that its kernel reads. Items are rows."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnn.cpu.kernel import Kernel, Ref
+from fastnn.cpu.pointers import Matrix, advance, pointer_to, row
+from fastnn.cpu.walker import kernel
+
+_TILE = 64  # columns; down a transposed matrix, this many cache lines serve row after row
+
+
+class Convert(NamedTuple):
+    data: int
+    down: int  # strides, in elements
+    across: int
+    out: Matrix
+    width: int
+
+
+@functools.cache
+def convert(source: np.dtype) -> Kernel:
+    number = source.type
+
+    @kernel(Convert, source)
+    def run(step: Ref, part: Ref) -> None:
+        s, p = step[0], part[0]
+        tile = _TILE if abs(s.down) < abs(s.across) else s.width
+        for left in range(0, s.width, max(tile, 1)):
+            for i in range(p.first, p.last):
+                values = advance(pointer_to(number, s.data), i * s.down + left * s.across)
+                out, count = advance(row(s.out, i), left), min(tile, s.width - left)
+                if s.across == 1:  # on its own, so that it vectorizes
+                    for j in range(count):
+                        out[j] = values[j]
+                else:
+                    for j in range(count):
+                        out[j] = values[j * s.across]
+
+    return run
