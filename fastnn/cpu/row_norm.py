@@ -22,7 +22,6 @@ from fastnn.cpu.pointers import (
 )
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.simd import (
-    first_lanes,
     lane_sum,
     lanes,
     lanewise,
@@ -32,10 +31,11 @@ from fastnn.cpu.simd import (
     store,
     widen,
 )
+from fastnn.cpu.strips import BLOCK, run_sums
 from fastnn.cpu.walker import BATCH_ROWS, kernel
 from fastnn.cpu.workspace import DOUBLE, Workspace
 from fastnn.formulas import norms
-from fastnn.formulas.elementary import formula
+from fastnn.formulas.elementary import Real, formula
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import RowNorm
 
@@ -98,9 +98,9 @@ def _write_terms(s: Segments, first: int, count: int, terms: Reals) -> tuple[Any
     mean = load_like(one, s.mean, first, count)
     rstd = lanewise(norms.inverse_deviation, load_like(one, s.var, first, count), s.eps)
     center, scale, shift = lanewise(norms.forward_terms, mean, rstd, one, splat(terms, 0))
-    store(terms, 0, count, center)
-    store(terms, _SLOT, count, scale)
-    store(terms, 2 * _SLOT, count, shift)
+    store(terms, 0, _SLOT, center)
+    store(terms, _SLOT, _SLOT, scale)
+    store(terms, 2 * _SLOT, _SLOT, shift)
     return mean, rstd
 
 
@@ -116,11 +116,7 @@ def forward(step: Ref, part: Ref) -> None:
         for k in range(count):
             x = advance(row(s.x, i), group * size)
             origin = x[0] if s.centered else type(x[0])(0)
-            total = square = widen(zero)
-            for j in range(0, size, vector):
-                gap = widen(first_lanes(load(x, j, size - j), size - j, origin)) - origin
-                total += gap
-                square += gap * gap
+            total, square = run_sums(x, x, 0, size, origin, False)
             sums[k], sums[_SLOT + k] = origin, lane_sum(total) if s.centered else 0.0
             sums[2 * _SLOT + k] = lane_sum(square)
             i, group = _next(s, i, group)
@@ -143,61 +139,109 @@ def forward(step: Ref, part: Ref) -> None:
             i, group = _next(s, i, group)
 
 
+@formula
+def _weighted_sums(s: Segments, i: int, group: int, center: Real) -> tuple[float, float]:
+    """The sums of `g` and `g * (x - center)` in a segment with no planes; `g` is `dy * weight`."""
+    vector, start = lanes(s.weight), group * s.channels
+    total = moment = widen(splat(s.weight, 0))
+    for left in range(0, s.channels, BLOCK * vector):
+        one = two = splat(s.weight, 0)
+        for j in range(left, min(left + BLOCK * vector, s.channels), vector):
+            at, n = start + j, s.channels - j
+            g = load(row(s.dy, i), at, n) * norm.optional(s.weight, at, n, 1)
+            one, two = one + g, two + g * (load(row(s.x, i), at, n) - center)
+        total, moment = total + widen(one), moment + widen(two)
+    return lane_sum(total), lane_sum(moment)
+
+
+@formula
+def _plane_sums(s: Segments, i: int, group: int, terms: Reals, part: int) -> tuple[float, float]:
+    """As `_weighted_sums`, for planes. It adds to the part's `dweight` and `dbias` on its way."""
+    total = moment = 0.0
+    for channel in range(group * s.channels, (group + 1) * s.channels):
+        sums = run_sums(row(s.x, i), row(s.dy, i), channel * s.length, s.length, terms[0], True)
+        one, two = lane_sum(sums[0]), lane_sum(sums[1])
+        weight = s.weight[channel] if present(s.weight) else 1.0
+        total, moment = total + weight * one, moment + weight * two
+        if present(s.dweight.data):
+            row(s.dweight, part)[channel] += two * terms[_SLOT] + one * terms[2 * _SLOT]
+            row(s.dbias, part)[channel] += one
+    return total, moment
+
+
+@formula
+def _input_gradient(g: Any, x: Any, terms: Reals) -> Any:
+    """`terms` points to one segment's first."""
+    return norms.normalize_backward(
+        g, x, terms[0], terms[_SLOT], terms[3 * _SLOT], terms[4 * _SLOT]
+    )
+
+
+@formula
+def _finish_values(s: Segments, i: int, group: int, own: range, terms: Reals, part: int) -> None:
+    """Writes `dx` for the bunch's `own` segments: those of one group, from row `i` down.
+
+    It goes column by column, so that the sums for `dweight` and `dbias` stay in registers.
+    """
+    dweight, dbias = row(s.dweight, part), row(s.dbias, part)
+    for j in range(0, s.channels, lanes(terms)):
+        at, n, r = group * s.channels + j, s.channels - j, i
+        weight = norm.optional(s.weight, at, n, 1)
+        of_weight = of_bias = splat(terms, 0)
+        for k in own:
+            dy, x = load(row(s.dy, r), at, n), load(row(s.x, r), at, n)
+            of_weight += dy * norms.normalize(x, terms[k], terms[_SLOT + k], terms[2 * _SLOT + k])
+            of_bias += dy
+            store(row(s.out, r), at, n, _input_gradient(dy * weight, x, advance(terms, k)))
+            r += 1
+        if present(s.dweight.data):
+            store(dweight, at, n, load_like(weight, dweight, at, n) + widen(of_weight))
+            store(dbias, at, n, load_like(weight, dbias, at, n) + widen(of_bias))
+
+
+@formula
+def _finish_planes(s: Segments, i: int, group: int, terms: Reals) -> None:
+    """Writes `dx` for one segment."""
+    for channel in range(group * s.channels, (group + 1) * s.channels):
+        weight = _per_value(s, s.weight, channel, 0, 0, 1)
+        for j in range(0, s.length, lanes(terms)):
+            at, n = channel * s.length + j, s.length - j
+            g, x = load(row(s.dy, i), at, n) * weight, load(row(s.x, i), at, n)
+            store(row(s.out, i), at, n, _input_gradient(g, x, terms))
+
+
 @kernel(Segments)
 def backward(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
-    (runs, run), vector = _runs(s), lanes(s.weight)
     sums, terms = pointer_like(s.mean, p.scratch), pointer_like(s.weight, p.scratch + 32 * _SLOT)
     zero, bunch, end = splat(terms, 0), _bunch(s), p.last * s.per_item
-    dweight, dbias, share = row(s.dweight, p.number), row(s.dbias, p.number), 1.0 / (runs * run)
-    if present(dweight):
-        norm.clear(dweight, s.groups * s.channels)
-        norm.clear(dbias, s.groups * s.channels)
+    share = 1.0 / (s.channels * s.length)
+    if present(s.dweight.data):
+        norm.clear(row(s.dweight, p.number), s.groups * s.channels)
+        norm.clear(row(s.dbias, p.number), s.groups * s.channels)
     for first in range(p.first * s.per_item, end, bunch):
         count, start = min(bunch, end - first), divmod(first, s.groups)
         mean, rstd = _write_terms(s, first, count, terms)
         i, group = start
         for k in range(count):
-            center, scale, shift = terms[k], terms[_SLOT + k], terms[2 * _SLOT + k]
-            total = moment = widen(zero)
-            for channel in range(group * s.channels, group * s.channels + runs):
-                of_weight = of_bias = widen(zero)
-                for j in range(0, run, vector):
-                    at, n = channel * s.length + j, run - j
-                    dy, x = load(row(s.dy, i), at, n), load(row(s.x, i), at, n)
-                    x = first_lanes(x, n, center)
-                    g = widen(dy * _per_value(s, s.weight, channel, j, n, 1))
-                    total += g
-                    moment += g * widen(x - center)
-                    product = widen(dy * norms.normalize(x, center, scale, shift))
-                    if s.length > 1:
-                        of_weight, of_bias = of_weight + product, of_bias + widen(dy)
-                    elif present(dweight):
-                        store(dweight, at, n, load_like(dy, dweight, at, n) + product)
-                        store(dbias, at, n, load_like(dy, dbias, at, n) + widen(dy))
-                if s.length > 1 and present(dweight):
-                    dweight[channel] += lane_sum(of_weight)
-                    dbias[channel] += lane_sum(of_bias)
-            sums[k], sums[_SLOT + k] = lane_sum(total) if s.centered else 0.0, lane_sum(moment)
+            if s.length > 1:
+                total, moment = _plane_sums(s, i, group, advance(terms, k), p.number)
+            else:
+                total, moment = _weighted_sums(s, i, group, terms[k])
+            sums[k], sums[_SLOT + k] = total if s.centered else 0.0, moment
             i, group = _next(s, i, group)
         totals, moments = load_like(zero, sums, 0, count), load_like(zero, sums, _SLOT, count)
         found = lanewise(
             norms.backward_terms, totals, moments, share, mean, rstd, load(terms, 0, count)
         )
-        store(terms, 2 * _SLOT, count, found[2])
-        store(terms, 3 * _SLOT, count, found[3])
+        store(terms, 3 * _SLOT, _SLOT, found[2])
+        store(terms, 4 * _SLOT, _SLOT, found[3])
         i, group = start
-        for k in range(count):
-            center, scale = terms[k], terms[_SLOT + k]
-            offset, tilt = terms[2 * _SLOT + k], terms[3 * _SLOT + k]
-            for channel in range(group * s.channels, group * s.channels + runs):
-                for j in range(0, run, vector):
-                    at, n = channel * s.length + j, run - j
-                    g = load(row(s.dy, i), at, n) * _per_value(s, s.weight, channel, j, n, 1)
-                    dx = norms.normalize_backward(
-                        g, load(row(s.x, i), at, n), center, scale, offset, tilt
-                    )
-                    store(row(s.out, i), at, n, dx)
+        for k in range(count if s.length > 1 else min(count, s.groups)):
+            if s.length > 1:
+                _finish_planes(s, i, group, advance(terms, k))
+            else:
+                _finish_values(s, i, group, range(k, count, max(s.groups, 1)), terms, p.number)
             i, group = _next(s, i, group)
 
 

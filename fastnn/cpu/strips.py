@@ -11,11 +11,11 @@ from fastnn.cpu import norm
 from fastnn.cpu.pointers import Doubles, Reals, advance
 from fastnn.cpu.simd import first_lanes, lane_sum, lanes, load, load_like, splat, store, widen
 from fastnn.formulas import norms
-from fastnn.formulas.elementary import formula
+from fastnn.formulas.elementary import Real, formula
 
 COLUMNS = 1024  # the most in a strip of short planes, whose terms then stay in the first cache
 ROOM = COLUMNS + 16  # for a vector in the scratch; a power of two would crowd a few cache sets
-_BLOCK = 16  # vectors that are summed in registers, and in float32 where that is safe
+BLOCK = 16  # vectors that are summed in registers, and in float32 where that is safe
 
 
 class Strip(NamedTuple):
@@ -34,22 +34,38 @@ class Strip(NamedTuple):
 
 
 @formula
-def _block_sums(s: Strip, places: range, n: int, fewer: int, center: Any, backward: bool) -> Any:
+def _block_sums(
+    x: Reals, dy: Reals, places: range, n: int, fewer: int, center: Any, backward: bool
+) -> tuple[Any, Any]:
     """The sums of `dy` and `dy * (x - center)`, or else of `x - center` and its square.
 
     They are over the vectors at `places`. The first has `n` lanes, and each next one `fewer`.
     """
     if backward:
-        total = moment = splat(s.x, 0)
+        total = moment = splat(x, 0)
         for at in places:
-            dy = load(s.dy, at, n)
-            total, moment, n = total + dy, moment + dy * (load(s.x, at, n) - center), n - fewer
+            g = load(dy, at, n)
+            total, moment, n = total + g, moment + g * (load(x, at, n) - center), n - fewer
         return widen(total), widen(moment)
-    gaps = squares = widen(splat(s.x, 0))
+    gaps = squares = widen(splat(x, 0))
     for at in places:  # in float64, where no float32's square overflows
-        gap = widen(first_lanes(load(s.x, at, n), n, center)) - widen(center)
+        gap = widen(first_lanes(load(x, at, n), n, center)) - widen(center)
         gaps, squares, n = gaps + gap, squares + gap * gap, n - fewer
     return gaps, squares
+
+
+@formula
+def run_sums(
+    x: Reals, dy: Reals, start: int, length: int, center: Real, backward: bool
+) -> tuple[Any, Any]:
+    """Two float64 vectors, whose lanes add up to `_block_sums`'s sums for a run of values."""
+    vector = lanes(x)
+    total = moment = widen(splat(x, 0))
+    for j in range(0, length, BLOCK * vector):
+        places = range(start + j, start + min(j + BLOCK * vector, length), vector)
+        sums = _block_sums(x, dy, places, length - j, vector, splat(x, center), backward)
+        total, moment = total + sums[0], moment + sums[1]
+    return total, moment
 
 
 @formula
@@ -66,16 +82,12 @@ def _map_vector(s: Strip, at: int, n: int, terms: Any, backward: bool) -> None:
 @formula
 def sum_planes(s: Strip, centers: Reals, totals: Doubles, moments: Doubles, backward: bool) -> None:
     """Writes each channel's two sums."""
-    vector = lanes(s.x)
     for channel in range(s.channels):
-        center = splat(s.x, centers[channel])
         total = moment = widen(splat(s.x, 0))
         for i in range(s.rows):
             start = i * s.pitch + channel * s.length
-            for j in range(0, s.length, _BLOCK * vector):
-                places = range(start + j, start + min(j + _BLOCK * vector, s.length), vector)
-                sums = _block_sums(s, places, s.length - j, vector, center, backward)
-                total, moment = total + sums[0], moment + sums[1]
+            sums = run_sums(s.x, s.dy, start, s.length, centers[channel], backward)
+            total, moment = total + sums[0], moment + sums[1]
         totals[channel], moments[channel] = lane_sum(total), lane_sum(moment)
 
 
@@ -123,11 +135,11 @@ def sum_rows(s: Strip, centers: Reals, totals: Doubles, moments: Doubles, backwa
     norm.clear(first, columns)
     norm.clear(second, columns)
     while top < s.rows:
-        count, width = _block(s, top, _BLOCK)
+        count, width = _block(s, top, BLOCK)
         for j in range(0, width, lanes(s.x)):
             at, n = top * s.pitch + j, width - j
             places = range(at, at + count * pitch, max(pitch, 1))
-            total, moment = _block_sums(s, places, n, 0, load(centers, j, n), backward)
+            total, moment = _block_sums(s.x, s.dy, places, n, 0, load(centers, j, n), backward)
             store(first, j, n, load_like(total, first, j, n) + total)
             store(second, j, n, load_like(total, second, j, n) + moment)
         top += count * s.fold
