@@ -6,7 +6,6 @@ object is its address, as a word.
 """
 
 import ctypes
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -221,23 +220,26 @@ def packed(places: Iterable[tuple[int, int, int]]) -> bytes:
     return np.array(list(places), np.int64).tobytes()
 
 
-class _Functions:
-    """Each is compiled or loaded when it is first used."""
+def describe(*values: object) -> bytes | None:
+    """All that sets apart calls with these arguments, but for the data in their arrays.
 
-    @functools.cached_property
-    def describe(self) -> Callable[..., bytes | None]:
-        """`describe(*values)`: all that sets apart calls with these arguments, but for their data.
-
-        An array counts by its type, dtype, shape, strides, flags, and whether it overlaps or starts
-        with another. A float, int, bool or None counts by its value, a str by its 64-bit hash, and
-        a tuple by its items. The answer is None for anything else, or for too many axes or items.
-        """
-        return _builtin(_describe, np.array([id(thing) for thing in _KNOWN], np.int64).tobytes())
-
-    @functools.cached_property
-    def bind(self) -> Callable[..., None]:
-        """`bind(places, *values)` writes arrays' addresses to the `packed` places."""
-        return _builtin(_bind, None)
+    An array counts by its type, dtype, shape, strides, flags, and whether it overlaps or starts
+    with another. A float, int, bool or None counts by its value, a str by its 64-bit hash, and a
+    tuple by its items. The answer is None for anything else, or for too many axes or items.
+    """
+    known = np.array([id(thing) for thing in _KNOWN], np.int64).tobytes()
+    return _replace("describe", _builtin(_describe, known))(*values)
 
 
-functions = _Functions()
+def bind(places: bytes, *values: object) -> None:
+    """Writes the addresses of arrays among `values` to the `packed` places."""
+    _replace("bind", _builtin(_bind, None))(places, *values)
+
+
+def _replace(name: str, builtin: Callable[..., Any]) -> Callable[..., Any]:
+    """Importing must compile nothing, so each of the two gives way to its kernel on first use.
+
+    Call them as `native.describe` and `native.bind`, and never import them by name.
+    """
+    globals()[name] = builtin
+    return builtin

@@ -30,11 +30,10 @@ class Ports:
         return self.rows + offset
 
     def connect(self, feed: Feed) -> None:
-        functions = native.functions
-        if (form := functions.describe(*feed)) != self._form or form is None:
+        if (form := native.describe(*feed)) != self._form or form is None:
             self._form = None  # in case of Ctrl-C while a kernel compiles
             self._places, self._form = self._adapt(feed), form
-        functions.bind(self._places, *feed)
+        native.bind(self._places, *feed)
 
     def _adapt(self, feed: Feed) -> bytes:
         """Writes all but the arrays' addresses, and returns the places of those."""

@@ -8,7 +8,7 @@ that ran on a GPU, is not recorded.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -17,55 +17,64 @@ from fastnn.cpu.pointers import address
 from fastnn.cpu.templates import Arrays, Template
 
 F = TypeVar("F", bound=Callable[..., Any])
+Allocator = Callable[[Any], Any]  # from a call's `out` to its results, with nothing in them yet
+Tape = list[tuple[Template, Arrays]]
+_UNSEEN: Any = object()
 
 
-class _Recording(NamedTuple):
-    allocate: Callable[[Any], Any] | None  # None for a call that cannot be replayed
-    copies: Callable[[Any], Any] | None  # allocates those of the arguments that are converted
-    places: bytes
-    routines: list[Template]
+class _Recording:
+    """`copies` allocates those arguments that the routines first convert, if there are any."""
+
+    def __init__(
+        self, results: Allocator, copies: Allocator | None, places: bytes, tape: Tape
+    ) -> None:
+        self.results, self.copies, self.places = results, copies, places
+        self.routines = [template for template, _ in tape]
 
 
 def replayed(op: F) -> F:
     """For a function that returns arrays or tuples, and takes any `out` by keyword."""
-    functions, idle, threads, run = native.functions, templates.idle, team.get_num_threads, team.run
 
     @functools.wraps(op)
     def replay(*args: Any, **options: Any) -> Any:
         given = (args, *options.items()) if options else args
-        form = functions.describe(given, not options)
+        form = native.describe(given, not options)
         if form is None:
             return op(*args, **options)
-        kept = idle(op, form, threads())
+        kept = templates.idle(op, form, team.get_num_threads())
         try:
             recording = kept.pop()
         except IndexError:
-            result, recording = _record(op, given, args, options)
+            recording = _UNSEEN
+        if recording is _UNSEEN:
+            result, tape = _taped(op, args, options)
+            recording = _record(given, options.get("out"), result, tape)
+        elif recording is None:
+            result = op(*args, **options)
         else:
-            allocate, copies, places, routines = recording
-            if allocate is None:
-                result = op(*args, **options)
-            else:
-                result = allocate(options)
-                room = copies(options) if copies else ()
-                functions.bind(places, given, result, room)
-                for routine in routines:
-                    run(routine.job, routine.parts)
+            result = recording.results(options.get("out"))
+            copies = recording.copies and recording.copies(None)
+            native.bind(recording.places, given, result, copies)
+            for routine in recording.routines:
+                team.run(routine.job, routine.parts)
         kept.append(recording)
         return result
 
     return cast(F, replay)
 
 
-def _record(op: F, given: tuple, args: tuple, options: dict[str, Any]) -> tuple[Any, _Recording]:
-    """Calls the op. Returns its result, and how to get another."""
-    tape: list[tuple[Template, Arrays]] = []
+def _taped(op: Callable[..., Any], args: tuple, options: dict[str, Any]) -> tuple[Any, Tape]:
+    tape: Tape = []
     token = templates.tape.set(tape)
     try:
-        result = op(*args, **options)
+        return op(*args, **options), tape
     finally:
         templates.tape.reset(token)
-    copies: Any = tuple(pair[1] for each, pair in tape if each.build is op_routines.convert)
+
+
+def _record(given: tuple, out: Any, result: Any, tape: Tape) -> _Recording | None:
+    """How to repeat a call, or None if its tape does not hold all that it did."""
+    copies = tuple(pair[1] for template, pair in tape if template.build is op_routines.convert)
     items = native.flattened(given, result, copies)
     arrays = {i: item for i, item in enumerate(items) if isinstance(item, np.ndarray)}
     indices = {address(array): i for i, array in arrays.items()}
@@ -77,25 +86,24 @@ def _record(op: F, given: tuple, args: tuple, options: dict[str, Any]) -> tuple[
         and all(array.size for array in arrays.values())
         and all(template.worth_keeping for template, _ in tape)
     ):
-        return result, _Recording(None, None, b"", [])
+        return None
     places = native.packed(
         (where, indices[address(operands[which])], offset)
         for template, operands in tape
         for where, which, offset in template.places
     )
-    allocate = _allocator(result, options.get("out"))
-    room = _allocator(copies, None) if copies else None
-    return result, _Recording(allocate, room, places, [template for template, _ in tape])
+    return _Recording(
+        _allocator(result, out), _allocator(copies, None) if copies else None, places, tape
+    )
 
 
-def _allocator(result: Any, out: Any) -> Callable[[Any], Any]:
-    """A function from a call's options to another such result, with nothing in its arrays yet."""
+def _allocator(result: Any, out: Any) -> Allocator:
     if result is out:
-        return lambda options: options["out"]
+        return lambda out: out
     if isinstance(result, np.ndarray):
         empty, shape, dtype = recycling.empty_for(result), result.shape, result.dtype
         return lambda _: empty(shape, dtype)
     if isinstance(result, tuple):
         new, kind, parts = tuple.__new__, type(result), [_allocator(item, out) for item in result]
-        return lambda options: new(kind, [part(options) for part in parts])
+        return lambda out: new(kind, [part(out) for part in parts])
     return lambda _: result

@@ -86,15 +86,14 @@ def run(build: Builder, arrays: Arrays, *options: Hashable) -> None:
 
     None has more than `native.MOST_AXES` axes.
     """
-    functions, taken = native.functions, tape.get()
-    kept = idle(build, functions.describe(*arrays), options, team.get_num_threads())
+    kept = idle(build, native.describe(*arrays), options, team.get_num_threads())
     try:
         template = kept.pop()
     except IndexError:
         template = Template(build, arrays, options)
-    functions.bind(template.packed_places, *arrays)
+    native.bind(template.packed_places, *arrays)
     team.run(template.job, template.parts)
-    if taken is not None:
+    if (taken := tape.get()) is not None:
         taken.append((template, arrays))
     elif template.worth_keeping:
         kept.append(template)

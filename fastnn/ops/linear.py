@@ -13,8 +13,8 @@ from fastnn.plan.backend import DTYPES, Array
 def matmul(a: Any, b: Any, *, precision: str | None = None, out: Any = None) -> Any:
     """`a @ b`, from `(m, k)` and `(k, n)` to `(m, n)`. Either may be a vector, as in NumPy.
 
-    `precision` follows the inputs unless it is given. "bfloat16" lets a GPU round float32 operands
-    to it; the result is float32.
+    `precision` follows the inputs unless it is given. "bfloat16" lets a device that has products in
+    it round float32 operands; the result is float32.
     """
     call = Call(a=a, b=b)
     precision = _precision(call, precision)
@@ -51,21 +51,17 @@ def linear(
 def linear_backward(
     dy: Any, x: Any, weight: Any, *, precision: str | None = None, out: Any = None
 ) -> tuple[Any, Any, Any]:
-    """The gradients `(dx, dweight, dbias)` of `linear`, from `dy` of its result's shape."""
+    """The gradients `(dx, dweight, dbias)` of `linear`, from `dy` of shape `(..., out)`.
+
+    They are `(..., in)`, `(out, in)` and `(out,)`.
+    """
     call = Call(dy=dy, x=x, weight=weight)
     precision = _precision(call, precision)
     dy, x, weight = call.inputs
     expect_shape("dy", dy, _output_shape(x, weight))
-    dy, rows, weight = (
-        _flattened(call.operand(dy)),
-        _matrix(call, x),
-        call.operand(weight, strided=True),
-    )
-    dx, dweight, dbias = (
-        call.result(x.shape, out),
-        call.new(*weight.shape),
-        call.new(weight.shape[0]),
-    )
+    dy, rows = _flattened(call.operand(dy)), _matrix(call, x)
+    weight, dx = call.operand(weight, strided=True), call.result(x.shape, out)
+    dweight, dbias = call.new(*weight.shape), call.new(weight.shape[0])
     call.backend.matmul(dy, weight, None, _flattened(dx), precision)
     call.backend.matmul(dy.T, rows, None, dweight, precision)
     call.backend.column_sums(dy, dbias)

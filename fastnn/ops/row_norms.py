@@ -81,7 +81,6 @@ def rms_norm(
     )
 
 
-@replayed
 def rms_norm_backward(
     dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any]:
@@ -89,10 +88,17 @@ def rms_norm_backward(
 
     `dy` and `dx` have the shape of `x`, and the others that of a weight.
     """
+    return _rms_gradients(dy, x, weight, stats, out=out)[:2]
+
+
+@replayed  # with the `dbias` that the kernel writes, since a recording must know every array
+def _rms_gradients(
+    dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any
+) -> tuple[Any, Any, Any]:
     expect_statistics(stats, "rms_norm")
     call = Call(dy=dy, x=x)
     layout = _trailing(call.inputs[1], len(stats.mean.shape), centered=False)
-    return _backward(call, layout, weight, stats, out)[:2]
+    return _backward(call, layout, weight, stats, out)
 
 
 @replayed
@@ -173,14 +179,9 @@ def _forward(
     rows, groups, channels, length = shape = layout.kernel
     check_group_size(channels * length)
     x, eps = call.operand(call.inputs[0]), arguments.number("eps", eps, "[0, inf)")
-    weight, bias = (
-        call.vector("weight", weight, layout.weight),
-        call.vector("bias", bias, layout.weight),
-    )
-    mean, var = (
-        call.backend.empty((rows * groups,), _DOUBLE),
-        call.backend.empty((rows * groups,), _DOUBLE),
-    )
+    weight = call.vector("weight", weight, layout.weight)
+    bias = call.vector("bias", bias, layout.weight)
+    mean, var = (call.backend.empty((rows * groups,), _DOUBLE) for _ in range(2))
     y = call.result(x.shape, out)
     if x.size:
         arrays = NormArrays(weight, bias, mean, var, eps)
@@ -199,20 +200,12 @@ def _backward(
     mean = call.vector("stats.mean", stats.mean, layout.statistics, _DOUBLE)
     var = call.vector("stats.var", stats.var, layout.statistics, _DOUBLE)
     arrays = NormArrays(call.vector("weight", weight, layout.weight), None, mean, var, stats.eps)
-    dx, dweight, dbias = (
-        call.result(x.shape, out),
-        call.new(shape[1] * shape[2]),
-        call.new(shape[1] * shape[2]),
-    )
+    dx, channels = call.result(x.shape, out), shape[1] * shape[2]
+    dweight, dbias = call.new(channels), call.new(channels)
     if x.size:
+        results = dx.reshape(shape), dweight, dbias
         call.backend.row_norm_backward(
-            dy.reshape(shape),
-            x.reshape(shape),
-            arrays,
-            layout.centered,
-            dx.reshape(shape),
-            dweight,
-            dbias,
+            dy.reshape(shape), x.reshape(shape), arrays, layout.centered, *results
         )
     else:
         call.fill(0.0, dweight, dbias)
