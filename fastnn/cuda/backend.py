@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastnn.cuda import gemm, ops, program, row_norms, strided
+from fastnn.cuda import gemm, ops, program, row_norms, streaming, strided
 from fastnn.cuda.array import DeviceArray, mirage
 from fastnn.cuda.device import Device
 from fastnn.formulas.activations import ActivationLayer
@@ -53,7 +53,8 @@ class CudaBackend:
         return out
 
     def stage(self, array: np.ndarray) -> Array:
-        if array.nbytes > _STAGED_SHARE * self.device.free_memory():
+        large = array.nbytes > streaming.PIECE_BYTES  # asking for the free memory takes a while
+        if large and array.nbytes > _STAGED_SHARE * self.device.free_memory():
             return array
         # Transposing on the host would take far longer than the transfer.
         if array.flags.f_contiguous and not array.flags.c_contiguous:

@@ -48,6 +48,11 @@ def finisher(backend: "CudaBackend", buffers: Buffers, forward: Forward, rows: i
     return _BatchNorm(backend, buffers, forward, layer)
 
 
+def _shape(z: Operand, out: Operand, ghosts: int = 1) -> walk.Shape:
+    """The walk takes some pad columns along, if that spares memory a sector written in part."""
+    return shape_of(z)._replace(ghosts=ghosts, room=out.form.whole_sectors(z.columns))
+
+
 class Finisher:
     """A block's activation and dropout."""
 
@@ -68,17 +73,27 @@ class Finisher:
         parameter = activation.parameter if activation else 0.0
         return variant, Transform(z.stored, parameter, self._norm, dropout)
 
+    def describe_backward(self, z: Operand, turn: Turn) -> tuple[Variant, Transform]:
+        return self.describe(z, turn)
+
     def forward(self, z: Operand, y: Operand, turn: Turn) -> None:
         variant, transform = self.describe(z, turn)
         kernel = transforms.forward_kernel(variant, y.form)
-        walk.launch(self._device, kernel, shape_of(z), transform, y.stored, Tracked(), Mail())
+        walk.launch(self._device, kernel, _shape(z, y), transform, y.stored, Tracked(), Mail())
 
     def backward(self, dy: Operand, z: Operand, dz: Operand, turn: Turn, learns: bool) -> None:
         """`dz` may be `ABSENT`."""
-        variant, transform = self.describe(z, turn)
+        variant, transform = self.describe_backward(z, turn)
         kernel = transforms.backward_kernel(variant, dy.form, dz.form)
         gradients = Gradients(dy.stored, dz.stored)
-        walk.launch(self._device, kernel, shape_of(z), transform, gradients, Mail())
+        walk.launch(self._device, kernel, _shape(z, dz), transform, gradients, Mail())
+
+
+class EpilogueFinisher(Finisher):
+    """It runs forward within its block's product, which leaves the slopes in `z`."""
+
+    def describe_backward(self, z: Operand, turn: Turn) -> tuple[Variant, Transform]:
+        return Variant(pointwise.kept_slope, False, z.form), Transform(z.stored)
 
 
 class _StoredNorm(Finisher):
@@ -105,10 +120,8 @@ class _StoredNorm(Finisher):
         self, dy: Operand, z: Operand, dz: Operand, turn: Turn, learned: tuple[int, int]
     ) -> None:
         variant, transform = self.describe(z, turn)
-        kernel, shape = (
-            transforms.backward_kernel(variant, dy.form, dz.form),
-            shape_of(z, self._ghosts(z.rows)),
-        )
+        kernel = transforms.backward_kernel(variant, dy.form, dz.form)
+        shape = _shape(z, dz, self._ghosts(z.rows))
         gradients = Gradients(dy.stored, dz.stored, *learned, turn.all_rows if self.measures else 0)
         if not (turn.peers and self.measures) or self._ghosted:
             turn.summer.launch(kernel, shape, transform, gradients)
@@ -181,7 +194,7 @@ class _BatchNorm(_StoredNorm):
         """`y` may be `ABSENT`."""
         variant, transform = self.describe(z, turn)
         kernel = transforms.forward_kernel(variant, y.form)
-        turn.summer.launch(kernel, shape_of(z, ghosts), transform, y.stored, tracked)
+        turn.summer.launch(kernel, _shape(z, y, ghosts), transform, y.stored, tracked)
 
 
 class _GhostNorm(_BatchNorm):

@@ -33,5 +33,5 @@ def below(matrix: Operand) -> Operand:
     return matrix._replace(stored=Stored(address + matrix.rows * pitch, pitch, plane))
 
 
-def shape_of(matrix: Operand, ghosts: int = 1) -> Shape:
-    return Shape(matrix.rows, matrix.columns, 1, 4, matrix.form.itemsize, ghosts)
+def shape_of(matrix: Operand) -> Shape:
+    return Shape(matrix.rows, matrix.columns, 1, 4, matrix.form.itemsize)

@@ -24,6 +24,8 @@ from fastnn.plan.steps import (
     Update,
 )
 
+_LARGE_WEIGHT = 1 << 21  # values, from which a weight's gradient fills the card by itself
+
 
 @dataclass(frozen=True)
 class Finish:
@@ -75,11 +77,15 @@ class Project:
 
 @dataclass(frozen=True)
 class Learn:
-    """The gradients of a `Linear`'s parameters, from its input and the gradient of its output."""
+    """The gradients of a `Linear`'s parameters, from its input and the gradient of its output.
+
+    If it `updates`, the weight's is applied at once and not stored.
+    """
 
     affine: Affine
     x: Tensor
     dz: Tensor
+    updates: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +126,8 @@ def expand(plan: Plan) -> list[list[Operation]]:
         else:
             yield step
 
-    return [_fuse([op for step in part for op in operations(step)]) for part in plan.passes]
+    passes = ([op for step in part for op in operations(step)] for part in plan.passes)
+    return [_update_early(_fuse(part)) for part in passes]
 
 
 def _forward(step: Forward, after_product: list[Normalize | Finish]) -> Iterator[Operation]:
@@ -187,6 +194,24 @@ def _fuse(operations: list[Operation]) -> list[Operation]:
                 continue
         fused.append(operation)
     return fused
+
+
+def _update_early(operations: list[Operation]) -> list[Operation]:
+    """Has each large weight updated by the product that gives its gradient, after its last use."""
+    update = operations[-1]
+    if not isinstance(update, Update) or update.clip or AllReduce in map(type, operations):
+        return operations
+    ordered = list(operations)
+    for i, learn in enumerate(operations):
+        if isinstance(learn, Learn) and fills_card(learn) and not learn.affine.magnitude:
+            early, following = replace(learn, updates=True), operations[i + 1]
+            reads = isinstance(following, Project) and following.affine == learn.affine
+            ordered[i : i + 2] = (following, early) if reads else (early, following)
+    return ordered
+
+
+def fills_card(operation: Learn) -> bool:
+    return operation.affine.weight.size >= _LARGE_WEIGHT
 
 
 def traffic(operation: Operation) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -1,14 +1,15 @@
 """What follows a block's product, `dropout(activation(norm(x)))`, for a few values at a time.
 
-Nothing is kept for the backward pass but `x` and its statistics. It works out the slope and the
-dropout mask again, which costs less than their trip through memory. A block with no norm needs
-nothing from other rows, so all of it runs in the epilogues of the products beside it.
+With a norm, nothing is kept for the backward pass but `x` and its statistics. It works out the
+slope and the dropout mask again, which costs less than their trip through memory. A block with no
+norm needs nothing from other rows, so all of it runs in the epilogues of the products beside it.
+There the slopes, times the mask, are kept in place of `x`.
 """
 
 import functools
 from typing import Any, NamedTuple
 
-from fastnn.cuda import gemm, table
+from fastnn.cuda import gemm, ptx, table
 from fastnn.cuda.gemm import Epilogue, Form, Output, Stored
 from fastnn.cuda.toolchain import DeviceFunction, device_function, tabulated
 from fastnn.formulas import norms
@@ -56,7 +57,7 @@ class Variant(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """The arguments of either epilogue. Going forward, `transform.x` is written if it is there."""
+    """The arguments of either epilogue. Going forward, any `transform.x` gets the slopes."""
 
     transform: Transform
     out: Output
@@ -65,6 +66,12 @@ class Fused(NamedTuple):
 @formula
 def identity(x: Real, _: Real) -> tuple[Real, Real]:
     return x, type(x)(1)
+
+
+@formula
+def kept_slope(slope: Real, _: Real) -> tuple[Real, Real]:
+    """What stands for an activation on the way back, where its slopes were kept."""
+    return slope, slope
 
 
 def _activator(variant: Variant) -> DeviceFunction:
@@ -132,16 +139,20 @@ def backward_values(variant: Variant) -> DeviceFunction:
 @functools.cache
 def forward_epilogue(variant: Variant, target: Form) -> Epilogue:
     """From a product to the outputs of its block, which has no norm."""
-    forward, fetch_bias = forward_values(variant), gemm.store(target).fetch
-    write_x, write_y = gemm.writer(variant.source, 4), gemm.writer(target, 4)
+    activated, drop = tabulated(4, _activator(variant)), _dropper(variant)
+    fetch_bias, field = gemm.store(target).fetch, tabulated(4, lambda j, a: a[0][j][a[1]])
+    write_slopes, write_y = gemm.writer(variant.source, 4), gemm.writer(target, 4)
     added = tabulated(4, lambda j, pair: pair[0][j] + pair[1][j])
 
     @device_function
     def emit(fused: Fused, bias: Any, row: int, column: int, products: Any) -> None:
-        x = added((products, bias))
-        if fused.transform.x.address:
-            write_x(fused.transform.x, row, column, x)
-        write_y(fused.out.stored, row, column, forward(fused.transform, 0, x, row, column))
+        kept, _, _, dropout = fused.transform
+        pairs = activated((fused.transform, 0, added((products, bias))))
+        y = drop(dropout, field((pairs, 0)), row, column)
+        slopes = drop(dropout, field((pairs, 1)), row, column)
+        write_y(fused.out.stored, row, column, y)
+        if kept.address:
+            write_slopes(kept, row, column, slopes)
 
     fetch = device_function(lambda fused, row, column: fetch_bias(fused.out, row, column))
     return Epilogue(Fused, fetch, emit)
@@ -150,15 +161,17 @@ def forward_epilogue(variant: Variant, target: Form) -> Epilogue:
 @functools.cache
 def backward_epilogue(variant: Variant, target: Form) -> Epilogue:
     """From the product that gives a block's `dy` to the gradient of its `x`. It has no norm."""
-    backward, read, write = (
-        backward_values(variant),
-        gemm.reader(variant.source, 4),
-        gemm.writer(target, 4),
-    )
+    backward, itemsize = backward_values(variant), variant.source.itemsize
+    read, write = gemm.reader(variant.source, 4), gemm.writer(target, 4)
 
     @device_function
     def emit(fused: Fused, x: Any, row: int, column: int, dy: Any) -> None:
         write(fused.out.stored, row, column, backward(fused.transform, 0, x, dy, row, column))
 
+    @device_function
+    def prefetch(fused: Fused, row: int, column: int) -> None:
+        x = fused.transform.x
+        ptx.prefetch(x.address + row * x.pitch + column * itemsize)
+
     fetch = device_function(lambda fused, row, column: read(fused.transform.x, row, column))
-    return Epilogue(Fused, fetch, emit)
+    return Epilogue(Fused, fetch, emit, prefetch)

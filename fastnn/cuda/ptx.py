@@ -63,6 +63,8 @@ def storer(dtype: Any, count: int = 1, space: str = "global", hint: str = "") ->
     return instruction(template, "", _ADDRESSES[space] + _TYPES[np.dtype(dtype).name][1] * count)
 
 
+prefetch = instruction("prefetch.global.L2 [$0];", "", "l")
+
 # Two bfloat16 numbers share an int32, with the first in its low half. Packing needs sm_80.
 pack_bfloat16 = instruction("cvt.rn.bf16x2.f32 $0, $2, $1;", "r", "ff", pure=True)
 unpack_bfloat16 = instruction(

@@ -5,8 +5,8 @@ import itertools
 from typing import TYPE_CHECKING, Any, NamedTuple, assert_never
 
 from fastnn.cuda import gather, gemm, losses, maps, operations, pointwise, sums, walk, workspace
-from fastnn.cuda.finishers import Finisher, Turn, finisher
-from fastnn.cuda.gemm import Form, Operand, Output
+from fastnn.cuda.finishers import EpilogueFinisher, Finisher, Turn, finisher
+from fastnn.cuda.gemm import Epilogue, Form, Operand, Output
 from fastnn.cuda.matrices import ABSENT, address_of, below, flat, shape_of, within
 from fastnn.cuda.operations import (
     Finish,
@@ -47,7 +47,6 @@ if TYPE_CHECKING:
 _LONGEST_WINDOW = 16
 _WINDOW_OPERATIONS = 512  # longer graphs only take longer to capture
 _LOADED_VALUES = 1 << 25  # in a window's batches together
-_LARGE_WEIGHT = 1 << 21  # values, from which a weight's gradient fills the card by itself
 _BIAS_LANE = 2
 
 
@@ -77,7 +76,7 @@ class GeneralSchedule:
         steps = min(steps, _LONGEST_WINDOW) if len(plan.passes) == 1 and not plan.peers else 1
         self.window = max(power_of_two(steps + 1) // 2, 1)
 
-        form = gemm.form(device, buffers.precision)
+        form = workspace.product_form(device, buffers.precision, everything, rows)
         self._matrices = workspace.allocate(device, everything, form, rows, self.window)
         multiplies = any(isinstance(operation, Project) for operation in everything)
         network = self._network
@@ -90,7 +89,9 @@ class GeneralSchedule:
         self._constants: dict[Operation, Any] = {}
         for operation in everything:
             match operation:
-                case Finish(forward) | Project(then=Finish(forward)):
+                case Project(then=Finish(forward)):
+                    self._finishers[forward] = EpilogueFinisher(backend, buffers, forward)
+                case Finish(forward):
                     self._finishers[forward] = finisher(backend, buffers, forward, rows)
                 case Normalize(forward) if isinstance(forward.block.norm, RowNorm):
                     self._normalizers[forward] = RowNormalizer(backend, buffers, forward, rows)
@@ -106,8 +107,10 @@ class GeneralSchedule:
                     width, dtype = prediction.width, buffers.parameters.dtype
                     self._constants[operation] = losses.constants(backend, loss, width, dtype)
                 case Update():
+                    learns = (op for op in everything if isinstance(op, Learn))
+                    early = [learn.affine.weight for learn in learns if learn.updates]
                     planes = self._weights.planes
-                    self._updater = Updater(backend, network, buffers, operation, planes)
+                    self._updater = Updater(backend, network, buffers, operation, planes, early)
 
     def refresh(self) -> None:
         self._weights.refresh()
@@ -195,27 +198,29 @@ class GeneralSchedule:
         self._device.copy(gradients.address, staging.ctypes.data, staging.nbytes)
 
     def _multiply(self, a: Operand, b: Operand, out: Operand, bias: int = 0) -> None:
-        gemm.multiply(self._device, a, b, gemm.store(out.form), Output(out.stored, bias))
+        self._emit(a, b, out, gemm.store(out.form), Output(out.stored, bias))
+
+    def _emit(self, a: Operand, b: Operand, out: Operand, epilogue: Epilogue, to: Any) -> None:
+        gemm.multiply(self._device, a, b, epilogue, to, room=out.form.whole_sectors(out.columns))
 
     def _project(self, operation: Project, step: _Step) -> None:
         affine, then, matrices = operation.affine, operation.then, step.matrices
         x, weight = matrices[operation.x], self._weights.of(affine)
-        if operation.back:
-            weight, bias, fuse = weight.T, 0, pointwise.backward_epilogue
-        else:
-            bias, fuse = (
-                address_of(self._buffers.parameters, affine.bias),
-                pointwise.forward_epilogue,
-            )
+        weight = weight.T if operation.back else weight
+        bias = 0 if operation.back else address_of(self._buffers.parameters, affine.bias)
         out = matrices[operations.traffic(operation)[1][-1]]
         if then is None:
             self._multiply(x, weight, out, bias)
             return
         unkept = Operand(Form(x.form.real, 0), ABSENT, 0, 0)  # inference has no use for z
-        z = matrices.get(then.z, unkept)
-        variant, transform = self._finishers[then.forward].describe(z, step.turn)
-        arguments = pointwise.Fused(transform, Output(out.stored, bias))
-        gemm.multiply(self._device, x, weight, fuse(variant, out.form), arguments)
+        z, finisher = matrices.get(then.z, unkept), self._finishers[then.forward]
+        if operation.back:
+            variant, transform = finisher.describe_backward(z, step.turn)
+            epilogue = pointwise.backward_epilogue(variant, out.form)
+        else:
+            variant, transform = finisher.describe(z, step.turn)
+            epilogue = pointwise.forward_epilogue(variant, out.form)
+        self._emit(x, weight, out, epilogue, pointwise.Fused(transform, Output(out.stored, bias)))
 
     def _learn(self, operation: Learn, step: _Step) -> None:
         affine, x, dz = operation.affine, step.matrices[operation.x], step.matrices[operation.dz]
@@ -225,8 +230,11 @@ class GeneralSchedule:
             kernel, dbias = sums.column_sums_kernel(dz.form, 4), address_of(gradients, affine.bias)
             with device.branch(_BIAS_LANE):
                 step.bias_summer.launch(kernel, shape_of(dz), dz.stored, dbias, for_all=False)
+        if operation.updates:
+            self._updater.learn(affine.weight, x, dz, step.window.batches, step.window.results)
+            return
         dw = within(flat(gradients), affine.weight)
-        stays = affine.weight.size >= _LARGE_WEIGHT or affine.magnitude
+        stays = operations.fills_card(operation) or affine.magnitude
         with contextlib.nullcontext() if stays else device.branch(next(self._lanes)):
             self._multiply(x.T, dz, dw)
         if affine.magnitude:

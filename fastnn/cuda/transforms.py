@@ -129,7 +129,7 @@ def _measurer(source: Form, vector: int) -> DeviceFunction:
 
     @device_function
     def measure(where: Walk, mail: Mail, x: Stored) -> norms.Moments:
-        shifts, shift = cuda.local.array(vector, np.float64), 0.0
+        shifts, shift = cuda.local.array(vector, np.float64), 0.0  # pad columns keep junk
         channel = walk.strip_of(where) * where.slots + slot_of(where, vector, 0)
         if channel < where.channels:
             first = read(x, where.origin, channel * where.run)

@@ -1,17 +1,20 @@
 """The optimizer's step over the flat buffers. It also writes the products' copy of the weights."""
 
 import functools
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from fastnn.cuda import gemm, ptx, reductions, table
-from fastnn.cuda.gemm import Form, Stored
+from fastnn.cuda.gemm import Epilogue, Form, Operand, Stored
 from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.learning import Flat, learner
+from fastnn.cuda.matrices import ABSENT
 from fastnn.cuda.toolchain import cuda, device_function, pointer, tabulated, unroll
 from fastnn.formulas.optimizers import Rule, clip_factor
 from fastnn.plan.backend import Buffers
-from fastnn.plan.network import Network
+from fastnn.plan.network import Network, Slot
 from fastnn.plan.steps import Update
 
 if TYPE_CHECKING:
@@ -21,16 +24,19 @@ _THREADS = 256
 _BLOCKS_PER_PROCESSOR = 64  # many more than fit, so that all multiprocessors finish together
 
 
-class _State(NamedTuple):
-    """The addresses of the flat buffers."""
+class _Step(NamedTuple):
+    """The addresses that one update works on."""
 
-    parameters: int
-    gradients: int
-    first: int
-    second: int
-    weights: Stored  # the products' copy of `[0, decayed)`, as one row
-    decayed: int
-    size: int
+    flat: Flat
+    weights: Stored  # the products' copy of the decayed parameters, as one row
+    batch: int
+    result: int
+
+
+class _WeightStep(NamedTuple):
+    step: _Step
+    offset: int  # of the weight in the flat buffers
+    pitch: int
 
 
 @functools.cache
@@ -56,58 +62,54 @@ def squares_kernel(real: type) -> Kernel:
 
 @functools.cache
 def update_kernel(rule: Rule, form: Form) -> Kernel:
-    (apply, moments), (real, planes) = rule, form
-    load, store, size = ptx.loader(real, 4), ptx.storer(real, 4), np.dtype(real).itemsize
-    write, total = gemm.writer(form, 4), reductions.total_of(_THREADS)
-
-    def apply_one(j: int, args: Any) -> Any:
-        parameter, gradient, first, second, factor, decays, coefficients = args
-        return apply(parameter[j], factor * gradient[j], first[j], second[j], decays, coefficients)
-
-    apply_all, field = tabulated(4, apply_one), tabulated(4, lambda j, args: args[0][j][args[1]])
-
-    @device_function
-    def update_four(state: _State, i: int, factor: Any, coefficients: Any) -> Any:
-        """Returns 0 if all that it stored is finite, and otherwise NaN."""
-        offset, zero = i * size, real(0)
-        parameter, gradient = load(state.parameters + offset), load(state.gradients + offset)
-        first = load(state.first + offset) if moments > 0 else (zero, zero, zero, zero)
-        second = load(state.second + offset) if moments > 1 else (zero, zero, zero, zero)
-        decays = real(1) if i < state.decayed else zero
-        new = apply_all((parameter, gradient, first, second, factor, decays, coefficients))
-        store(state.parameters + offset, field((new, 0)))
-        if moments > 0:
-            store(state.first + offset, field((new, 1)))
-        if moments > 1:
-            store(state.second + offset, field((new, 2)))
-        if planes > 0 and i < state.decayed:
-            write(state.weights, 0, i, field((new, 0)))
-        check = zero
-        for j in unroll(4):
-            for k in unroll(1 + moments):
-                check += zero * new[j][k]
-        return check
+    (real, planes), size = form, np.dtype(form.real).itemsize
+    (fetch, apply), load, write = learner(rule, real), ptx.loader(real, 4), gemm.writer(form, 4)
+    total, scaled = reductions.total_of(_THREADS), tabulated(4, lambda j, a: a[0][j] * a[1])
 
     @kernel(threads=_THREADS, overlaps=True, quick_division=True)
-    def update(state: _State, squares: int, parts: int, batch: int, result: int) -> None:
+    def update(step: _Step, start: int, stop: int, decayed: int, squares: int, parts: int) -> None:
         """With `parts`, that many sums of the gradients' `squares` decide the clipping."""
-        i = 4 * (cuda.blockIdx.x * _THREADS + cuda.threadIdx.x)
-        factor, check = real(1), real(0)
+        (flat, weights, batch, result), factor = step, real(1)
+        i = start + 4 * (cuda.blockIdx.x * _THREADS + cuda.threadIdx.x)
         ptx.await_predecessor()
         coefficients = table.coefficients_of(batch, factor)
         if parts:
             factor = real(clip_factor(total(squares, parts), table.clip_norm_of(batch)))
-        while i < state.size:
-            check += update_four(state, i, factor, coefficients)
+        while i < stop:
+            state, gradient = fetch(flat, i), scaled((load(flat.gradients + i * size), factor))
+            new = apply(flat, i, state, gradient, i < decayed, coefficients, result)
+            if planes > 0 and i < decayed:
+                write(weights, 0, i, new)
             i += 4 * _THREADS * cuda.gridDim.x
-        if check != real(0):
-            table.flag_not_finite(result)
 
     return update
 
 
+@functools.cache
+def update_epilogue(rule: Rule, form: Form) -> Epilogue:
+    """From the product that gives a weight's gradient to the new weight."""
+    (real, planes), write = form, gemm.writer(form, 4)
+    fetch_state, apply = learner(rule, real)
+
+    @device_function
+    def fetch(at: _WeightStep, row: int, column: int) -> Any:
+        return fetch_state(at.step.flat, at.offset + row * at.pitch + column)
+
+    @device_function
+    def emit(at: _WeightStep, state: Any, row: int, column: int, gradient: Any) -> None:
+        (flat, weights, batch, result), i = at.step, at.offset + row * at.pitch + column
+        new = apply(flat, i, state, gradient, True, table.coefficients_of(batch, real(0)), result)
+        if planes > 0:
+            write(weights, 0, i, new)
+
+    return Epilogue(_WeightStep, fetch, emit)
+
+
 class Updater:
-    """Applies an `Update` to a model's buffers, and keeps `weights` in `form` equal to them."""
+    """Applies an `Update` to a model's buffers, and keeps `weights` in `form` equal to them.
+
+    `enqueue` leaves out the `early` weights, which each need a call to `learn`.
+    """
 
     def __init__(
         self,
@@ -115,27 +117,34 @@ class Updater:
         network: Network,
         buffers: Buffers,
         update: Update,
-        weights: gemm.Operand | None = None,
+        weights: Operand | None = None,
+        early: Collection[Slot] = (),
     ) -> None:
-        self._device, self._real = backend.device, buffers.parameters.dtype.type
-        self._kernel = update_kernel(update.rule, weights.form if weights else Form(self._real, 0))
-        arrays = buffers.parameters, buffers.gradients, *buffers.moments, None, None
-        parameters, gradients, first, second = (0 if a is None else a.address for a in arrays[:4])
-        stored = weights.stored if weights else Stored(0, 0, 0)
-        self._state = _State(
-            parameters, gradients, first, second, stored, network.decayed, network.size
-        )
-        self._parts = self._blocks(4) if update.clip else 0
+        self._device, self._network, self._rule = backend.device, network, update.rule
+        self._form = weights.form if weights else Form(buffers.parameters.dtype.type, 0)
+        self._buffers = Flat.of(buffers), weights.stored if weights else ABSENT
+        edges = [edge for slot in sorted(early) for edge in (slot.offset, slot.offset + slot.size)]
+        self._ranges = list(zip([0, *edges[1::2]], [*edges[::2], network.size]))
+        self._parts = self._blocks(network.size, 4) if update.clip else 0
         self._squares = self._device.allocate(8 * self._parts)
+
+    def learn(self, weight: Slot, x: Operand, dz: Operand, batch: int, result: int) -> None:
+        """Queues the update of one weight by the gradient `x.T @ dz`, which is never stored."""
+        arguments = _WeightStep(_Step(*self._buffers, batch, result), weight.offset, weight.pitch)
+        epilogue = update_epilogue(self._rule, self._form)
+        room = self._form.whole_sectors(weight.width)
+        gemm.multiply(self._device, x.T, dz, epilogue, arguments, room=room)
 
     def enqueue(self, batch: int, result: int) -> None:
         """Queues one update, by the batch record and into the result slots at these addresses."""
-        squares = self._squares.address
+        step, squares = _Step(*self._buffers, batch, result), self._squares.address
         if self._parts:
-            arguments = self._state.gradients, self._state.size, squares
-            self._device.launch(squares_kernel(self._real), self._parts, *arguments)
-        blocks = self._blocks(_BLOCKS_PER_PROCESSOR)
-        self._device.launch(self._kernel, blocks, self._state, squares, self._parts, batch, result)
+            arguments = step.flat.gradients, self._network.size, squares
+            self._device.launch(squares_kernel(self._form.real), self._parts, *arguments)
+        chosen, rest = update_kernel(self._rule, self._form), (self._network.decayed, squares)
+        for start, stop in self._ranges:
+            blocks = self._blocks(stop - start, _BLOCKS_PER_PROCESSOR)
+            self._device.launch(chosen, blocks, step, start, stop, *rest, self._parts)
 
-    def _blocks(self, per_processor: int) -> int:
-        return min(-(-self._state.size // (4 * _THREADS)), per_processor * self._device.processors)
+    def _blocks(self, size: int, per_processor: int) -> int:
+        return min(-(-size // (4 * _THREADS)), per_processor * self._device.processors)

@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     vector: int
     itemsize: int
     ghosts: int = 1  # runs of rows that are summed apart, as by `norms.ghost_count`
+    room: int = 0  # columns to go over, if more than it has; the others hold and get junk
 
 
 class Walk(NamedTuple):
@@ -44,6 +45,7 @@ class Walk(NamedTuple):
     rows: int
     channels: int
     run: int
+    columns: int  # to go over
     span: int  # the columns in a strip
     last_round: int  # the first row of the last round that is dealt
     lane_bits: np.int32  # 2**lane_bits threads lie side by side in a row
@@ -67,11 +69,8 @@ def within_ghost(walk: Walk) -> Walk:
     ghost, dealt = cuda.blockIdx.x // strips, (cuda.gridDim.y * THREADS) >> walk.lane_bits
     origin = walk.rows * ghost // walk.ghosts
     rows = walk.rows * (ghost + 1) // walk.ghosts - origin
-    _, channels, run, span, _, lane_bits, slots, ghosts, _, _, _ = walk
-    last_round, skipped = (rows - 1) // dealt * dealt, ghost * strips
-    return Walk(
-        rows, channels, run, span, last_round, lane_bits, slots, ghosts, ghost, origin, skipped
-    )
+    sizes = rows, walk.channels, walk.run, walk.columns, walk.span, (rows - 1) // dealt * dealt
+    return Walk(*sizes, walk.lane_bits, walk.slots, walk.ghosts, ghost, origin, ghost * strips)
 
 
 @device_function
@@ -135,7 +134,7 @@ def traversal(
         last -= 0 if last < walk.rows else step
         start = strip_of(walk) * walk.span
         column = start + int32((cuda.blockIdx.z * lanes + (thread & (lanes - 1))) * vector)
-        while column < min(start + walk.span, walk.channels * walk.run):
+        while column < min(start + walk.span, walk.columns):
             row, left = walk.origin + (last if backwards else first), walk.rows - first
             if narrow:
                 row, left = deepest(job, row, step, left, column)
@@ -199,12 +198,12 @@ def _strips(shape: Shape, lanes: int) -> int:
 
 def _layout(shape: Shape, lanes: int, blocks: int, rounds: int) -> Layout:
     """One block for each strip, or up to `blocks` while each thread still has `rounds` rows."""
-    rows, channels, run, vector, _, ghosts = shape
+    rows, channels, run, vector, _, ghosts, room = shape
     strips, slots = _strips(shape, lanes), lanes * vector if run == 1 else 1
     share = min(max(blocks // strips, 1), _GRID_LIMIT)
     slabs = min(-(-max(rows, 1) * lanes // (THREADS * rounds * ghosts)), share)
     parts = min(-(-run // (lanes * vector)), share // slabs)
     dealt = slabs * THREADS // lanes
-    sizes = rows, channels, run, slots * run, (rows - 1) // dealt * dealt
+    sizes = rows, channels, run, max(channels * run, room), slots * run, (rows - 1) // dealt * dealt
     walk = Walk(*sizes, np.int32(log2(lanes)), np.int32(slots), ghosts)
     return Layout(walk, (strips, slabs, parts))

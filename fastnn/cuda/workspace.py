@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 
+from fastnn.cuda import gemm
 from fastnn.cuda.device import Device
 from fastnn.cuda.gemm import Form, Operand
+from fastnn.cuda.gemm.tiling import STRIP
 from fastnn.cuda.maps import WIDE
 from fastnn.cuda.operations import (
     FinishBackward,
@@ -16,6 +18,17 @@ from fastnn.cuda.operations import (
     traffic,
 )
 from fastnn.plan.steps import Add, Load, Score, Store, Tensor
+
+
+def product_form(device: Device, precision: str, operations: list[Operation], rows: int) -> Form:
+    """Thin products are bound by memory, where plain float32 takes less room than its three parts.
+
+    Hopper can split it as it multiplies, at half the speed.
+    """
+    form = gemm.form(device, precision)
+    weights = [op.affine.weight for op in operations if isinstance(op, Project)]
+    thin = rows <= STRIP or all(max(weight.rows, weight.width) <= STRIP for weight in weights)
+    return Form(form.real, 0) if thin and form.planes == 3 and device.capability == (9, 0) else form
 
 
 def _choose_forms(operations: list[Operation], product: Form) -> dict[Tensor, Form]:

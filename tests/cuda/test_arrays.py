@@ -83,7 +83,8 @@ def test_overlap(simulated):
     assert not simulated.overlap(x, x[:0])
 
 
-def test_stage_leaves_on_the_host_what_does_not_fit():
+def test_stage_leaves_on_the_host_what_does_not_fit(monkeypatch):
+    monkeypatch.setattr("fastnn.cuda.streaming.PIECE_BYTES", 100)
     backend = simulated_backend(memory=10_000)
     small, large = np.asfortranarray(np.arange(60.0).reshape(6, 10)), np.ones((100, 10))
     np.testing.assert_array_equal(backend.stage(small).numpy(), small)

@@ -31,12 +31,16 @@ def case(family, capability, form, *more):
     return pytest.param(family, capability, form, *more, id="-".join(map(str, words)))
 
 
+def tiles_of(family, capability, form):
+    return tiling.SPLITTING if family is splitting else tiling.candidates(capability, form)
+
+
 each_family = pytest.mark.parametrize(
     ("family", "capability", "form"), [case(*family) for family in FAMILIES]
 )
 each_tile = pytest.mark.parametrize(
     ("family", "capability", "form", "tile"),
-    [case(*family, tile) for family in FAMILIES for tile in tiling.candidates(*family[1:])],
+    [case(*family, tile) for family in FAMILIES for tile in tiles_of(*family)],
 )
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import fastnn
 from fastnn import BatchNorm, Dropout, Linear, Residual
-from fastnn.cuda import fused, interop, schedule, streaming, table
+from fastnn.cuda import fused, interop, operations, schedule, streaming, table, workspace
 from tests.nn.test_peers import ranks  # noqa: F401
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-11, "bfloat16": 3e-2}
@@ -63,6 +63,18 @@ def test_fit_and_predict(card, precision):
     assert_close(*losses, precision)
     assert_close(ours.state_dict(), theirs.state_dict(), precision)
     assert_close(ours.predict(x), theirs.predict(x), precision)
+
+
+@pytest.mark.parametrize(("precision", "thin"), [("float32", 64), ("float32", 0), ("bfloat16", 0)])
+def test_products_update_large_weights_themselves(card, monkeypatch, precision, thin):
+    monkeypatch.setattr(operations, "_LARGE_WEIGHT", 100)  # the second and third
+    monkeypatch.setattr(workspace, "STRIP", thin)
+    hidden = Linear(9, 9), BatchNorm(9), fastnn.Tanh(), Linear(9, 4), fastnn.GELU()
+    ours, theirs = twins((Linear(5, 9), fastnn.SiLU(), Dropout(0.25), *hidden), precision)
+    for model in ours, theirs:
+        optimizer = fastnn.Adam(0.05, eps=0.1, weight_decay=0.1)
+        model.fit(*data(14, 5, 4), loss="mse", optimizer=optimizer, epochs=1, batch_size=7)
+    assert_close(ours.state_dict(), theirs.state_dict(), precision)
 
 
 def test_frozen_statistics(card):

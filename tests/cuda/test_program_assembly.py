@@ -16,7 +16,8 @@ from fastnn.cuda import (
     update,
     weights,
 )
-from fastnn.cuda.gemm import Form, hopper, tiling
+from fastnn.cuda.gemm import Form, hopper, splitting, tiling
+from fastnn.cuda.gemm.tiling import Layout
 from fastnn.cuda.pointwise import Variant, identity
 from fastnn.cuda.transforms import backward_kernel, forward_kernel
 from fastnn.formulas.activations import ACTIVATIONS
@@ -92,13 +93,21 @@ def test_every_loss(loss):
     )
 
 
-@pytest.mark.parametrize("fuse", [pointwise.forward_epilogue, pointwise.backward_epilogue])
-@pytest.mark.parametrize(("inner", "product"), [(PLAIN, SPLIT), (ROUNDED, ROUNDED)])
-def test_epilogues_fit_beside_the_widest_product(fuse, inner, product):
-    epilogue = fuse(Variant(fastnn.GELU.evaluate, False, inner, drops=True), product)
-    tile = max(tiling.candidates(HOPPER, product))
-    kernel = hopper.product_kernel(tile, product.planes, tiling.Layout(True, False), epilogue)
+@pytest.mark.parametrize("use", ["forward", "backward", "update"])
+@pytest.mark.parametrize(("inner", "product"), [(PLAIN, PLAIN), (PLAIN, SPLIT), (ROUNDED, ROUNDED)])
+def test_epilogues_fit_beside_the_widest_product(use, inner, product):
+    variant = Variant(fastnn.GELU.evaluate, False, inner, drops=True)
+    layout, epilogue = {
+        "forward": (Layout(True, False), pointwise.forward_epilogue(variant, product)),
+        "backward": (Layout(True, True), pointwise.backward_epilogue(variant, product)),
+        "update": (Layout(False, False), update.update_epilogue(fastnn.Adam().rule, product)),
+    }[use]
+    if product.planes:
+        tile = max(tiling.candidates(HOPPER, product))
+        kernel = hopper.product_kernel(tile, product.planes, layout, epilogue)
+    else:
+        kernel = splitting.product_kernel(tiling.SPLITTING[0], layout, epilogue)
     assembly = assemble(kernel, HOPPER)
     assert (assembly.stack, assembly.serialised) == (0, False), assembly.report
     # With fewer at the start, the consumers would wait for ever for those that they borrow.
-    assert assembly.registers == 168
+    assert assembly.registers == 65536 // kernel.threads // 8 * 8

@@ -4,8 +4,8 @@ import abc
 from typing import TYPE_CHECKING
 
 from fastnn.cuda.fused.chain import Chain
-from fastnn.cuda.fused.learning import Flat
 from fastnn.cuda.fused.staging import Stage, Staged
+from fastnn.cuda.learning import Flat
 from fastnn.cuda.table import Window
 from fastnn.cuda.update import Updater
 from fastnn.plan.backend import Buffers

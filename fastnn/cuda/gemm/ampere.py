@@ -50,7 +50,8 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
     stage_bytes, b_offset = planes * tile.plane_bytes, ROWS // STRIP * tile.strip_bytes
     stages = _RING_BYTES // stage_bytes
     copy_a, copy_b = (_copier(tile, planes, along_k) for along_k in layout)
-    multiply, finish = _multiplier(tile, planes, layout), patch_finisher(epilogue)
+    multiply = _multiplier(tile, planes, layout)
+    finish = patch_finisher(epilogue, _PATCHES, downward=True)
     copy_wait = ptx.copy_wait(stages - 2)
     Arguments: Any = epilogue.Arguments
 
@@ -83,10 +84,8 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
 
         cuda.syncthreads()  # the stages become room for the patches
         staging, rows = shared_memory() + warp * PATCH_BYTES, (part + 1) * work.m
-        for i in unroll(_PATCHES):
-            corner = part * work.m + row + warp_row + i * PATCH_ROWS, column + warp_column
-            if (corner[0] < rows) & (corner[1] < work.n):
-                finish(arguments, sums, i * PATCH_VALUES, staging, corner, (rows, work.n))
+        corner = part * work.m + row + warp_row, column + warp_column
+        finish(arguments, sums, staging, corner, (rows, work.emitted))
 
     return product_mma
 

@@ -11,6 +11,7 @@ from fastnn.cuda.toolchain import (
     DeviceFunction,
     cuda,
     device_function,
+    int32,
     pointer,
     tabulated,
     unroll,
@@ -30,11 +31,15 @@ class Epilogue(NamedTuple):
     `fetch(arguments, row, column)` loads what they need, ahead of time. With its result,
     `emit(arguments, fetched, row, column, values)` stores whatever it makes of them. `column` is a
     multiple of 4, and values past the last column are 0.
+
+    Where `fetch` reads a matrix, `prefetch(arguments, row, column)` starts to bring a patch's width
+    of it into the cache. A kernel may call it before it multiplies.
     """
 
     Arguments: Any  # a named tuple of kernel parameters
     fetch: DeviceFunction
     emit: DeviceFunction
+    prefetch: DeviceFunction = device_function(lambda arguments, row, column: None)
 
 
 class Output(NamedTuple):
@@ -95,14 +100,18 @@ def _place(row: int, column: int) -> int:
 
 
 @functools.cache
-def patch_finisher(epilogue: Epilogue) -> DeviceFunction:
-    """`finish(arguments, sums, first, staging, corner, ends)` emits the patch at `sums[first:]`.
+def patch_finisher(epilogue: Epilogue, patches: int, downward: bool) -> DeviceFunction:
+    """`finish(arguments, sums, staging, corner, ends)` emits a warp's column or row of patches.
 
-    `corner` is its first row and column, and `ends` are the first ones past the result. In the
+    `corner` is their first row and column, and `ends` are the first ones past the result. In the
     layout of `mma`, a lane has two adjacent columns of every eight. The trip through `staging`
     gives it four, and gives each row to adjacent lanes.
+
+    All patches share one copy of the epilogue's code. A copy for each would run only once, and
+    so at the speed that instructions come from memory.
     """
-    _, fetch, emit = epilogue
+    fetch, emit = epilogue.fetch, epilogue.emit
+    down, across = (PATCH_ROWS, 0) if downward else (0, PATCH_COLUMNS)
 
     def fetch_row(i: int, at: Any) -> Any:
         arguments, row, column, rows = at
@@ -112,22 +121,36 @@ def patch_finisher(epilogue: Epilogue) -> DeviceFunction:
         staging, row, column = at
         return _load_four(staging + _place(row + 4 * i, column))
 
-    fetch_rows, load_rows = tabulated(4, fetch_row), tabulated(4, load_row)
+    def emit_row(i: int, at: Any) -> None:
+        arguments, fetched, row, column, values, rows = at
+        if row + 4 * i < rows:
+            emit(arguments, fetched[i], row + 4 * i, column, values[i])
+
+    fetch_rows, load_rows, emit_rows = (tabulated(4, f) for f in (fetch_row, load_row, emit_row))
 
     @device_function
-    def finish(arguments: Any, sums: Any, first: int, staging: int, corner: Any, ends: Any) -> None:
-        lane, (rows, columns) = cuda.threadIdx.x & 31, ends
-        my_row, my_column = lane >> 3, (lane & 7) * 4
-        row, column = corner[0] + my_row, corner[1] + my_column
-        fetched = fetch_rows((arguments, row, min(column, (columns - 1) & -4), rows))
-        cuda.syncwarp()  # the last patch has been read
-        for i in unroll(PATCH_VALUES // 2):
-            pair = _place((lane >> 2) + 8 * (i & 1), 8 * (i >> 1) + 2 * (lane & 3))
-            _store_pair(staging + pair, sums[first + 2 * i], sums[first + 2 * i + 1])
-        cuda.syncwarp()
-        values = load_rows((staging, my_row, my_column))
-        for i in unroll(4):
-            if (row + 4 * i < rows) & (column < columns):
-                emit(arguments, fetched[i], row + 4 * i, column, values[i])
+    def put(sums: Any, bit: int, staging: int) -> None:
+        """Registers cannot be indexed, so each patch has its own stores, and its own `bit`."""
+        lane = cuda.threadIdx.x & 31
+        for p in unroll(patches):
+            if bit >> p & 1:
+                for i in unroll(PATCH_VALUES // 2):
+                    pair = _place((lane >> 2) + 8 * (i & 1), 8 * (i >> 1) + 2 * (lane & 3))
+                    first = p * PATCH_VALUES + 2 * i
+                    _store_pair(staging + pair, sums[first], sums[first + 1])
+
+    @device_function
+    def finish(arguments: Any, sums: Any, staging: int, corner: Any, ends: Any) -> None:
+        lane, (top, left), (rows, columns) = cuda.threadIdx.x & 31, corner, ends
+        my_row, my_column, bit = lane >> 3, (lane & 7) * 4, int32(1)
+        while (bit < 1 << patches) & (top < rows) & (left < columns):
+            row, column = top + my_row, left + my_column
+            fetched = fetch_rows((arguments, row, min(column, (columns - 1) & -4), rows))
+            cuda.syncwarp()  # the last patch has been read
+            put(sums, bit, staging)
+            cuda.syncwarp()
+            values = load_rows((staging, my_row, my_column))
+            emit_rows((arguments, fetched, row, column, values, rows if column < columns else 0))
+            bit, top, left = ptx.opaque(bit << 1), top + down, left + across
 
     return finish

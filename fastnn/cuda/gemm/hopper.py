@@ -9,7 +9,7 @@ from fastnn.cuda.gemm import warpgroups
 from fastnn.cuda.gemm.epilogues import Epilogue
 from fastnn.cuda.gemm.operands import Operand, Stored
 from fastnn.cuda.gemm.tiling import ROWS, STRIP, Layout, Tile, Work, locate
-from fastnn.cuda.gemm.warpgroups import CONSUMERS, advanced, ring_for
+from fastnn.cuda.gemm.warpgroups import CONSUMERS, Ring, advanced, ring_for
 from fastnn.cuda.kernel import Kernel, kernel
 from fastnn.cuda.toolchain import (
     DeviceFunction,
@@ -29,9 +29,7 @@ _copy_box = instruction(
 )
 _prefetch_map = instruction("prefetch.tensormap [$0];", "", "l")
 _elect = instruction("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 $0, 1, 0, p; }", "r")
-# Three warpgroups start with 168 registers a thread, and the producer's gives most to the others.
-_shed_registers = instruction("setmaxnreg.dec.sync.aligned.u32 40;")
-_gain_registers = instruction("setmaxnreg.inc.sync.aligned.u32 232;")
+_borrowing = warpgroups.register_movers(240, 24)  # from 168, for three warpgroups
 _nothing = device_function(lambda: None)
 
 
@@ -59,12 +57,12 @@ def _tensor_map(
 @functools.cache
 def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) -> Kernel:
     ring = ring_for(tile, planes)
-    open_ring, produce = warpgroups.opener(ring, 1), _producer(tile, planes, layout)
-    consume = warpgroups.consumer(tile, planes, layout, epilogue)
+    open_ring, produce = warpgroups.opener(ring, 1), _producer(ring, tile, planes, layout)
+    consume = warpgroups.consumer(ring, tile, planes, layout, epilogue)
     Arguments: Any = epilogue.Arguments
     # A tile with fewer sums leaves registers for other kernels to start beside it.
     borrows = warpgroups.sums_in(tile) * (1 if planes == 1 else 2) >= 128
-    gain, shed = (_gain_registers, _shed_registers) if borrows else (_nothing, _nothing)
+    gain, shed = _borrowing if borrows else (_nothing, _nothing)
     threads = 32 * (CONSUMERS + (4 if borrows else 1))
 
     @kernel(threads, blocks=1, shared=ring.end, overlaps=True, quick_division=True)
@@ -84,10 +82,10 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
     return product_wgmma
 
 
-def _producer(tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
+def _producer(ring: Ring, tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
     """`produce(a, b, work)` copies the steps of all the block's units. TMA pads with zeros."""
     (columns, depth, _), (a_along_k, b_along_k) = tile, layout
-    stages, stage_bytes, _, full, empty, _ = ring_for(tile, planes)
+    stages, stage_bytes, _, full, empty, _ = ring
     strip_bytes, plane_bytes = tile.strip_bytes, tile.plane_bytes
     a_strips, b_strips = ROWS // STRIP, columns // STRIP
 

@@ -15,6 +15,8 @@ from fastnn.cuda.device import Device
 from fastnn.cuda.toolchain import DeviceFunction, device_function, instruction, pointer, tabulated
 from fastnn.formulas.elementary import Real
 
+_SECTOR_BYTES = 32
+
 _leading = instruction("and.b32 $0, $1, 0xffff0000;", "f", "f", pure=True)
 _pack_leading = instruction("prmt.b32 $0, $1, $2, 0x7632;", "r", "ff", pure=True)
 
@@ -33,6 +35,10 @@ class Form(NamedTuple):
         """Whole cache lines for all but narrow rows, so that no tile straddles an extra one."""
         step = 64 if columns > 32 else 16
         return -(-columns // step) * step * self.itemsize
+
+    def whole_sectors(self, columns: int) -> int:
+        """As many columns as end on a sector. To write part of one, memory must read the rest."""
+        return columns + -columns % (_SECTOR_BYTES // self.itemsize)
 
 
 def form(device: Device, precision: str) -> Form:

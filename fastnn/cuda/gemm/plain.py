@@ -1,4 +1,4 @@
-"""The product without tensor cores, for float64, Turing, and thin matrices before Hopper.
+"""The product without tensor cores, for float64, Turing, and thin matrices.
 
 Each thread sums four columns of a few rows in registers. Indices have 64 bits, and the operands
 need no alignment.
@@ -43,8 +43,9 @@ def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) ->
     read_a, put_a, load_rows = _mover(real, rows, depth, layout.a_along_k, my_rows)
     read_b, put_b, load_columns = _mover(real, columns, depth, layout.b_along_k, 4)
     blocks = 8 // itemsize  # where registers allow, one block multiplies while another waits
+    shared = depth * (rows + columns) * itemsize
     Arguments: Any = epilogue.Arguments
-    _, fetch, emit = epilogue
+    fetch, emit = epilogue.fetch, epilogue.emit
 
     @device_function
     def add_step(sums: Any, a: int, row: int, b: int, column: int) -> None:
@@ -59,7 +60,7 @@ def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) ->
         for i in unroll(count):
             sums[i] = partial[i] if itemsize == 8 else sums[i] + partial[i]
 
-    @kernel(_THREADS, blocks=blocks, shared=depth * (rows + columns) * itemsize, overlaps=True)
+    @kernel(_THREADS, blocks=blocks, shared=shared, overlaps=True, quick_division=True)
     def product_plain(a: Stored, b: Stored, work: Work, arguments: Arguments) -> None:
         row_tile, column_tile, part = locate(work, cuda.blockIdx.x)
         row, column = row_tile * rows, column_tile * columns
@@ -84,7 +85,7 @@ def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) ->
 
         row, column = row + my_row, column + my_column
         for i in unroll(my_rows):
-            if row + i < work.m and column < work.n:
+            if row + i < work.m and column < work.emitted:
                 values = sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]
                 below = part * work.m + row + i
                 emit(arguments, fetch(arguments, below, column), below, column, values)

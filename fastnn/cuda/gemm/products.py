@@ -24,8 +24,12 @@ def multiply(
     epilogue: Epilogue,
     arguments: Any,
     choice: tiling.Choice | None = None,
+    room: int = 0,
 ) -> None:
-    """Queues `a @ b`, whose values go to the epilogue. No axis is empty."""
+    """Queues `a @ b`, whose values go to the epilogue. No axis is empty.
+
+    The epilogue may be given up to `room` columns, where that is more than the product has.
+    """
     form, m, n = a.form, a.rows, b.columns
     _, tile, work = choice or tiling.choose(device, form, m, n, a.columns)
     if form.planes:
@@ -33,6 +37,7 @@ def multiply(
     else:
         family = splitting if tile in tiling.SPLITTING else plain
     if work.span >= work.k:
+        work = work._replace(emitted=room) if room > n else work
         family.launch(device, a, b, tile, work, epilogue, arguments)
         return
     with device:
@@ -54,7 +59,7 @@ def multiply(
 def slices_kernel(real: Any, epilogue: Epilogue) -> Kernel:
     load, group_bytes = ptx.loader(real, 4), 4 * np.dtype(real).itemsize
     Arguments: Any = epilogue.Arguments
-    _, fetch, emit = epilogue
+    fetch, emit = epilogue.fetch, epilogue.emit
 
     def load_slice(i: int, at: tuple[int, int, int]) -> Any:
         address, stride, left = at

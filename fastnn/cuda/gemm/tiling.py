@@ -11,7 +11,7 @@ ROWS = 128  # of a tile, unless it says otherwise
 LONGEST_AXIS = 2**31 - 1024  # tensor-core kernels count rows, columns and K in 32 bits
 STRIP = 64  # rows of A or columns of B: one copy's worth, and 128 bytes of bfloat16
 _BAND = 16  # row tiles; those that run together then cover about a square, and share its operands
-_SPLITTING_STEP = 1200  # cycles
+_SPLITTING_STEP = 1750  # cycles
 _WAVES = (0, 0.25, 0.5, 1, 2, 3)  # how many times over the slices may fill the card
 
 # The pairs of planes whose products make up a float32 product; the other three are below its
@@ -38,7 +38,9 @@ class Tile(NamedTuple):
 
 # Of the kernel that splits float32 itself.
 SPLITTING = (Tile(64, 32), Tile(128, 32, rows=STRIP))
-_PLAIN = (Tile(64, 16), Tile(16, 32), Tile(128, 32, rows=16))
+# Of the plain kernel. The slim ones only stream a matrix past a few vectors.
+_SLIM = (Tile(8, 16, rows=256), Tile(256, 16, rows=8))
+_PLAIN = (Tile(64, 16), Tile(16, 32), Tile(128, 32, rows=16), *_SLIM)
 
 
 class Layout(NamedTuple):
@@ -61,6 +63,7 @@ class Work(NamedTuple):
     row_tiles: int
     column_tiles: int
     units: int
+    emitted: int  # the columns that go to the epilogue: `n`, or a few more
 
     @property
     def slices(self) -> int:
@@ -104,7 +107,7 @@ def _ceiling(a: int, b: int) -> int:
 def candidates(capability: tuple[int, int], form: Form) -> list[Tile]:
     """The tiles of the kernel that serves this card and form."""
     if not form.planes:
-        return list(SPLITTING if capability == (9, 0) and form.itemsize == 4 else _PLAIN)
+        return list(SPLITTING + _SLIM if capability == (9, 0) and form.itemsize == 4 else _PLAIN)
     depth = 64 if form.planes == 1 else 32
     if capability != (9, 0):
         return [Tile(128, depth)]
@@ -117,7 +120,7 @@ def divide(tile: Tile, m: int, n: int, k: int, slices: int) -> Work:
     span = _ceiling(_ceiling(k, slices), tile.depth) * tile.depth
     row_tiles, column_tiles = _ceiling(m, tile.rows), _ceiling(n, tile.columns)
     units = row_tiles * column_tiles * _ceiling(k, span)
-    return Work(m, n, k, span, row_tiles, column_tiles, units)
+    return Work(m, n, k, span, row_tiles, column_tiles, units, n)
 
 
 class Choice(NamedTuple):

@@ -30,7 +30,7 @@ from fastnn.cuda.toolchain import (
 )
 
 CONSUMERS = 8  # warps
-_RING_BYTES, _MOST_STAGES = 192 * 1024, 8
+_RING_BYTES = 192 * 1024
 
 _wgmma_fence = instruction("wgmma.fence.sync.aligned;")
 _wgmma_commit = instruction("wgmma.commit_group.sync.aligned;")
@@ -48,12 +48,20 @@ class Ring(NamedTuple):
     end: int
 
 
-def ring_for(tile: Tile, planes: int) -> Ring:
+def ring_for(tile: Tile, planes: int, most: int = 8) -> Ring:
     stage_bytes = planes * tile.plane_bytes
-    stages = min(_RING_BYTES // stage_bytes, _MOST_STAGES)
+    stages = min(_RING_BYTES // stage_bytes, most)
     staging = stages * stage_bytes
     full = staging + CONSUMERS * PATCH_BYTES
     return Ring(stages, stage_bytes, staging, full, full + 8 * stages, full + 16 * stages)
+
+
+def register_movers(consumers: int, producers: int) -> tuple[DeviceFunction, DeviceFunction]:
+    """What each kind of warpgroup calls to get this many registers a thread, from equal shares."""
+    return (
+        instruction(f"setmaxnreg.inc.sync.aligned.u32 {consumers};"),
+        instruction(f"setmaxnreg.dec.sync.aligned.u32 {producers};"),
+    )
 
 
 def blocks_for(device: Device, work: Work) -> int:
@@ -98,11 +106,14 @@ def opener(ring: Ring, arrivals: int) -> DeviceFunction:
     return open_ring
 
 
-def consumer(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) -> DeviceFunction:
+def consumer(
+    ring: Ring, tile: Tile, planes: int, layout: Layout, epilogue: Epilogue
+) -> DeviceFunction:
     """`consume(work, arguments, warp)` sums the block's units and hands them to the epilogue."""
     (columns, depth, rows), (down, across), count = tile, _second_group(tile), sums_in(tile)
-    accumulate, finish = _accumulator(tile, planes, layout), patch_finisher(epilogue)
-    staging = ring_for(tile, planes).staging
+    accumulate, patches = _accumulator(ring, tile, planes, layout), count // PATCH_VALUES
+    finish, prefetch = patch_finisher(epilogue, patches, downward=False), epilogue.prefetch
+    staging = ring.staging
 
     @device_function
     def consume(work: Work, arguments: Any, warp: int) -> None:
@@ -113,12 +124,14 @@ def consumer(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) -> Dev
         while unit < work.units:
             row_tile, column_tile, part = locate(work, unit)
             steps = int32((min(work.span, work.k - part * work.span) + depth - 1) // depth)
-            stage, phase = accumulate(sums, group, steps, stage, phase)
             row, end = part * work.m + row_tile * rows + top, (part + 1) * work.m
-            for i in unroll(count // PATCH_VALUES):
-                column = column_tile * columns + left + i * PATCH_COLUMNS
-                if (row < end) & (column < work.n):
-                    finish(arguments, sums, i * PATCH_VALUES, patch, (row, column), (end, work.n))
+            column, lane = column_tile * columns + left, cuda.threadIdx.x & 31
+            for i in unroll(patches // 2):
+                ahead = column + PATCH_COLUMNS * (2 * i + (lane >> 4))
+                if (row + (lane & 15) < end) & (ahead < work.n):
+                    prefetch(arguments, row + (lane & 15), ahead)
+            stage, phase = accumulate(sums, group, steps, stage, phase)
+            finish(arguments, sums, patch, (row, column), (end, work.emitted))
             unit = int32(unit + cuda.gridDim.x)
 
     return consume
@@ -165,14 +178,14 @@ def _multiplier(tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
     return multiply
 
 
-def _accumulator(tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
+def _accumulator(ring: Ring, tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
     """`accumulate(sums, group, steps, stage, phase)` sums a unit; gives the next stage and phase.
 
     The loops test at the bottom, on a counter that the compiler cannot follow. If it unrolls one
     or finds a way around it, it copies the accumulators, and the assembler serialises every wgmma.
     """
     count = sums_in(tile)
-    stages, _, _, full, empty, _ = ring_for(tile, planes)
+    stages, _, _, full, empty, _ = ring
     multiply = _multiplier(tile, planes, layout)
     await_products = instruction("wgmma.wait_group.sync.aligned 0;", accumulators=count)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnn.cuda import ptx, table
 from fastnn.cuda.fused import learning, scoring, tiles
-from fastnn.cuda.fused.learning import NO_STATE, Flat
+from fastnn.cuda.fused.learning import NO_STATE
 from fastnn.cuda.fused.narrow import passes, weights
 from fastnn.cuda.fused.narrow.layout import Layout
 from fastnn.cuda.fused.narrow.passes import Band
@@ -15,6 +15,7 @@ from fastnn.cuda.fused.narrow.weights import Sums
 from fastnn.cuda.fused.staging import Staged, step_of
 from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO
 from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.learning import Flat
 from fastnn.cuda.toolchain import (
     cuda,
     device_function,

@@ -161,6 +161,7 @@ def backward(layout: Layout, layer: Layer, below: Layer) -> DeviceFunction:
                 for n in unroll(height * width):
                     tile = band.tiles + size * (n // width * columns + dz + first + n % width)
                     _scale(sums, n, unpack(load(tile)))
+                    cuda.syncwarp()  # `ldmatrix` reads what other lanes store
                     store(tile, pack(get(sums, n)))
 
     return run

@@ -6,10 +6,11 @@ import numpy as np
 
 from fastnn.cuda import ptx, table
 from fastnn.cuda.fused import learning, tiles
-from fastnn.cuda.fused.learning import NO_STATE, Flat, Learner, Quad
+from fastnn.cuda.fused.learning import NO_STATE
 from fastnn.cuda.fused.narrow.layout import BiasJob, Job, Layout
 from fastnn.cuda.fused.staging import Step
 from fastnn.cuda.fused.tiles import NO_PATCH, NO_QUAD, PATCH, SIDE, ZERO, Matrix, Patch, get, put
+from fastnn.cuda.learning import Flat, Learner, Quad
 from fastnn.cuda.reductions import ALL_LANES
 from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, int32, tabulated, unroll
 

@@ -40,9 +40,10 @@ def exchange(peers: int) -> Exchange:
         if peers > 1:
             if cuda.threadIdx.x == 0:
                 ptx.mbarrier_init(mailbox + _BARRIER, 1)
-                ptx.mbarrier_expect(mailbox + _BARRIER, _PAIR * SIDE * peers)
                 ptx.mbarrier_init_fence()
             ptx.cluster_sync()
+            if cuda.threadIdx.x == 0:
+                ptx.mbarrier_expect(mailbox + _BARRIER, _PAIR * SIDE * peers)
 
     @device_function
     def add_up(mailbox: int, a: float, b: float) -> tuple[float, float]:

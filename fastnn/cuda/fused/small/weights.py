@@ -7,11 +7,12 @@ import numpy as np
 
 from fastnn.cuda import ptx, table
 from fastnn.cuda.fused import learning
-from fastnn.cuda.fused.learning import NO_STATE, Flat
+from fastnn.cuda.fused.learning import NO_STATE
 from fastnn.cuda.fused.small import products
 from fastnn.cuda.fused.small.products import THREADS, Side
 from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO, Matrix
 from fastnn.cuda.kernel import Kernel, kernel
+from fastnn.cuda.learning import Flat
 from fastnn.cuda.toolchain import cuda, pointer, tabulated
 from fastnn.plan.steps import Update
 
