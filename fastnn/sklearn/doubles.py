@@ -10,6 +10,7 @@ from fastnn import Sequential
 from fastnn.cpu import tables
 from fastnn.nn.folding import fold
 from fastnn.plan.layers import Layer
+from fastnn.sklearn.columns import Matrix
 from fastnn.sklearn.encoder import Packed, TableEncoder
 
 _CHUNK_VALUES = 1 << 18  # made at a time, so that the next layer finds them in the cache
@@ -47,9 +48,7 @@ class Doubles:
         """
         encoder, numbers = self._encoder, self._encoder.numbers_
         if not packed.categories and numbers.keeps_sparse(packed.numbers):
-            for where, (x, _) in packed.pieces(max(1, _CHUNK_VALUES // self._hidden)):
-                changes = numbers.stored(x) - numbers.typical.take(x.indices)
-                yield where, self._from_changes(changes, x.indices, x.indptr)
+            yield from self._from_sparse(packed.numbers)
         elif packed.rows <= _FEW_ROWS and encoder.n_features_out_ * self._hidden > _LARGE_WEIGHT:
             changes = encoder.expand(packed) - self._split.typical
             rows, columns = changes.nonzero()
@@ -59,6 +58,16 @@ class Doubles:
             for where, piece in packed.pieces(self._rows):
                 x = encoder.expand(piece)
                 yield where, [network.predict(x) for network in self._whole]
+
+    def _from_sparse(self, x: Matrix) -> Iterator[tuple[slice, list[np.ndarray]]]:
+        numbers, rows = self._encoder.numbers_, max(1, _CHUNK_VALUES // self._hidden)
+        for start in range(0, x.shape[0], rows):
+            edges = x.indptr[start : start + rows + 1]  # slicing `x` itself would copy
+            stored = slice(edges[0], edges[-1])
+            columns = x.indices[stored].astype(np.intp)
+            changes = numbers.stored(x.data[stored], columns)
+            changes -= numbers.typical.take(columns)
+            yield slice(start, start + rows), self._from_changes(changes, columns, edges - edges[0])
 
     def _from_changes(
         self, values: np.ndarray, columns: np.ndarray, edges: np.ndarray

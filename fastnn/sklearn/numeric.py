@@ -84,7 +84,8 @@ class NumberEncoder:
         if self.keeps_sparse(numbers):
             out[:, : self.width] = self.typical.astype(out.dtype)
             rows = np.repeat(np.arange(len(out)), np.diff(numbers.indptr))
-            out[rows, numbers.indices] = self.stored(numbers)
+            values, columns = numbers.data[: len(rows)], numbers.indices[: len(rows)]
+            out[rows, columns] = self.stored(values, columns)
             return
         numbers = dense(numbers)
         tables.encode(numbers, self._coding, out)
@@ -97,10 +98,10 @@ class NumberEncoder:
             return False
         return numbers.nnz <= _SPARSE * numbers.shape[0] * self.width
 
-    def stored(self, numbers: Matrix) -> np.ndarray:
-        """The features of the values that a sparse matrix stores."""
-        coding = tables.Coding(*(each.take(numbers.indices) for each in self._coding[:2]))
-        return _features(numbers.data[None, : numbers.nnz], coding)[0]
+    def stored(self, values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The features of some values of a sparse matrix, which lie in these `columns`."""
+        coding = tables.Coding(*(each.take(columns) for each in self._coding[:2]))
+        return _features(values[None], coding)[0]
 
 
 def _coding(spread: Distribution, bins: int) -> tables.Coding:

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from fastnn.nn import streams
-from fastnn.sklearn import MLPClassifier, MLPRegressor
+from fastnn.sklearn import MLPClassifier, MLPRegressor, doubles
 from fastnn.sklearn.encoder import TableEncoder
 from tests.sklearn.tables import QUICK, numbers
 
@@ -200,7 +200,8 @@ def test_sparse_is_the_same_as_dense(kind):
 
 
 @pytest.mark.parametrize("options", [{}, {"norm": "weight"}, {"hidden_layer_sizes": ()}])
-def test_a_matrix_of_few_values_is_the_same_as_dense(options):
+def test_a_matrix_of_few_values_is_the_same_as_dense(options, monkeypatch):
+    monkeypatch.setattr(doubles, "_CHUNK_VALUES", 500)
     x = sparse.random_array((300, 700), density=0.02, rng=0).toarray()
     x[:, 5], x[7] = numbers(300)[1] + 9, 0
     options, y = QUICK | {"max_iter": 3, "n_networks": 2} | options, x[:, :3] + x[:, 5:6]
