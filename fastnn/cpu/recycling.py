@@ -5,8 +5,12 @@ than most ops do.
 """
 
 import collections
+import contextlib
+import ctypes
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -17,44 +21,34 @@ _LEAST_BYTES, _MOST_BYTES = 1 << 19, 1 << 26
 _spare = collections.deque[np.ndarray](maxlen=4)  # its methods are atomic, so it needs no lock
 
 
-class _Lease:
-    """The base of one array and of its views. When they are all gone, its block is spare."""
-
-    def __init__(self, block: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._block, self._give_back = block, _spare.appendleft  # globals may go first at exit
-        start = -(-address(block) // CACHE_LINE) * CACHE_LINE
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": shape,
-            "typestr": dtype.str,
-            "data": (start, False),
-        }
-
-    def __del__(self) -> None:
-        self._give_back(self._block)
+@functools.cache
+def _lease(size: int) -> Any:
+    """A type of buffer, for the base of an array and its views. Once gone, its block is spare."""
+    give_back = _spare.appendleft  # the module's names may be gone at exit
+    members = {"__del__": lambda self: give_back(self.block)}
+    return type("Lease", (ctypes.c_char * size,), members)
 
 
-def _leased(size: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    unit = 1 << size.bit_length() - 4  # so that sizes within an eighth can share a block
-    size = -(-size // unit) * unit + CACHE_LINE
-    try:
+def _block(size: int) -> np.ndarray:
+    with contextlib.suppress(IndexError):  # other threads took them
         for _ in range(len(_spare)):
             if (block := _spare.popleft()).size == size:
-                return np.asarray(_Lease(block, shape, dtype))
+                return block
             _spare.append(block)
-    except IndexError:  # other threads took them
-        pass
-    return np.asarray(_Lease(np.empty(size, np.uint8), shape, dtype))
+    return np.empty(size, np.uint8)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """As `np.empty`."""
     size = int(math.prod(shape)) * dtype.itemsize
-    return (
-        _leased(size, shape, dtype)
-        if _LEAST_BYTES <= size <= _MOST_BYTES
-        else np.empty(shape, dtype)
-    )
+    if not _LEAST_BYTES <= size <= _MOST_BYTES:
+        return np.empty(shape, dtype)
+    unit = 1 << size.bit_length() - 4  # so that sizes within an eighth can share a block
+    size = -(-size // unit) * unit + CACHE_LINE
+    block = _block(size)
+    lease = _lease(size).from_address(start := address(block))
+    lease.block = block
+    return np.ndarray(shape, dtype, lease, -start % CACHE_LINE)
 
 
 def empty_for(array: np.ndarray) -> Callable[[tuple[int, ...], np.dtype], np.ndarray]:

@@ -203,5 +203,8 @@ def test_a_large_result_keeps_its_memory_while_any_view_of_it_lives():
     for i in range(6):
         ops.relu(-x)
         assert (views[i] == i).all() and (np.asarray(buffers[i]) == i).all()
+    result = ops.relu(x)
+    for writeable in (False, True):
+        result.flags.writeable = writeable
     dropped = ops.relu(x).ctypes.data
     assert ops.tanh(x).ctypes.data == dropped
