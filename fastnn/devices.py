@@ -3,6 +3,7 @@
 import functools
 import importlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,10 @@ def _cuda() -> Any:
 
 def gpu_count() -> int:
     return _cuda().driver.device_count()
+
+
+def replay_on_gpu(op: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    return _cuda().replay.call(op, args)
 
 
 def on_gpu(data: object) -> bool:

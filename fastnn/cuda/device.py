@@ -23,6 +23,7 @@ from fastnn.cuda.pool import Memory, Pool
 from fastnn.errors import DeviceError
 
 _LANES = 3  # branches of a graph that can run side by side
+_TAPED_BYTES = 32 << 20  # work on a larger block takes longer than its Python
 
 
 @dataclass
@@ -38,6 +39,15 @@ class _Recording:
     def enqueue(self) -> None:
         for function, arguments in self.calls:
             function(*arguments)
+
+
+@dataclass
+class Tape:
+    """What was queued and allocated. It is not `whole` if there was more, or too much to keep."""
+
+    calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
+    memory: list[Memory] = field(default_factory=list)
+    whole: bool = True
 
 
 class Follower:
@@ -59,6 +69,7 @@ class Device:
         self._depth, self._entered = 0, False
         self._functions: dict[Kernel, Callable[..., None]] = {}
         self._recording: _Recording | None = None
+        self._tape: Tape | None = None
         self._followers: collections.deque[weakref.ref[Follower]] = collections.deque()
         self._retired: collections.deque[tuple[Callable[[Any], None], Any]] = collections.deque()
         with self:
@@ -136,18 +147,22 @@ class Device:
             self._recording.calls.append((function, (stream, *arguments)))
         else:
             function(self.driver.default_stream, *arguments)
+            if self._tape:
+                self._tape.calls.append((function, arguments))
 
     def upload(self, address: int, array: np.ndarray) -> None:
         """Copies a host array's elements to the device. It is never part of a graph."""
         if array.size:
             array = np.ascontiguousarray(array)
             with self:
+                self._spoil_tape()
                 self.driver.upload(address, array.ctypes.data, array.nbytes)
 
     def download(self, array: np.ndarray, address: int) -> None:
         """Waits for the queue, then fills a contiguous host array."""
         if array.size:
             with self:
+                self._spoil_tape()
                 self.driver.download(array.ctypes.data, address, array.nbytes)
 
     def allocate(self, size: int) -> Memory:
@@ -159,6 +174,10 @@ class Device:
                     memory = self.pool.take(size)
             if self._recording:
                 self._recording.memory.append(memory)
+            elif self._tape and size <= _TAPED_BYTES:
+                self._tape.memory.append(memory)
+            else:
+                self._spoil_tape()
             return memory
 
     def scratch(self, size: int) -> Memory:
@@ -214,6 +233,20 @@ class Device:
         """Makes a caller's stream wait for the work queued so far."""
         with self:
             self.driver.order(self.driver.default_stream, stream)
+
+    @contextlib.contextmanager
+    def taping(self) -> Iterator[Tape]:
+        """Notes the work inside, which runs as usual."""
+        with self:
+            tape = self._tape = Tape()
+            try:
+                yield tape
+            finally:
+                self._tape = None
+
+    def _spoil_tape(self) -> None:
+        if self._tape:
+            self._tape.whole, self._tape = False, None
 
     def capture(self, enqueue: Callable[[], object]) -> "Graph":
         """The launches and copies that `enqueue` makes, as a graph. They do not run yet."""

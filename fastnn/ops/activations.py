@@ -4,9 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fastnn.cpu.replay import replayed
 from fastnn.formulas.activations import ACTIVATIONS, ActivationLayer
-from fastnn.ops.call import Call, expect_shape
+from fastnn.ops.call import Call, expect_shape, replayed
 
 
 def _pair(kind: type[ActivationLayer]) -> dict[str, Callable[..., Any]]:

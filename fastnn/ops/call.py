@@ -1,13 +1,27 @@
 """What every op does around its kernel: agree on device and dtype, check shapes, deliver `out`."""
 
-from typing import Any
+import functools
+from typing import Any, cast
 
 import numpy as np
 
 from fastnn import devices
+from fastnn.cpu import replay
 from fastnn.plan.backend import DTYPES, Array
 
 _SINGLE, _DOUBLE = DTYPES["float32"], DTYPES["float64"]
+
+
+def replayed(op: replay.F) -> replay.F:
+    """Lets a call skip its Python on either device, if one of the same form went before it."""
+
+    @functools.wraps(op)
+    def elsewhere(*args: Any, **options: Any) -> Any:
+        if args and not options and getattr(args[0], "is_cuda", None) is True:
+            return devices.replay_on_gpu(op, args)
+        return op(*args, **options)
+
+    return replay.replayed(cast(replay.F, elsewhere))
 
 
 class Call:

@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 from fastnn import arguments
-from fastnn.cpu.replay import replayed
-from fastnn.ops.call import Call, expect_shape
+from fastnn.ops.call import Call, expect_shape, replayed
 from fastnn.plan.backend import DTYPES, Array
 
 

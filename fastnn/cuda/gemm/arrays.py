@@ -12,7 +12,8 @@ from fastnn.cuda.gemm.epilogues import Output, RaggedOutput, store, store_ragged
 from fastnn.cuda.gemm.operands import Form, Operand, Stored
 from fastnn.cuda.gemm.products import multiply
 
-_LAUNCH_CYCLES = 20_000  # that the card waits while Python prepares one more launch
+# Cycles that the card waits for one more launch. A conversion's tensor maps cannot be replayed.
+_LAUNCH_CYCLES, _CONVERSION_CYCLES = 8_000, 30_000
 _BYTES_PER_CYCLE = 1700  # of the card's memory
 
 Axes = tuple[int, ...]
@@ -80,7 +81,7 @@ def _route(
     left, right = _in_place(plain, a_shape, a_strides), _in_place(plain, b_shape, b_strides)
     direct, choice = (tiling.choose(device, f, m, n, k, _LAUNCH_CYCLES) for f in (plain, form))
     traffic = (m + n) * k * (plain.itemsize + 3 * form.planes)
-    converting = _LAUNCH_CYCLES + traffic / _BYTES_PER_CYCLE
+    converting = _CONVERSION_CYCLES + traffic / _BYTES_PER_CYCLE
     if left and right and direct.cycles <= choice.cycles + converting:
         return _Route(left, right, 0, plain, direct)
     left, middle = _converted(form, a_shape, a_strides, 0)
