@@ -31,6 +31,7 @@ def many_parts(monkeypatch):
     """Shares even the smallest work among three threads, on any machine."""
     monkeypatch.setattr(sharing, "_MEETING_WORK", 1)
     monkeypatch.setattr(sharing, "_BARRIER", 0)
+    monkeypatch.setattr(sharing, "_EXCHANGE_WORK", 0)
     monkeypatch.setattr(team, "_threads", 3)
     yield
     templates.idle.cache_clear()

@@ -7,7 +7,7 @@ the larger, its rows stay with their parts (they are `resident`) and the activat
 
 from typing import NamedTuple
 
-from fastnn.cpu import gemm, sharing, weight_norm
+from fastnn.cpu import gemm, sharing, update, weight_norm
 from fastnn.cpu.cells import Product
 from fastnn.cpu.kernel import Kernel
 from fastnn.cpu.pointers import ABSENT, Matrix, Strided, slot_address
@@ -15,9 +15,12 @@ from fastnn.cpu.products import Multiplier
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.walker import BATCH_ROWS
 from fastnn.cpu.workspace import Workspace
+from fastnn.formulas.optimizers import Rule
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import ALIGNMENT, Affine
 from fastnn.plan.steps import Update
+
+_FEW_ROWS = 6  # in a batch: the update then works out each gradient as it needs it
 
 
 class Slope(NamedTuple):
@@ -29,7 +32,7 @@ class Slope(NamedTuple):
 
 
 class AffineSteps:
-    """`update` is the one that takes the gradient straight from this pass, if any.
+    """`step` is the update that takes the gradient straight from this pass, if any.
 
     `gathered` says whether the input comes straight from the user's data, and goes nowhere else.
     `zeros` says whether it may have many.
@@ -41,7 +44,7 @@ class AffineSteps:
         buffers: Buffers,
         rows: int,
         layer: Affine,
-        update: Update | None,
+        step: Update | None,
         gathered: bool,
         zeros: bool,
     ) -> None:
@@ -52,12 +55,13 @@ class AffineSteps:
         self._weight = Matrix(slot_address(buffers.parameters, slot), slot.pitch)
         if layer.magnitude:
             self._weight = Matrix(space.allocate(slot.size, space.dtype), slot.pitch)
-        plain = update is not None and not layer.magnitude
-        self._leaves_slices = plain and update is not None and not update.clip
+        plain = step is not None and not layer.magnitude
+        self._direct = plain and step is not None and not step.clip  # nothing else needs it whole
         self.resident = plain and sharing.keeps_weight(*shape, space.parts, gathered)
         self.gathers_columns = self.resident and gathered
         self.by_rows = not layer.magnitude  # whether a part ends with its own rows of the gradient
-        self.slices: gemm.Slices | None = None  # the gradient, if the update is to add it up
+        self._slices: gemm.Slices | None = None  # the gradient, if the update is to add it up
+        self._factors: tuple[Matrix, Matrix] | None = None  # or if the update is to work it out
 
     def forward(self, routine: Routine, x: Matrix, out: Matrix) -> None:
         a, b, n, k = Strided(*x, 1), Strided(*self._weight, 1), self._outputs, self._inputs
@@ -66,7 +70,7 @@ class AffineSteps:
             self._reparametrize(routine, weight_norm.forward, self._weight.data, 0)
             routine.barrier()
         if not self.resident:
-            cuts = sharing.grid(self._rows, n, self._parts)
+            cuts = sharing.grid(self._rows, n, k, self._parts, exchanges=True)
             product = Product(a, b, out, bias, BATCH_ROWS, n, k, *cuts, 1)
             self._project(routine, product, self._zeros)
             return
@@ -89,17 +93,23 @@ class AffineSteps:
             product = Product(a, b, slices, 0, m, n, BATCH_ROWS, 1, 1, depth, spacing)
             routine.add(*self._step(product, self._zeros))
             total = gemm.Slices(slices, spacing, depth, out, n)
-            if self._leaves_slices and depth == parts:
-                self.slices = total
+            if self._direct and depth == parts:
+                self._slices = total
             else:
                 routine.defer(gemm.sum_slices, total, m)
             return ()
-        cuts = (parts, 1) if self.resident else sharing.grid(m, n, parts)
+        fused = self._direct and self._rows <= _FEW_ROWS
+        cuts = (parts, 1) if self.resident or fused else sharing.grid(m, n, self._rows, parts)
         product = Product(a, b, out, 0, m, n, BATCH_ROWS, *cuts, 1)
         self.by_rows &= cuts[1] == 1
         self._space.share(dz)
         if not self.gathers_columns:
             self._space.share(x)
+        if fused:
+            self._factors = x, dz
+            if self.resident and goes_on:  # `backward` counts on this
+                routine.barrier()
+            return x, dz
         if parts == 1 or (self.resident and goes_on):  # `backward` needs this barrier anyway
             routine.barrier()
             routine.add(*self._step(product, self._zeros))
@@ -110,7 +120,9 @@ class AffineSteps:
     def backward(self, routine: Routine, dz: Matrix, zeros: bool, dx: Matrix, slope: Slope) -> None:
         """The input's gradient, times `slope`. `zeros` says whether `dz` may have many."""
         m, n, parts = self._inputs, self._outputs, self._parts
-        cuts = (1, parts) if self.resident else sharing.grid(self._rows, m, parts)
+        cuts = (
+            (1, parts) if self.resident else sharing.grid(self._rows, m, n, parts, exchanges=True)
+        )
         a, transposed = Strided(*dz, 1), Strided(self._weight.data, 1, self._weight.pitch)
         product = Product(a, transposed, dx, 0, BATCH_ROWS, m, n, *cuts, 1, 0, *slope[:2])
         self._project(routine, product, zeros, slope.gaps, waits=not self.resident)
@@ -124,6 +136,17 @@ class AffineSteps:
                 slot_address(gradients, s) for s in (layer.weight, layer.magnitude)
             )
             self._reparametrize(routine, weight_norm.backward, dweight, dmagnitude)
+
+    def apply(self, routine: Routine, rule: Rule, record: update.Apply) -> None:
+        """Appends the weight's update, for which `record` has the whole gradient."""
+        record = record._replace(travels=record.travels and not self.resident)
+        if self._slices:
+            first, spacing, cuts, *_ = self._slices
+            record = record._replace(gradients=first.data, spacing=spacing, cuts=cuts)
+        if self._factors:
+            x, dz = self._factors
+            record = record._replace(x=x, dz=dz, width=self._outputs)
+        routine.add(update.update(rule, bool(self._factors)), record, self._inputs)
 
     def _reparametrize(self, routine: Routine, kernel: Kernel, out: int, dmagnitude: int) -> None:
         layer, pitch = self._layer, self._weight.pitch

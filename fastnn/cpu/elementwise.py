@@ -123,7 +123,7 @@ def drop(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     scale = splat(s.x.data, s.scale)
     for i in range(p.first, p.last):
-        key = random.row_key(p.batch[0].noise, s.block, i)
+        key = random.row_key(p.batch[0].noise, s.block, p.start - p.batch[0].start + i)
         for j in range(0, s.width, lanes(s.x.data)):
             n = s.width - j
             mask = lanewise(_mask, ramp(scale), scale, key, j, s.threshold)

@@ -64,7 +64,7 @@ def _multiply_cell(x: Cell, scratch: int) -> None:
     block, absent = NC_VECTORS * vector, Matrix(pointer_like(x.c.data, 0), 0)
     # A few columns would leave most lanes idle, so then the transpose is computed, in the scratch.
     flipped = 2 * x.n <= vector and x.m >= vector and x.k >= vector and not present(x.factor.data)
-    flipped = flipped and (x.a.down == 1 or x.a.across == 1)
+    flipped = flipped and x.a.down == 1
     depth = even_step(x.k, KC, 1)
     for j in range(0, x.m if flipped else x.n, block):
         if flipped:

@@ -31,6 +31,7 @@ X86 = TRIPLE.startswith("x86_64")
 ARM = UNIT.name == "NEON"
 CACHE_LINE = 64
 _ENABLED = set(FEATURES.split(","))
+AMD = "+sse4a" in _ENABLED  # whose cores add and shuffle beside their two multiply-add units
 BFLOAT16 = "+avx512bf16" in _ENABLED
 # LLVM does not tell the size of the L1 data cache, but cores with these features have the larger.
 L1_BYTES = (48 if _ENABLED & {"+avxvnni", "+avx512vp2intersect"} else 32) << 10

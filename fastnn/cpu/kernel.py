@@ -4,15 +4,17 @@ Numba's own cache watches one file, ignores options and raises in a read-only in
 object code is stored here instead, under a name that covers all that went into it.
 """
 
+import contextlib
 import pickle
 import struct
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import llvmlite
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 from numba import types
@@ -89,11 +91,31 @@ class Kernel(dict[np.dtype, int]):
         """The kernel's symbol, and the Numba library that holds it."""
         # Symbols are named after __qualname__, and two kernels that share one get mixed up.
         self.function.__qualname__ = f"{self.name}-{dtype}".replace("-", "_")
-        compiled = numba.cfunc(self.signature(dtype), **OPTIONS)(self.function)
+        with _loops_as_written():
+            compiled = numba.cfunc(self.signature(dtype), **OPTIONS)(self.function)
         return compiled.native_name, compiled._library
 
     def signature(self, dtype: np.dtype) -> Any:
         return types.void(*(types.CPointer(numba_type(record, dtype)) for record in self.records))
+
+
+@contextlib.contextmanager
+def _loops_as_written() -> Iterator[None]:
+    """Keeps LLVM from unrolling loops of unknown length, which costs small steps up to a fifth.
+
+    Its option for that is global and final, but it does so only for cores with a loop buffer. So
+    the optimizer gets the host's instructions on a core with none. The host's own model still
+    picks the machine code.
+    """
+    with global_compiler_lock:
+        machine = host.CODEGEN._tm
+        if host.X86:
+            target = llvm.Target.from_triple(host.TRIPLE)
+            host.CODEGEN._tm = target.create_target_machine("k8", host.FEATURES)
+        try:
+            yield
+        finally:
+            host.CODEGEN._tm = machine
 
 
 def _name(thing: Any) -> str:

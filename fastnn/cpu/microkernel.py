@@ -19,13 +19,15 @@ from numba.extending import intrinsic
 from fastnn.cpu import vector_ir as v
 from fastnn.cpu.host import CACHE_LINE, UNIT
 from fastnn.cpu.simd import Context, Type, Typed
-from fastnn.cpu.vector_ir import I1, I64, Builder, Value
+from fastnn.cpu.vector_ir import I1, I32, I64, Builder, Value
 
 VECTORS = UNIT.registers // 8  # across a full panel of B: 6 x 4 tiles with 32 registers, or 6 x 2
-ROW_VECTORS = 8  # across a panel of `add_rows`
-DOT_VECTORS = UNIT.registers // 2  # the most of a row of A that `add_dots` keeps in registers
+ROW_VECTORS = UNIT.registers // 2  # the most of one row that a row kernel keeps in registers
+DOT_COLUMNS = UNIT.registers // 8  # in a tile of `multiply_dots`
+_DOT_ROWS = 4
 _MAX_HEIGHT = 8  # each row of A takes a general register
 _IN_FLIGHT = 6  # with fewer independent sums, a tile waits on the latency of the multiply-add
+_PREFETCH_DEPTH = 32  # a shallower tile is done before C could arrive
 _DOT_CHAINS = 4
 
 
@@ -101,58 +103,72 @@ def _load_row(b: Builder, base: Value, index: Value, pitch: Value, counts: list[
     return [v.load(b, _at(b, base, index, pitch, j), lanes, n) for j, n in enumerate(counts)]
 
 
+def _rows(b: Builder, o: _Operands, top: Value, height: int) -> list[Value]:
+    """A tile's rows. Those past the end repeat the last one, so a tile serves several heights."""
+    last = b.sub(o.m, I64(1))
+    return [v.call(b, "llvm.smin.i64", I64, b.add(top, I64(i)), last) for i in range(height)]
+
+
 def _zeros(b: Builder, o: _Operands, counts: list[Any]) -> list[Value]:
     return [cgutils.alloca_once_value(b, o.register(None)) for _ in counts]
 
 
 def _emit_ending(
-    b: Builder, o: _Operands, rows: list[Value], sums: list[list[Value]], counts: list[Any]
+    b: Builder, o: _Operands, top: Value, sums: list[list[Value]], counts: list[Any]
 ) -> None:
-    """Writes the sums to C. All loads come first, or a repeated row would be added to twice."""
+    """Writes the sums to C's rows from `top` on, as far as there are any."""
+    zero, done, left = o.register(None), b.append_basic_block(), b.sub(o.m, top)
+    gate = v.splat(b, b.fptrunc(o.gate, o.register.element), o.register.count)
+    pitches = o.c_pitch, o.addend_pitch, o.factor_pitch
+    rows = [_at(b, base, top, pitch) for base, pitch in zip((o.c, o.addend, o.factor), pitches)]
 
-    def apply(base: Value, pitch: Value, combine: Callable[[Value, Value], Value]) -> None:
-        for row, row_sums in zip(rows, sums):
-            for total, value in zip(row_sums, _load_row(b, base, row, pitch, counts)):
-                b.store(combine(b.load(total), value), total)
+    def apply(row: Value, totals: list[Value], combine: Callable[[Value, Value], Value]) -> None:
+        for total, value in zip(totals, _load_row(b, row, I64(0), I64(0), counts)):
+            b.store(combine(b.load(total), value), total)
 
-    with b.if_then(cgutils.is_not_null(b, o.addend)):
-        apply(o.addend, o.addend_pitch, b.fadd)
-    with (
-        b.if_then(cgutils.is_not_null(b, o.factor)),
-        b.if_else(b.fcmp_ordered(">", o.gate, o.gate.type(0))) as (gated, plain),
-    ):
-        with gated:
-            zero = o.register(None)
-            gate = v.splat(b, b.fptrunc(o.gate, o.register.element), o.register.count)
-            apply(
-                o.factor,
-                o.factor_pitch,
-                lambda x, y: b.select(b.fcmp_unordered("!=", y, zero), b.fmul(x, gate), zero),
-            )
-        with plain:
-            apply(o.factor, o.factor_pitch, b.fmul)
-    for row, row_sums in zip(rows, sums):
-        for j, (total, count) in enumerate(zip(row_sums, counts)):
-            v.store(b, _at(b, o.c, row, o.c_pitch, j), b.load(total), count)
+    def gated(x: Value, factor: Value) -> Value:
+        return b.select(b.fcmp_unordered("!=", factor, zero), b.fmul(x, gate), zero)
+
+    for i, totals in enumerate(sums):
+        if i:
+            b.cbranch(b.icmp_signed(">", left, I64(i)), more := b.append_basic_block(), done)
+            b.position_at_end(more)
+            rows = [b.gep(row, [pitch]) for row, pitch in zip(rows, pitches)]
+        c, addend, factor = rows
+        with b.if_then(cgutils.is_not_null(b, o.addend)):
+            apply(addend, totals, b.fadd)
+        with (
+            b.if_then(cgutils.is_not_null(b, o.factor)),
+            b.if_else(b.fcmp_ordered(">", o.gate, o.gate.type(0))) as (gates, multiplies),
+        ):
+            with gates:
+                apply(factor, totals, gated)
+            with multiplies:
+                apply(factor, totals, b.fmul)
+        for j, (total, count) in enumerate(zip(totals, counts)):
+            v.store(b, b.gep(c, [I64(j * o.register.count)]), b.load(total), count)
+    b.branch(done)
+    b.position_at_end(done)
 
 
 def _tile_kernel(multiply_add: Callable[[Builder, Value, Value, Value], Value]) -> Any:
     def tile(b: Builder, o: _Operands, top: Value, height: int, counts: list[Any]) -> None:
-        # Rows past the end repeat the last one, so that one tile serves several heights.
-        last = b.sub(o.m, I64(1))
-        rows = [v.call(b, "llvm.smin.i64", I64, b.add(top, I64(i)), last) for i in range(height)]
+        rows = _rows(b, o, top, height)
         a_rows = [_at(b, o.a, row, o.a_down) for row in rows]
         sums = [_zeros(b, o, counts) for _ in rows]
-        for row in rows:
+        with (
+            b.if_then(b.icmp_signed(">", o.k, I64(_PREFETCH_DEPTH))),
+            cgutils.for_range(b, b.add(rows[-1], I64(1)), top) as row,
+        ):
             for j in range(0, len(counts), CACHE_LINE // UNIT.size):
-                v.prefetch(b, _at(b, o.c, row, o.c_pitch, j), write=True)
+                v.prefetch(b, _at(b, o.c, row.index, o.c_pitch, j), write=True)
         with cgutils.for_range(b, o.k) as loop:
             right = _load_row(b, o.b, loop.index, o.b_down, counts)
             for a_row, row_sums in zip(a_rows, sums):
                 left = v.splat(b, b.load(_at(b, a_row, loop.index, o.a_across)), o.register.count)
                 for vector, total in zip(right, row_sums):
                     b.store(multiply_add(b, left, vector, b.load(total)), total)
-        _emit_ending(b, o, rows, sums, counts)
+        _emit_ending(b, o, top, sums, counts)
 
     def shortest(b: Builder, o: _Operands, top: Value, options: list[int], counts: Any) -> None:
         """The shortest of the tiles that covers the rows from `top`, or else the tallest."""
@@ -179,6 +195,39 @@ def _tile_kernel(multiply_add: Callable[[Builder, Value, Value, Value], Value]) 
 # element of A and B holds the bfloat16 values of two k's.
 multiply_panel = _tile_kernel(v.multiply_add)
 multiply_paired_panel = _tile_kernel(v.multiply_add_pairs)
+
+
+def _dot_tile(b: Builder, o: _Operands, top: Value, width: int) -> None:
+    rows, lanes = _rows(b, o, top, _DOT_ROWS), o.register.count
+    a_rows = [_at(b, o.a, row, o.a_down) for row in rows]
+    columns = [_at(b, o.b, I64(j), o.b_across) for j in range(width)]
+    sums = [_zeros(b, o, rows) for _ in columns]
+    with cgutils.for_range_slice(b, I64(0), o.k, I64(lanes)) as (k, _count):
+        values = [v.load(b, b.gep(line, [k]), lanes, b.sub(o.k, k)) for line in a_rows + columns]
+        for right, column_sums in zip(values[_DOT_ROWS:], sums):
+            for left, total in zip(values, column_sums):
+                b.store(v.multiply_add(b, left, right, b.load(total)), total)
+    for j, column_sums in enumerate(sums):
+        totals = v.lane_sums(b, [b.load(total) for total in column_sums])
+        results = [b.extract_element(totals, I32(i)) for i in range(_DOT_ROWS)]
+        slots = [cgutils.alloca_once_value(b, result) for result in results]
+        with b.if_then(cgutils.is_not_null(b, o.addend)):
+            for row, result, slot in zip(rows, results, slots):
+                addend = b.load(b.gep(_at(b, o.addend, row, o.addend_pitch), [I64(j)]))
+                b.store(b.fadd(result, addend), slot)
+        for row, slot in zip(rows, slots):
+            b.store(b.load(slot), b.gep(_at(b, o.c, row, o.c_pitch), [I64(j)]))
+
+
+@_on_cell
+def multiply_dots(b: Builder, o: _Operands) -> None:
+    """A cell of a few columns and no factor. A's rows and B's columns are contiguous."""
+    for width in range(1, DOT_COLUMNS + 1):
+        with (
+            b.if_then(b.icmp_signed("==", o.n, I64(width))),
+            cgutils.for_range_slice(b, I64(0), o.m, I64(_DOT_ROWS)) as (top, _count),
+        ):
+            _dot_tile(b, o, top, width)
 
 
 @contextlib.contextmanager
@@ -208,7 +257,7 @@ def add_rows(b: Builder, o: _Operands, masks: Value) -> None:
         with cgutils.for_range(b, o.m) as loop:
             i = loop.index
             a_row = _at(b, o.a, i, o.a_down)
-            chains = [_zeros(b, o, counts) for _ in range(1 if len(counts) >= _IN_FLIGHT else 2)]
+            chains = [_zeros(b, o, counts) for _ in range(-(-4 // len(counts)))]
             with _bit_loop(b, b.load(b.gep(masks, [i]))) as next_bit:
                 for sums in chains:
                     k = next_bit()
@@ -218,13 +267,13 @@ def add_rows(b: Builder, o: _Operands, masks: Value) -> None:
             for other in chains[1:]:
                 for total, more in zip(chains[0], other):
                     b.store(b.fadd(b.load(total), b.load(more)), total)
-            _emit_ending(b, o, [i], chains[:1], counts)
+            _emit_ending(b, o, i, chains[:1], counts)
 
 
 @_on_cell
 def add_dots(b: Builder, o: _Operands, masks: Value) -> None:
     """Adds to `C[i, j]` for the j's in `masks[i]`. A's rows and B's columns are contiguous."""
-    for counts in _for_width(b, o, o.k, DOT_VECTORS):
+    for counts in _for_width(b, o, o.k, ROW_VECTORS):
         with cgutils.for_range(b, o.m) as loop:
             i = loop.index
             left, c_row = _load_row(b, o.a, i, o.a_down, counts), _at(b, o.c, i, o.c_pitch)

@@ -57,7 +57,7 @@ def matmul(arrays: list[Argument], precision: str) -> Routine:
     routine = _routine(out.dtype, sharing.product_work(m, n, k))
     parts = routine.space.parts
     cuts = sharing.depth_cuts(m, n, k, parts)
-    c, spacing, grid = out.rows, 0, (*sharing.grid(m, n, parts), 1)
+    c, spacing, grid = out.rows, 0, (*sharing.grid(m, n, k, parts), 1)
     if cuts > 1:
         (c, spacing), grid = routine.space.slices(cuts, m, padded(n)), (1, 1, cuts)
     product = Product(a.strided, b.strided, c, bias.address, m, n, k, *grid, spacing)

@@ -47,19 +47,22 @@ def pack(x: Strided, rows: int, columns: int, out: Matrix, spacing: int) -> None
     """
     step = lanes(out.data)
     if x.across == 1:
+        whole = columns // step * step
         for i in range(rows):
             source, target, room = advance(x.data, i * x.down), row(out, i), out.pitch
-            for j in range(0, columns, step):
+            for j in range(0, whole, step):
                 prefetch(source, j + AHEAD * x.down)
-                store(target, j, step, load(source, j, columns - j))
+                store(target, j, step, load(source, j, step))
                 room -= step
                 if room == 0:
                     target, room = advance(target, spacing - out.pitch), out.pitch
+            if whole < columns:
+                store(target, whole, step, load(source, whole, columns - whole))
         return
     for j in range(0, columns, step):
         panel, place = divmod(j, out.pitch)
         strip = Matrix(advance(out.data, panel * spacing + place), out.pitch)
-        if x.down == 1:
+        if x.down == 1 and 4 * rows > step:
             for i in range(0, rows, step):
                 source = corner(x, i, j).data
                 transpose_square(source, x.across, columns - j, rows - i, row(strip, i), out.pitch)

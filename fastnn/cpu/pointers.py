@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, errors
 from numba.extending import intrinsic
 
 from fastnn.cpu import vector_ir as v
@@ -96,6 +96,16 @@ def pointer_to(_: Context, number: Type, location: Type) -> Typed:
     return pointer(number, location), lambda ctx, b, sig, a: _cast(
         b, a[1], ctx.get_value_type(pointer)
     )
+
+
+@intrinsic(prefer_literal=True)
+def changed(_: Context, record: Type, field: Type, value: Type) -> Typed:
+    """`record._replace`, which Numba lacks, for one field whose name is a constant."""
+    if not isinstance(field, types.StringLiteral):
+        raise errors.RequireLiteralValue(field)
+    index = record.fields.index(field.literal_value)
+    signature = record(record, field, record[index])
+    return signature, lambda ctx, b, sig, args: b.insert_value(args[0], args[2], index)
 
 
 def _prefetcher(write: bool) -> Any:

@@ -1,19 +1,38 @@
-"""Picks the kernel for a matrix product, from its shape and layout and from where zeros may be."""
+"""Picks the kernel for a matrix product, from its shape and layout and from where zeros may be.
+
+Costs are in the time of a multiply-add on whole registers, of which a core does two a cycle.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cpu import bfloat16, gemm, host, sparse
+from fastnn.cpu import bfloat16, gemm, host, sparse, thin
 from fastnn.cpu.cells import Product
 from fastnn.cpu.kernel import Kernel
-from fastnn.cpu.microkernel import DOT_VECTORS, ROW_VECTORS
+from fastnn.cpu.microkernel import ROW_VECTORS
 from fastnn.cpu.walker import BATCH_ROWS
 
 _FEW_ROWS = 2  # a tile would mostly repeat these
 _FEW_DOT_ROWS = 6  # and these would not pay for transposing B
+PAIRS_PAY = host.BFLOAT16 and host.AMD  # Intel's cores multiply pairs at half float32's rate
 _PAIRED_LEAST = 16  # of m, n and k: a thinner product takes longer to round than to multiply
-_PAIRED_COST = 0.6  # against the time of a dense product in float32, as are all costs here
+_PAIRED_SHARE = 0.6  # of float32's time
+_VISIT = 100  # starting a row of a sparse kernel, and guessing wrong where its mask ends
+_TRANSPOSE = 5  # of one register's worth
+_LANE_SUM = 5  # where a tile's results share the shuffles
+_LONE_LANE_SUM = 8 if host.AMD else 18  # and where they do not
+_LEAST_DENSITY = 0.25  # a kernel that needs more zeros than this leaves is seldom worth compiling
+
+
+class _Shape(NamedTuple):
+    """That of a cell, with its width and depth in registers."""
+
+    m: int
+    n: int
+    k: int
+    across: int
+    deep: int
 
 
 class Multiplier(NamedTuple):
@@ -29,31 +48,50 @@ class Multiplier(NamedTuple):
         With `zeros`, A may have many, and they may be skipped even where B is not finite. With
         `gaps`, the factor may have many.
         """
+        lanes, cells = host.UNIT.size // self.dtype.itemsize, x.m_cuts * x.n_cuts * x.k_cuts
         m, n, k = (
-            -(-(self.rows if size == BATCH_ROWS else size) // cuts)
+            max(1, -(-(self.rows if size == BATCH_ROWS else size) // cuts))
             for size, cuts in [(x.m, x.m_cuts), (x.n, x.n_cuts), (x.k, x.k_cuts)]
         )
-        cells, lanes = x.m_cuts * x.n_cuts * x.k_cuts, host.UNIT.size // self.dtype.itemsize
-        across, deep = -(-n // lanes), -(-k // lanes)
+        shape = _Shape(m, n, k, -(-n // lanes), -(-k // lanes))
+        if x.a.across == 1 and not x.factor.data and _is_thin(shape, lanes, x.b.down == 1):
+            return thin.multiply, x, cells
         lines = 1 in x.a[1:] and 1 in x.b[1:]
-        paired = self.precision == "bfloat16" and host.BFLOAT16 and lines
+        paired = self.precision == "bfloat16" and PAIRS_PAY and lines
         paired = paired and min(m, n, k) >= _PAIRED_LEAST
-        dense, budget = (bfloat16.multiply, _PAIRED_COST) if paired else (gemm.multiply, 1.0)
-        dots = x.a.across == 1 and x.b.down == 1 and x.b.across != 1
-        dots = dots and not (x.bias and x.factor.data)
-        options = []  # the density below which each kernel wins
-        if lines and x.b.across == 1 and m <= _FEW_ROWS and across > 2:
+        dense, budget = (bfloat16.multiply, _PAIRED_SHARE) if paired else (gemm.multiply, 1.0)
+        dots = x.a.across == x.b.down == 1 != x.b.across and not (x.bias and x.factor.data)
+        options = []  # the density below which a kernel wins, the kernel, and whether it skips
+        if x.a.across == x.b.across == 1 and m <= _FEW_ROWS and shape.across * k > lanes:
             options.append((1.0, sparse.by_rows, zeros))
-        if dots and m <= _FEW_DOT_ROWS and deep > 2:
+        if dots and m <= _FEW_DOT_ROWS and shape.deep > 2:
             options.append((1.0, sparse.by_dots, bool(x.factor.data)))
-        if lines and zeros and across >= 4:
-            width = across / -(-across // ROW_VECTORS)
-            fixed = 6 / min(max(k, 1), 64) + (4 / m if x.b.across != 1 else 0)
-            options.append(((budget - fixed) / (1 + 1.6 / width), sparse.by_rows, True))
+        if lines and zeros:
+            density = _rows_density(shape, lanes, x.a.across != 1, budget)
+            options.append((density, sparse.by_rows, True))
         if dots and gaps:
-            depth = deep / max(1, -(-deep // DOT_VECTORS))
-            options.append((budget / max(1.45, 16 / max(depth, 1)), sparse.by_dots, True))
+            options.append((_dots_density(shape, budget), sparse.by_dots, True))
         density, kernel, skips = max(options, key=lambda option: option[0], default=(0, dense, 0))
-        if density < 0.25:
+        if density < _LEAST_DENSITY:
             return dense, x, cells
         return kernel, sparse.Sparse(x, dense[self.dtype], density, skips), cells
+
+
+def _is_thin(x: _Shape, lanes: int, in_place: bool) -> bool:
+    """Whether a row costs less with the lanes along k than in a tile one register wide."""
+    packing = 0 if in_place else _TRANSPOSE * lanes * x.deep / x.m
+    dots = x.n * (1.1 * x.deep + _LANE_SUM) + packing
+    return x.n <= lanes < 2 * x.k and dots < (1.1 if x.m > _FEW_ROWS else 2.2) * x.k
+
+
+def _rows_density(x: _Shape, lanes: int, transposes: bool, budget: float) -> float:
+    width = sparse.panel_vectors(x.across)
+    fixed = _VISIT / (width * min(x.k, sparse.lines_of_panel(width)))
+    fixed += _TRANSPOSE / (lanes * x.across) if transposes else 0
+    return (budget - fixed) * width / max(width + 1, 5)  # it also loads A's value
+
+
+def _dots_density(x: _Shape, budget: float) -> float:
+    depth = x.deep / -(-x.deep // ROW_VECTORS)
+    fixed = _VISIT / (2 * depth * min(x.n, sparse.lines_of_panel(ROW_VECTORS)))
+    return (budget - fixed) * depth / (depth + _LONE_LANE_SUM)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.cpu import gemm, sharing, team
+from fastnn.cpu.chunked_schedule import ChunkedSchedule, chunk_rows
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.schedule import Schedule
 from fastnn.plan import steps
@@ -16,12 +17,14 @@ _CHUNK_BYTES = 192 << 10  # one layer's activations in one part, so that a few f
 _MOST_CHUNK_ROWS = 1536
 _CALL_WORK = 2 * 10**9  # some tens of milliseconds: Python sees Ctrl-C only between compiled calls
 
+_Schedule = Schedule | ChunkedSchedule
+
 
 class _Sweep(NamedTuple):
     """The compiled calls that take a number of rows through a plan."""
 
     key: tuple[int, int]  # the rows, and the most threads
-    schedule: Schedule
+    schedule: _Schedule
     parts: int
     jobs: list[bytes]
     results: np.ndarray | None
@@ -30,13 +33,12 @@ class _Sweep(NamedTuple):
 class Program:
     def __init__(self, plan: Plan, buffers: Buffers, rows: int | None) -> None:
         self._plan, self._buffers, self._rows = plan, buffers, rows or 0
-        self._schedules: dict[int, Schedule] = {}
-        self._prepared: tuple[Schedule, int] | None = None
+        self._schedules: dict[int, _Schedule] = {}
+        self._prepared: tuple[_Schedule, int] | None = None
         self._parts = 1
         self._last_sweep: _Sweep | None = None
-        # The work is linear in the rows.
-        self._fixed_work = _work(plan, 0)
-        self._row_work = _work(plan, 1) - self._fixed_work
+        self._fixed_work, self._row_work = sharing.plan_work(plan, buffers.parameters.itemsize)
+        self._meetings = sharing.plan_meetings(plan, self._rows)
         self._scores = any(isinstance(step, steps.Score) for step in plan.passes[0])
         widest = max(padded(max(b.inputs, b.outputs)) for b in plan.network.blocks)
         keeps = any(isinstance(step, steps.Backward) for step in plan.passes[0])
@@ -47,7 +49,8 @@ class Program:
 
     def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
         if part == 0:  # later passes read this one's workspace
-            self._parts = sharing.parts_for(self._fixed_work + self._rows * self._row_work)
+            work = self._fixed_work + self._rows * self._row_work
+            self._parts = sharing.parts_for(work, self._meetings)
         return self._routine(self._schedule(self._rows, self._parts), feed, part).run(batches)
 
     def sweep(self, feed: Feed) -> float:
@@ -77,33 +80,21 @@ class Program:
         ]
         return _Sweep((rows, threads), schedule, parts, jobs, results)
 
-    def _schedule(self, rows: int, parts: int) -> Schedule:
+    def _schedule(self, rows: int, parts: int) -> _Schedule:
         schedule = self._schedules.get(key := rows << 16 | parts)
         if schedule is None:
-            schedule = self._schedules[key] = Schedule(self._plan, self._buffers, rows, parts)
+            plan, buffers = self._plan, self._buffers
+            chunk = chunk_rows(plan, buffers.parameters.itemsize, rows, parts)
+            kind = ChunkedSchedule if chunk else Schedule
+            schedule = self._schedules[key] = kind(plan, buffers, chunk or rows, parts)
         return schedule
 
-    def _routine(self, schedule: Schedule, feed: Feed, part: int) -> Routine:
+    def _routine(self, schedule: _Schedule, feed: Feed, part: int) -> Routine:
         """One of the schedule's passes, ready to run on `feed`."""
         if schedule.prologue and self._prepared != (state := (schedule, self._buffers.version)):
             schedule.prologue.sweep(0, 1, 1)
             self._prepared = state
         routine, ports = schedule.passes[part]
-        ports.connect(feed)
+        for each in ports:
+            each.connect(feed)
         return routine
-
-
-def _work(plan: Plan, rows: int) -> int:
-    work = 0
-    for step in (step for part in plan.passes for step in part):
-        if isinstance(step, steps.Update):
-            work += plan.network.size * sharing.VALUE_WORK // 2
-        elif isinstance(step, steps.Forward | steps.Backward):
-            forward = isinstance(step, steps.Forward)
-            block = step.block if isinstance(step, steps.Forward) else step.forward.block
-            work += rows * block.outputs * sharing.VALUE_WORK
-            if block.affine:
-                work += sharing.product_work(rows, block.outputs, block.inputs) * (
-                    1 if forward else 2
-                )
-    return work

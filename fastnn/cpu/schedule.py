@@ -10,27 +10,28 @@ from typing import NamedTuple, assert_never
 
 import numpy as np
 
-from fastnn.cpu import elementwise, gemm, loss, transfer, update
+from fastnn.cpu import elementwise, gemm, loss, transfer
 from fastnn.cpu.affine_steps import AffineSteps, Slope
 from fastnn.cpu.blocks import BlockSteps, leaves_zeros
 from fastnn.cpu.cells import Product
 from fastnn.cpu.matrices import Matrices
-from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Matrix, Strided, address, slot_address
+from fastnn.cpu.pointers import ABSENT, Matrix, Strided
 from fastnn.cpu.ports import Ports
 from fastnn.cpu.processor import FLUSH_SUBNORMALS
 from fastnn.cpu.routine import Routine
+from fastnn.cpu.update_steps import add_update
 from fastnn.cpu.walker import BATCH_ROWS
 from fastnn.cpu.workspace import DOUBLE, Workspace
 from fastnn.formulas.losses import CrossEntropy, ElementwiseLoss
 from fastnn.plan import steps
 from fastnn.plan.backend import Buffers
-from fastnn.plan.network import ALIGNMENT, Slot, padded
+from fastnn.plan.network import ALIGNMENT, padded
 from fastnn.plan.steps import Plan, Tensor
 
 
 class Pass(NamedTuple):
     routine: Routine
-    ports: Ports
+    ports: list[Ports]
 
 
 def _neighbours(plan: Plan) -> dict[steps.Forward, steps.Forward]:
@@ -66,7 +67,9 @@ class Schedule:
             for step in plan.passes[0]
             if isinstance(step, steps.Forward)
         }
-        self._affines = {s.block.affine: b.affine for s, b in self._blocks.items() if b.affine}
+        self._affines = {
+            s.block.affine: b.affine for s, b in self._blocks.items() if b.affine and s.block.affine
+        }
         self._by_columns = {
             s.x for s, b in self._blocks.items() if b.affine and b.affine.gathers_columns
         }
@@ -123,7 +126,9 @@ class Schedule:
                 case steps.AllReduce():
                     self._all_reduce(routine)
                 case steps.Update():
-                    self._update(routine, step)
+                    if not self._peers:
+                        self._finish_gradients(routine)
+                    add_update(routine, step, self._network, self._buffers, self._affines)
                 case _:
                     assert_never(step)
             for tensor in dict.fromkeys(steps.inputs(step)):
@@ -132,7 +137,7 @@ class Schedule:
         learns = any(isinstance(step, steps.Backward) and step.learns for step in part)
         if learns and not isinstance(part[-1], steps.Update):
             self._finish_gradients(routine)
-        return Pass(routine, ports)
+        return Pass(routine, [ports])
 
     def _dtype(self, tensor: Tensor) -> np.dtype:
         return DOUBLE if tensor.wide else self._space.dtype
@@ -209,32 +214,3 @@ class Schedule:
         assert peers and gradients is not None
         self._finish_gradients(routine)
         routine.pause(lambda rows: peers.add_gradients(network, gradients))
-
-    def _update(self, routine: Routine, step: steps.Update) -> None:
-        """Each part updates its own rows of each weight, and the last one all the vectors."""
-        buffers, network = self._buffers, self._network
-        if not self._peers:
-            self._finish_gradients(routine)
-        if step.clip or not all(affine.by_rows for affine in self._affines.values()):
-            routine.barrier()
-        squares = DoubleMatrix(0, 0)
-        if step.clip:
-            (squares,) = self._space.doubles_per_part(1, 1)
-            record = update.Squares(address(buffers.gradients), squares)
-            routine.add(update.sum_squares, record, network.size // ALIGNMENT)
-            routine.barrier()
-        stretches = [
-            (b.affine.weight, self._affines.get(b.affine)) for b in network.blocks if b.affine
-        ]
-        vectors = Slot(network.decayed, 1, network.size - network.decayed)
-        arrays = (buffers.parameters, *buffers.moments, None, None)[:3]
-        for slot, affine in [*stretches, (vectors, None)]:
-            gradient = slot_address(buffers.gradients, slot), 0, 1
-            if affine and affine.slices:
-                gradient = affine.slices.first.data, affine.slices.spacing, affine.slices.cuts
-            travels = self._space.parts > 1 and not (affine and affine.resident)
-            state = (slot_address(array, slot) for array in arrays)
-            apply = update.Apply._make(
-                [*state, *gradient, slot.pitch, slot is not vectors, travels, squares]
-            )
-            routine.add(update.update(step.rule), apply, slot.rows)

@@ -26,7 +26,7 @@ from fastnn.cpu.cells import (
 )
 from fastnn.cpu.host import L1_BYTES, UNIT
 from fastnn.cpu.kernel import Ref
-from fastnn.cpu.microkernel import DOT_VECTORS, ROW_VECTORS, add_dots, add_rows
+from fastnn.cpu.microkernel import ROW_VECTORS, add_dots, add_rows
 from fastnn.cpu.packing import LARGE_BYTES, MEDIUM_AT, SMALL_AT, pack
 from fastnn.cpu.pointers import (
     Matrix,
@@ -47,15 +47,23 @@ from fastnn.formulas.elementary import formula
 _PANEL_BYTES = (L1_BYTES + (16 << 10)) // 2  # the rest is for the rows of A and C that stream past
 _ROWS = 256  # of A, for each panel that is packed
 _MASK_BITS = 64
+_PANEL_VECTORS = 8
 _FEW_ROWS = 6  # with fewer, packing B does not pay
 _SAMPLED_LINES, _SAMPLED_LENGTH = 8, 256
 
 
-def _rows_of_panel(vectors: int) -> int:
+@formula
+def lines_of_panel(vectors: int) -> int:
     return min(_MASK_BITS, _PANEL_BYTES // (vectors * UNIT.size) // 8 * 8)
 
 
-_DEPTH, _COLUMNS = _rows_of_panel(ROW_VECTORS), _rows_of_panel(DOT_VECTORS)
+@formula
+def panel_vectors(vectors: int) -> int:
+    """How wide the panels of `by_rows` are. One for all needs no packing, or else deep ones pay."""
+    return vectors if vectors <= ROW_VECTORS else even_step(vectors, _PANEL_VECTORS, 1)
+
+
+_COLUMNS = lines_of_panel(ROW_VECTORS)
 
 
 class Sparse(NamedTuple):
@@ -104,12 +112,14 @@ def _is_dense(s: Sparse, x: Strided, rows: int, columns: int) -> bool:
 @formula
 def _mark(x: Strided, rows: int, count: int, skips: bool, masks: Words) -> None:
     """For each row, a bit for each of its first `count` values that is to be visited."""
+    every, vector = ~(-2 << count - 1), lanes(x.data)
     for i in range(rows):
         values, bits = corner(x, i, 0).data, 0
         if skips:
-            for j in range(0, count, lanes(values)):
-                bits |= _nonzero(load(values, j, count - j)) << j
-        masks[i] = bits if skips else ~(-2 << count - 1)
+            for j in range(0, _MASK_BITS, vector):
+                if j < count:
+                    bits |= _nonzero(load(values, j, count - j)) << j
+        masks[i] = bits if skips else every
 
 
 @formula
@@ -121,19 +131,19 @@ def _add_block(x: Cell, skips: bool, scratch: int) -> None:
     if a.across != 1:
         a = Strided(copy, (x.k + vector - 1) // vector * vector, 1)
         pack(x.a, x.m, x.k, Matrix(copy, a.down), 0)
-    x = with_operands(x, x.k, a, x.b)
-    for near in range(0, x.k, _DEPTH):
-        count = min(_DEPTH, x.k - near)
-        _mark(corner(a, 0, near), x.m, count, skips, advance(masks, near // _DEPTH * _ROWS))
-    width = even_step(x.n, ROW_VECTORS * vector, vector)
+    x, vectors = with_operands(x, x.k, a, x.b), panel_vectors((x.n + vector - 1) // vector)
+    width, depth = vectors * vector, lines_of_panel(vectors)
+    for near in range(0, x.k, depth):
+        count = min(depth, x.k - near)
+        _mark(corner(a, 0, near), x.m, count, skips, advance(masks, near // depth * _ROWS))
     panel = Matrix(pointer_like(copy, scratch + MEDIUM_AT), width)
     for j in range(0, x.n, width):
-        for near in range(0, x.k, _DEPTH):
-            y = layer(piece(x, 0, j, x.m, width), near, _DEPTH)
+        for near in range(0, x.k, depth):
+            y = layer(piece(x, 0, j, x.m, width), near, depth)
             if y.b.across != 1 or (y.m >= _FEW_ROWS and y.b.down > width):
                 pack(y.b, y.k, y.n, panel, 0)
                 y = with_operands(y, y.k, y.a, Strided(panel.data, width, 1))
-            add_rows(y, advance(masks, near // _DEPTH * _ROWS))
+            add_rows(y, advance(masks, near // depth * _ROWS))
 
 
 @kernel(Sparse)
@@ -142,12 +152,12 @@ def by_rows(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     for number in range(p.first, p.last):
         x = cell(s.product, p, number)
-        if x.k == 0 or _is_dense(s, x.a, x.m, x.k):
+        if x.k == 0 or x.n <= 0 or _is_dense(s, x.a, x.m, x.k):
             invoke(s.dense, step, with_items(p, p.number, p.parts, number, number + 1))
             continue
         vector = lanes(x.c.data)
         rows = even_step(x.m, _ROWS, vector)
-        depth = LARGE_BYTES // _ROWS // UNIT.size * vector // _DEPTH * _DEPTH
+        depth = LARGE_BYTES // _ROWS // UNIT.size * vector
         for i in range(0, x.m, rows):
             for near in range(0, x.k, depth):
                 _add_block(layer(piece(x, i, 0, rows, x.n), near, depth), s.skips != 0, p.scratch)
@@ -165,7 +175,7 @@ def _dot_block(x: Cell, skips: bool, scratch: int) -> None:
         for j in range(0, x.n, vector):
             bias = load(x.addend.data, j, x.n - j if present(x.addend.data) else 0)
             store(row(x.c, i), j, x.n - j, bias)
-    depth = even_step(x.k, DOT_VECTORS * vector, vector)
+    depth = even_step(x.k, ROW_VECTORS * vector, vector)
     panel = Matrix(pointer_like(x.c.data, scratch + MEDIUM_AT), depth)
     for near in range(0, x.k, depth):
         for j in range(0, x.n, _COLUMNS):

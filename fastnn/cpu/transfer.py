@@ -9,10 +9,12 @@ from fastnn.cpu.host import CACHE_LINE
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import Matrix, Words, advance, pointer_to, prefetch, present, row
 from fastnn.cpu.processor import invoke, lower
-from fastnn.cpu.simd import lanes, load, store
+from fastnn.cpu.simd import join, lanes, lanewise, load, ramp, splat, store
 from fastnn.cpu.walker import kernel
 from fastnn.formulas import random
+from fastnn.formulas.elementary import formula
 
+_FEW_COLUMNS = 4
 _PREFETCH_LINES = 64  # cache lines on their way at once, which hides the latency of main memory
 
 
@@ -44,6 +46,11 @@ class Select(NamedTuple):
     pitch: int
 
 
+@formula
+def _scramble(step: int, start: int, height: int, width: int, key: int) -> int:
+    return random.scramble(start + step, height, width, key)
+
+
 @kernel(Select)
 def select(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
@@ -55,8 +62,14 @@ def select(step: Ref, part: Ref) -> None:
     else:
         # `shuffled`, with its first round taken out so that it vectorizes.
         height, width = random.shuffle_grid(count)
-        for i in range(first, last):
-            selected[i] = random.scramble(p.start + i, height, width, p.order)
+        pair = join(splat(selected, 0), splat(selected, 0))
+        steps = ramp(join(pair, pair))  # four registers hide the latency of the rounds
+        for i in range(first, last, 4 * lanes(selected)):
+            if i + 1 == last:
+                selected[i] = _scramble(0, p.start + i, height, width, p.order)
+            else:
+                places = lanewise(_scramble, steps, p.start + i, height, width, p.order)
+                store(selected, i, last - i, places)
         for i in range(first, last):
             if selected[i] >= count:
                 selected[i] = random.shuffled(selected[i], count, p.order)
@@ -110,6 +123,13 @@ def gather(source: np.dtype) -> Kernel:
         down, across = down // size, across // size
         data, width = advance(pointer_to(number, origin), left * across), right - left
         copy = Matrix(advance(s.out.data, left), s.out.pitch)
+        if width <= _FEW_COLUMNS:
+            for i in range(top, bottom):
+                prefetch(data, selected[min(i + _PREFETCH_LINES, bottom - 1)] * down)
+                for j in range(_FEW_COLUMNS):
+                    if j < width:
+                        row(copy, i)[j] = data[selected[i] * down + j * across]
+            return
         stride = max(1, line // max(1, abs(across)))
         reach = min(width, _PREFETCH_LINES * stride)
         ahead = max(2, _PREFETCH_LINES * stride // max(1, reach, stride))

@@ -48,6 +48,20 @@ def reduce(b: Builder, value: Value, combine: Callable[[Value, Value], Value]) -
     return b.extract_element(value, I32(0))
 
 
+def lane_sums(b: Builder, vectors: list[Value]) -> Value:
+    """The sum of each vector's lanes, as one vector. They share the shuffles."""
+    count, run = len(vectors), vectors[0].type.count
+    while len(vectors) > 1:
+        order = list(range(2 * vectors[0].type.count))
+        vectors = [shuffle(b, x, y, order) for x, y in zip(vectors[::2], vectors[1::2])]
+    (value,) = vectors
+    while run := run // 2:
+        lower = [2 * run * i + j for i in range(count) for j in range(run)]
+        upper = [place + run for place in lower]
+        value = b.fadd(shuffle(b, value, value, lower), shuffle(b, value, value, upper))
+    return value
+
+
 def multiply_add(b: Builder, x: Value, y: Value, total: Value) -> Value:
     return call(b, f"llvm.fmuladd.{suffix(total.type)}", total.type, x, y, total)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastnn.cpu import processor as cpu
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.pointers import Doubles, Words, advance, present
+from fastnn.cpu.pointers import Doubles, Words, advance, changed, present
 from fastnn.formulas.elementary import formula
 from fastnn.formulas.norms import ghost_count
 from fastnn.formulas.random import IN_ORDER
@@ -119,19 +119,8 @@ def span(count: int, parts: int, number: int) -> tuple[int, int]:
 @formula
 def with_items(p: Part, number: int, parts: int, first: int, last: int) -> Part:
     """Another share of the same batch, for a kernel that calls a kernel."""
-    return Part(
-        number,
-        parts,
-        first,
-        last,
-        p.start,
-        p.rows,
-        p.all_rows,
-        p.order,
-        p.batch,
-        p.result,
-        p.scratch,
-    )
+    p = changed(changed(p, "number", number), "parts", parts)
+    return changed(changed(p, "first", first), "last", last)
 
 
 class Ghosts(NamedTuple):
@@ -153,6 +142,18 @@ def for_ghosts(step: Ref, part: Ref) -> None:
 
 
 @formula
+def run_phase(code: Words, phase: int, p: Part) -> None:
+    """Runs one part's share of each step in a phase of `code`, as `Job` describes that."""
+    own_rows, at = span(p.rows, p.parts, p.number), code[phase]
+    while at < code[phase + 1]:
+        function, count, length = code[at], code[at + 1], code[at + 2]
+        first, last = own_rows if count == BATCH_ROWS else span(count, p.parts, p.number)
+        share = with_items(p, p.number, p.parts, first, last)
+        cpu.invoke(function, advance(code, at + STEP_HEADER), share)
+        at += length
+
+
+@formula
 def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
     """Runs one part of the job's phase `turn`, which counts on through the batches."""
     index, phase = divmod(turn, job.phases)
@@ -171,17 +172,8 @@ def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
         all_rows = rows
     mode = cpu.float_mode()
     cpu.set_float_mode(mode | job.mode)
-    own_rows = span(rows, job.parts, number)
-    code = advance(job.code, number * job.spacing)
-    at = code[phase]
-    while at < code[phase + 1]:
-        function, count, length = code[at], code[at + 1], code[at + 2]
-        first, last = own_rows if count == BATCH_ROWS else span(count, job.parts, number)
-        part = Part(
-            number, job.parts, first, last, start, rows, all_rows, order, batch, result, scratch
-        )
-        cpu.invoke(function, advance(code, at + STEP_HEADER), part)
-        at += length
+    part = Part(number, job.parts, 0, 0, start, rows, all_rows, order, batch, result, scratch)
+    run_phase(advance(job.code, number * job.spacing), phase, part)
     cpu.set_float_mode(mode)
 
 

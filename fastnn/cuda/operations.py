@@ -188,7 +188,8 @@ def _fuse(operations: list[Operation]) -> list[Operation]:
                 source, alone = operation.z, bool(operation.forward.block.affine)
             else:
                 source, alone = operation.dy, readers[operation.dy] == 1
-            if alone and source in products:
+            goes_back = isinstance(operation, FinishBackward)
+            if alone and source in products and products[source][1].back == goes_back:
                 place, product = products[source]
                 fused[place] = replace(product, then=operation)
                 continue

@@ -59,6 +59,14 @@ def clip_factor(sum_of_squares: float, clip_norm: float) -> float:
 
 
 @formula
+def _plain_sgd(
+    parameter: Real, gradient: Real, unused: Real, _: Real, decays: Real, c: Coefficients
+) -> tuple[Real, Real, Real]:
+    lr, weight_decay = c[0], c[1]
+    return parameter - lr * (gradient + decays * weight_decay * parameter), unused, unused
+
+
+@formula
 def _sgd(
     parameter: Real, gradient: Real, velocity: Real, unused: Real, decays: Real, c: Coefficients
 ) -> tuple[Real, Real, Real]:
@@ -86,7 +94,7 @@ class SGD(Optimizer):
 
     @property
     def rule(self) -> Rule:
-        return Rule(_sgd, 1 if self.momentum else 0)
+        return Rule(_sgd, 1) if self.momentum else Rule(_plain_sgd, 0)
 
     def coefficients(self, lr: Floats, step: Floats) -> tuple[Floats, ...]:
         direction = (1.0, self.momentum) if self.nesterov else (0.0, 1.0)

@@ -115,11 +115,14 @@ class Sequential:
     def jacobian(self, X: Any) -> Any:
         """The `(rows, outputs, inputs)` derivatives of `predict` for `X` of `(rows, inputs)`.
 
-        It costs a forward pass, and a backward pass for each output.
+        It costs a forward pass, and one more pass for each input or each output, whichever are
+        fewer. With layer norm or its relatives, it is always one for each output.
         """
         state = self._inference.state()
         outputs, inputs = state.network.outputs, state.network.inputs
         flat = infer(state, state.differentiators, lowering.jacobian, X, outputs * inputs)
+        if lowering.goes_forward(state.network):
+            return flat.reshape((flat.shape[0], inputs, outputs)).swapaxes(1, 2)
         return flat.reshape((flat.shape[0], outputs, inputs))
 
     def evaluate(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.formulas.losses import LossFunction
-from fastnn.plan.network import Network, Node, Norm, Skip, Whitening
+from fastnn.plan.network import Block, Network, Node, Norm, RowNorm, Skip, Whitening
 from fastnn.plan.steps import (
     Add,
     AllReduce,
@@ -106,8 +106,19 @@ def updating(network: Network, update: Update) -> Plan:
     return Plan(network, ((update,),))
 
 
+def goes_forward(network: Network) -> bool:
+    """Whether `jacobian` makes a pass for each input. Every norm must act on each value alone."""
+    mixes = any(isinstance(block.norm, RowNorm | Whitening) for block in network.blocks)
+    return network.inputs < network.outputs and not mixes
+
+
 def jacobian(network: Network) -> Plan:
-    """`Feed.x` to `(rows, outputs * inputs)`, in inference mode: a backward pass an output."""
+    """`Feed.x` to `(rows, outputs * inputs)`, in inference mode: a backward pass an output.
+
+    If it `goes_forward`, the result is `(rows, inputs * outputs)`.
+    """
+    if goes_forward(network):
+        return _tangents(network)
     trace = _Trace(network, Statistics.STORED, training=True, learns=False)
     for column in range(network.outputs):
         seed = Tensor(network.outputs)
@@ -116,6 +127,33 @@ def jacobian(network: Network) -> Plan:
         scale = network.last.std[column] if network.last else 1.0
         trace.store_input_gradient(dx, column * network.inputs, scale)
     return Plan(network, (tuple(trace.steps),))
+
+
+def _tangents(network: Network) -> Plan:
+    trace = _Trace(network, Statistics.STORED, True, learns=False, nodes=_apart(network.nodes))
+    first, last = network.first, network.last
+    for column in range(network.inputs):
+        tangent = Tensor(network.inputs)
+        trace.steps.append(Seed(column, tangent))
+        if first:
+            tangent = trace.map(tangent, 0, first.factor, 0, wide=False)
+        tangent = trace.push(trace.tape, tangent)
+        if last:
+            tangent = trace.map(tangent, 0, last.std, 0, last.double)
+        trace.steps.append(Store(tangent, column * network.outputs))
+    return Plan(network, (tuple(trace.steps),))
+
+
+def _apart(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The same network, with each `Linear` in a block of its own."""
+    result: list[Node] = []
+    for node in nodes:
+        if isinstance(node, Skip):
+            result.append(Skip(_apart(node.nodes)))
+        else:
+            result.append(Block(node.index, node.inputs, node.outputs, node.affine))
+            result.append(replace(node, inputs=node.outputs, affine=None))
+    return tuple(result)
 
 
 def probing(network: Network, objective: Objective | None, blocks: tuple[int, ...]) -> Plan:
@@ -142,7 +180,12 @@ class _Trace:
     """
 
     def __init__(
-        self, network: Network, statistics: Statistics, training: bool, learns: bool = True
+        self,
+        network: Network,
+        statistics: Statistics,
+        training: bool,
+        learns: bool = True,
+        nodes: tuple[Node, ...] | None = None,
     ) -> None:
         self.network, self.statistics = network, statistics
         self.training, self.learns = training, learns
@@ -151,7 +194,7 @@ class _Trace:
         self.gradients: dict[Tensor, Tensor] = {}
         first = network.first
         x = self.load("x", network.inputs, (first.mean, first.factor) if first else None)
-        self.output, self.tape = self.forward(network.nodes, x)
+        self.output, self.tape = self.forward(nodes or network.nodes, x)
 
     def load(self, source: Source, width: int, change: tuple[Any, Any] | None = None) -> Tensor:
         """`change` is a center and a factor, which apply before the data is rounded."""
@@ -216,6 +259,21 @@ class _Trace:
                 dy = self.add(dy, inner) if goes_on else dy
             self.gradients[entry.x] = dy
         return dy
+
+    def push(self, tape: Tape, tangent: Tensor) -> Tensor:
+        """Takes a change of the input along `tape`, whose blocks are `_apart`, to the output."""
+        for entry in tape:
+            if not isinstance(entry, Forward):
+                tangent = self.add(tangent, self.push(entry.tape, tangent))
+                continue
+            out, affine = Tensor(entry.y.width), entry.block.affine
+            if affine:
+                linear = replace(entry.block, affine=affine._replace(bias=None))
+                self.steps.append(Forward(linear, tangent, out, self.statistics, False))
+            else:  # this block's Jacobian is diagonal, and so its own transpose
+                self.steps.append(Backward(entry, tangent, out, learns=False))
+            tangent = out
+        return tangent
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         out = Tensor(a.width)

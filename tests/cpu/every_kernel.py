@@ -41,7 +41,7 @@ def variants():
             *((fastnn.GELU, "chain"), (fastnn.Sine, "value"), (None, "value")),
         ],
         loss.elementwise: [(kind,) for kind in losses if kind is not fastnn.Loss],
-        update.update: [(optimizer.rule,) for optimizer in optimizers],
+        update.update: [(each.rule, outer) for each in optimizers for outer in (False, True)],
         channel_norm.passes: [(a, b) for a in (False, True) for b in (False, True)],
         copies.convert: sources[-2:],
         transfer.gather: sources,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fastnn.cpu import bfloat16, gemm, host, sparse
+from fastnn.cpu import bfloat16, gemm, host, sparse, thin
 from fastnn.cpu.cells import Product
 from fastnn.cpu.pointers import Matrix, Strided, address
 from fastnn.cpu.products import Multiplier
@@ -24,12 +24,12 @@ def rounded(x):
 
 
 class Case:
-    def __init__(self, rng, dtype, orders="CF", b_orders="CF", bias=True, factor=True):
+    def __init__(self, rng, dtype, orders="CF", b_orders="CF", bias=True, factor=True, shape=None):
         def values(*shape, order="C", zeros=0.0):
             x = rng.standard_normal(shape) * (rng.random(shape) >= zeros)
             return x.astype(dtype, order=order)
 
-        m, n, k = self.shape = rng.choice(SIZES, 3).tolist()
+        m, n, k = self.shape = shape or rng.choice(SIZES, 3).tolist()
         zeros = rng.choice([0, 0.5, 0.95, 1], 2)
         self.a = values(m, k, order=rng.choice(list(orders)), zeros=zeros[0])
         self.b = values(k, n, order=rng.choice(list(b_orders)))
@@ -89,6 +89,15 @@ def test_by_dots(seeds, dtype):
         options = rng.choice([0.6, 1]) if skips else 1, skips
         record = sparse.Sparse(case.product, gemm.multiply[case.c.dtype], *options)
         case.check(sparse.by_dots, record)
+
+
+def test_thin(seeds, dtype):
+    for rng in seeds(40):
+        n = rng.integers(host.UNIT.size // np.dtype(dtype).itemsize) + 1
+        case = Case(
+            rng, dtype, "C", factor=False, shape=(rng.choice(SIZES), n, 3 * rng.choice(SIZES))
+        )
+        case.check(thin.multiply, case.product)
 
 
 def test_any_choice_of_kernel_is_right(seeds, dtype):

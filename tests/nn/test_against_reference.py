@@ -195,6 +195,24 @@ def test_a_batch_of_many_rows(device):
     check_fit(model, *table(70000), nn.CrossEntropy(), nn.SGD(0.1), 70000)
 
 
+@pytest.mark.parametrize("stack", ["plain", "residual", "row norms", "weight norm", "whitening"])
+def test_a_batch_in_many_chunks(device, stack):
+    model = nn.Sequential(*STACKS[stack], seed=0, device=device)
+    weight, optimizer = np.linspace(0, 2, 14000), nn.SGD(0.1, clip_norm=0.3)
+    check_fit(model, *table(14000), nn.CrossEntropy(), optimizer, 13001, weight, frozen=True)
+
+
+def test_chunks_keep_the_dropout_masks_of_their_batch(device):
+    x, y = np.random.default_rng(3).standard_normal((2, 9000, 5))
+    options = {"dropout": 0.3, "seed": 0, "device": device, "precision": "float64"}
+    stepped, manual = (nn.mlp([5, 40, 5], **options) for _ in range(2))
+    stepped.train_step(x, y, loss="mse", optimizer=nn.SGD(0.1))
+    manual.backward(2 * (manual.forward(x) - y) / y.size)
+    manual.step(nn.SGD(0.1))
+    for key, value in manual.state_dict().items():
+        assert_close(value, stepped.state_dict()[key], 1e-12)
+
+
 @pytest.mark.parametrize("stack", STACKS)
 def test_forward_backward_and_step(device, dtype, stack):
     model = nn.Sequential(*STACKS[stack], seed=0, device=device, precision=dtype)
@@ -251,6 +269,19 @@ def test_jacobian(device, dtype, stack):
     expected = reference.Model(model).jacobian(x)
     for rows in (0, 1, 300):
         assert_close(model.jacobian(x[:rows]), expected[:rows], TOLERANCE[dtype], floor=0.1)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("first", [None, nn.Standardize, nn.Whiten])
+def test_jacobian_with_more_outputs_than_inputs(device, stack, first):
+    x, y = 3 * table(12)[0] + 1, 5 * table(12, 9, seed=1)[0]
+    ends = ([first.from_data(x)], [nn.Unstandardize.from_data(y)]) if first else ([], [])
+    layers = *ends[0], nn.Tanh(), *STACKS[stack], nn.ReLU(), nn.Linear(3, 9), *ends[1]
+    model = nn.Sequential(*layers, seed=0, device=device, precision="float64")
+    model.fit(x, y, loss="mse", epochs=1)
+    steps = 1e-6 * np.eye(5)
+    differences = [(model.predict(x + h) - model.predict(x - h)) / 2e-6 for h in steps]
+    assert_close(model.jacobian(x), np.stack(differences, 2), 1e-6, floor=0.1)
 
 
 @pytest.mark.parametrize("norm", ["batch", "renorm", "whiten", "layer", "rms", "group", "weight"])
