@@ -111,6 +111,6 @@ def test_nan_is_not_skipped_as_a_zero(seeds):
     for rng in seeds(10):
         case = Case(rng, "float32", factor=False)
         case.a[-1, -1] = np.nan
-        case.run(sparse.by_rows, sparse.Sparse(case.product, 0, 1, True))
+        case.run(sparse.by_rows, sparse.Sparse(case.product, gemm.multiply[case.c.dtype], 1, True))
         assert np.isnan(case.c[-1]).all()
         assert np.isfinite(case.c[:-1]).all()

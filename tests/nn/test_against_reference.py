@@ -198,7 +198,7 @@ def test_a_batch_of_many_rows(device):
 @pytest.mark.parametrize("stack", ["plain", "residual", "row norms", "weight norm", "whitening"])
 def test_a_batch_in_many_chunks(device, stack):
     model = nn.Sequential(*STACKS[stack], seed=0, device=device)
-    weight, optimizer = np.linspace(0, 2, 14000), nn.SGD(0.1, clip_norm=0.3)
+    weight, optimizer = np.linspace(0.1, 2, 14000), nn.SGD(0.1, clip_norm=0.3)
     check_fit(model, *table(14000), nn.CrossEntropy(), optimizer, 13001, weight, frozen=True)
 
 
