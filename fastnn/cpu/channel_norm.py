@@ -168,9 +168,10 @@ def _row_cuts(rows: int, channels: int, length: int, planar: bool, parts: int) -
     """The divisor of `parts` that makes a block quickest. The channels are cut by the rest."""
 
     def cost(cuts: int) -> float:
-        run = -(-channels // (parts // cuts)) * length + (_OVERRUN if cuts < parts else 0)
+        run = -(-channels // (parts // cuts)) * length
+        values = -(-rows // cuts) * (run + (_OVERRUN if cuts < parts else 0))
         if planar:  # which needs all the rows to keep a channel in the cache
-            return -(-rows // cuts) * run * (1.2 if cuts > 1 else 1)
-        return (-(-rows // cuts) + _SPREAD_ROWS + _TERM_ROWS / length) * run
+            return values * (1.2 if cuts > 1 else 1)
+        return values + (_SPREAD_ROWS + _TERM_ROWS / length) * run
 
     return min((cuts for cuts in range(parts, 0, -1) if parts % cuts == 0), key=cost)

@@ -14,6 +14,8 @@ from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.network import padded
 
 _RUN = 1024  # a flat array is shared out in rows of this many values
+_TILE_DEPTH = 16  # starting and storing a tile takes as long as this many of its terms
+_LONG_SUM = 16  # times the result's longer side; or else a run of terms for each of its rows
 
 
 def _routine(dtype: np.dtype, work: int) -> Routine:
@@ -54,9 +56,12 @@ def convert(arrays: list[Argument]) -> Routine:
 def matmul(arrays: list[Argument], precision: str) -> Routine:
     a, b, bias, out = arrays
     (m, k), n = a.shape, b.shape[1]
-    routine = _routine(out.dtype, sharing.product_work(m, n, k))
+    work = sharing.product_work(m, n, k + _TILE_DEPTH) * out.dtype.itemsize // 4
+    routine = _routine(out.dtype, work)
     parts = routine.space.parts
-    cuts = sharing.depth_cuts(m, n, k, parts)
+    # No thread has just written the operands, so only a long sum is worth adding up in slices.
+    long = k > min(_LONG_SUM * max(m, n), _RUN * m, sharing.LONGEST_SUM)
+    cuts = sharing.depth_cuts(m, n, k, parts) if long else 1
     c, spacing, grid = out.rows, 0, (*sharing.grid(m, n, k, parts), 1)
     if cuts > 1:
         (c, spacing), grid = routine.space.slices(cuts, m, padded(n)), (1, 1, cuts)
@@ -92,21 +97,18 @@ def activate(arrays: list[Argument], activation: ActivationLayer) -> Routine:
     return routine
 
 
-def _for_norm(x: Argument) -> Routine:
-    return _routine(x.dtype, 2 * x.size * VALUE_WORK)
-
-
 def batch_norm(arrays: list[Argument], eps: float, measure: bool) -> Routine:
     """The arrays are those of `channel_norm.Arrays`."""
     x, addresses = arrays[0], channel_norm.Arrays._make(array.address for array in arrays)
-    channel_norm.add_steps(routine := _for_norm(x), addresses, x.shape, eps, measure)
+    routine = _routine(x.dtype, x.size * VALUE_WORK // 2)  # its parts have a barrier to pay for
+    channel_norm.add_steps(routine, addresses, x.shape, eps, measure)
     return routine
 
 
 def norm_of_rows(arrays: list[Argument], eps: float, centered: bool) -> Routine:
     """As for `batch_norm`."""
     x, dy, out, weight, bias, dweight, dbias, mean, var = arrays
-    (_, groups, channels, length), routine = x.shape, _for_norm(x)
+    (_, groups, channels, length), routine = x.shape, _routine(x.dtype, 2 * x.size * VALUE_WORK)
     vectors = weight.address, bias.address, mean.address, var.address
     record = row_norm.Segments(
         x.rows, out.rows, *vectors, groups, channels, length, centered, eps, 1, dy.rows

@@ -21,7 +21,7 @@ _EXCHANGE_WORK = 200  # a value that goes to other cores, and is written again a
 _SUMMED = 2  # as a slice of a sum
 _SHARED = 5  # writing it again, after others have read it
 _BARRIER = 8192  # and that of a few more barriers
-_LONGEST_SUM = 1 << 14  # a longer float32 sum would drift, so its pieces are added in float64
+LONGEST_SUM = 1 << 14  # a longer float32 sum would drift, so its pieces are added in float64
 
 
 def parts_for(work: int, meetings: float = 1) -> int:
@@ -80,9 +80,9 @@ def depth_cuts(m: int, n: int, k: int, parts: int) -> int:
 
     They pay where the parts' results are less to exchange than their operands.
     """
-    if k > _LONGEST_SUM:
+    if k > LONGEST_SUM:
         # The slices take no more memory than the operands do.
-        pieces = min(-(-k // _LONGEST_SUM), max(1, k * (m + n) // max(m * n, 1)))
+        pieces = min(-(-k // LONGEST_SUM), max(1, k * (m + n) // max(m * n, 1)))
         return -(-pieces // parts) * parts if pieces > 1 else 1
     return parts if _SUMMED * m * padded(n) < k * (_SHARED * (m + n) // parts + n) else 1
 
