@@ -250,13 +250,27 @@ def _bit_loop(b: Builder, mask: Value) -> Iterator[Callable[[], Value]]:
     b.position_at_end(end)
 
 
+def _fetch(b: Builder, ahead: Value, i: Value) -> None:
+    """Starts row `i`'s share of a `sparse.Ahead` on its way to the L2 cache."""
+    data, pitch, lines, length, share = cgutils.unpack_tuple(b, ahead)
+    first, step = b.mul(i, share), I64(CACHE_LINE // v.size_of(data.type.pointee))
+    with b.if_then(b.icmp_signed("<", first, lines)):
+        last = v.call(b, "llvm.smin.i64", I64, b.add(first, share), lines)
+        with (
+            cgutils.for_range(b, last, first) as line,
+            cgutils.for_range_slice(b, I64(0), length, step) as (j, _count),
+        ):
+            v.prefetch(b, b.gep(_at(b, data, line.index, pitch), [j]), write=False, level=2)
+
+
 @_on_cell
-def add_rows(b: Builder, o: _Operands, masks: Value) -> None:
+def add_rows(b: Builder, o: _Operands, masks: Value, ahead: Value) -> None:
     """Row `i` of C from the k's in `masks[i]`. The rows of A and of B are contiguous."""
     for counts in _for_width(b, o, o.n, ROW_VECTORS):
         with cgutils.for_range(b, o.m) as loop:
             i = loop.index
             a_row = _at(b, o.a, i, o.a_down)
+            _fetch(b, ahead, i)
             chains = [_zeros(b, o, counts) for _ in range(-(-4 // len(counts)))]
             with _bit_loop(b, b.load(b.gep(masks, [i]))) as next_bit:
                 for sums in chains:
@@ -271,11 +285,12 @@ def add_rows(b: Builder, o: _Operands, masks: Value) -> None:
 
 
 @_on_cell
-def add_dots(b: Builder, o: _Operands, masks: Value) -> None:
+def add_dots(b: Builder, o: _Operands, masks: Value, ahead: Value) -> None:
     """Adds to `C[i, j]` for the j's in `masks[i]`. A's rows and B's columns are contiguous."""
     for counts in _for_width(b, o, o.k, ROW_VECTORS):
         with cgutils.for_range(b, o.m) as loop:
             i = loop.index
+            _fetch(b, ahead, i)
             left, c_row = _load_row(b, o.a, i, o.a_down, counts), _at(b, o.c, i, o.c_pitch)
             with _bit_loop(b, b.load(b.gep(masks, [i]))) as next_bit:
                 j = next_bit()

@@ -30,6 +30,7 @@ from fastnn.cpu.microkernel import ROW_VECTORS, add_dots, add_rows
 from fastnn.cpu.packing import LARGE_BYTES, MEDIUM_AT, SMALL_AT, pack
 from fastnn.cpu.pointers import (
     Matrix,
+    Reals,
     Strided,
     Words,
     advance,
@@ -48,6 +49,7 @@ _PANEL_BYTES = (L1_BYTES + (16 << 10)) // 2  # the rest is for the rows of A and
 _ROWS = 256  # of A, for each panel that is packed
 _MASK_BITS = 64
 _PANEL_VECTORS = 8
+_NEAR_BYTES = 512 << 10
 _FEW_ROWS = 6  # with fewer, packing B does not pay
 _SAMPLED_LINES, _SAMPLED_LENGTH = 8, 256
 
@@ -76,6 +78,33 @@ class Sparse(NamedTuple):
     dense: int
     density: float
     skips: int
+
+
+class Ahead(NamedTuple):
+    """The panel of B that comes next. Each row of this one fetches `share` of its lines."""
+
+    data: Reals
+    pitch: int
+    lines: int
+    length: int
+    share: int
+
+
+@formula
+def _ahead(x: Cell, near: int, j: int, k: int, n: int, far: bool) -> Ahead:
+    """For up to `k` rows and `n` columns from `(near, j)`, or nothing unless B is `far` away."""
+    b, lines, length = corner(x.b, near, j), min(k, x.k - near), min(n, x.n - j)
+    if not far or lines <= 0 or length <= 0:
+        return Ahead(b.data, 0, 0, 0, 0)
+    if b.across != 1:
+        b, lines, length = transposed(b), length, lines
+    return Ahead(b.data, b.down, lines, length, (lines + x.m - 1) // x.m)
+
+
+@formula
+def _is_far(x: Cell) -> bool:
+    """Whether waiting for B would show: it is past the L2 cache, and few rows use each panel."""
+    return _FEW_ROWS <= x.m <= _ROWS // 2 and x.k * x.n * UNIT.size > lanes(x.c.data) * _NEAR_BYTES
 
 
 @intrinsic
@@ -123,7 +152,7 @@ def _mark(x: Strided, rows: int, count: int, skips: bool, masks: Words) -> None:
 
 
 @formula
-def _add_block(x: Cell, skips: bool, scratch: int) -> None:
+def _add_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
     """A cell whose A is one block."""
     vector = lanes(x.c.data)
     copy, masks = pointer_like(x.c.data, scratch), pointer_to(np.int64, scratch + SMALL_AT)
@@ -140,10 +169,12 @@ def _add_block(x: Cell, skips: bool, scratch: int) -> None:
     for j in range(0, x.n, width):
         for near in range(0, x.k, depth):
             y = layer(piece(x, 0, j, x.m, width), near, depth)
+            top, left = (near + depth, j) if near + depth < x.k else (0, j + width)
+            following = _ahead(x, top, left, depth, width, far)
             if y.b.across != 1 or (y.m >= _FEW_ROWS and y.b.down > width):
                 pack(y.b, y.k, y.n, panel, 0)
                 y = with_operands(y, y.k, y.a, Strided(panel.data, width, 1))
-            add_rows(y, advance(masks, near // depth * _ROWS))
+            add_rows(y, advance(masks, near // depth * _ROWS), following)
 
 
 @kernel(Sparse)
@@ -160,11 +191,16 @@ def by_rows(step: Ref, part: Ref) -> None:
         depth = LARGE_BYTES // _ROWS // UNIT.size * vector
         for i in range(0, x.m, rows):
             for near in range(0, x.k, depth):
-                _add_block(layer(piece(x, i, 0, rows, x.n), near, depth), s.skips != 0, p.scratch)
+                _add_block(
+                    layer(piece(x, i, 0, rows, x.n), near, depth),
+                    s.skips != 0,
+                    _is_far(x),
+                    p.scratch,
+                )
 
 
 @formula
-def _dot_block(x: Cell, skips: bool, scratch: int) -> None:
+def _dot_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
     """A cell of at most `_ROWS` rows, whose columns' masks fit the scratch."""
     vector, masks = lanes(x.c.data), pointer_to(np.int64, scratch + SMALL_AT)
     factor = Strided(x.factor.data, x.factor.pitch, 1)
@@ -180,10 +216,12 @@ def _dot_block(x: Cell, skips: bool, scratch: int) -> None:
     for near in range(0, x.k, depth):
         for j in range(0, x.n, _COLUMNS):
             y = layer(piece(x, 0, j, x.m, _COLUMNS), near, depth)
+            top, left = (near, j + _COLUMNS) if j + _COLUMNS < x.n else (near + depth, 0)
+            following = _ahead(x, top, left, depth, _COLUMNS, far)
             if y.m >= _FEW_ROWS and y.b.across > depth:
                 pack(transposed(y.b), y.n, y.k, panel, 0)
                 y = with_operands(y, y.k, y.a, Strided(panel.data, 1, depth))
-            add_dots(y, advance(masks, j // _COLUMNS * _ROWS))
+            add_dots(y, advance(masks, j // _COLUMNS * _ROWS), following)
     if present(factor.data) and x.gate != 1:
         for i in range(x.m):
             for j in range(0, x.n, vector):
@@ -207,4 +245,4 @@ def by_dots(step: Ref, part: Ref) -> None:
         rows, columns = even_step(x.m, _ROWS, 1), 8 * _COLUMNS
         for i in range(0, x.m, rows):
             for j in range(0, x.n, columns):
-                _dot_block(piece(x, i, j, rows, columns), s.skips != 0, p.scratch)
+                _dot_block(piece(x, i, j, rows, columns), s.skips != 0, _is_far(x), p.scratch)

@@ -133,9 +133,9 @@ def _whole(b: Builder, count: Value, lanes: int) -> Value:
     return I1(0) if UNIT.masks else b.icmp_signed(">=", count, I64(lanes))
 
 
-def prefetch(b: Builder, address: Value, write: bool) -> None:
+def prefetch(b: Builder, address: Value, write: bool, level: int = 1) -> None:
     byte = b.bitcast(address, I8.as_pointer())
-    call(b, "llvm.prefetch.p0", ir.VoidType(), byte, I32(int(write)), I32(3), I32(1))
+    call(b, "llvm.prefetch.p0", ir.VoidType(), byte, I32(int(write)), I32(4 - level), I32(1))
 
 
 def transpose(b: Builder, rows: list[Value]) -> list[Value]:
