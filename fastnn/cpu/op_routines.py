@@ -11,10 +11,13 @@ from fastnn.cpu.sharing import VALUE_WORK
 from fastnn.cpu.templates import Argument
 from fastnn.cpu.workspace import DOUBLE, Workspace
 from fastnn.formulas.activations import ActivationLayer
-from fastnn.plan.network import padded
+from fastnn.plan.network import ALIGNMENT, padded
 
 _RUN = 1024  # a flat array is shared out in rows of this many values
 _TILE_DEPTH = 16  # starting and storing a tile takes as long as this many of its terms
+# Down a column of the result, a core prefetches this many of the next part's rows, and each of
+# their values then costs this much work. A model's own matrices have gaps for that.
+_BORDER_ROWS, _BORDER_WORK = 40, 85
 _LONG_SUM = 16  # times the result's longer side; or else a run of terms for each of its rows
 
 
@@ -53,11 +56,16 @@ def convert(arrays: list[Argument]) -> Routine:
     return routine
 
 
+def _shared_work(m: int, n: int, k: int) -> int:
+    """A product's work, or 0 if threads would lose more at their border than they gain."""
+    work = sharing.product_work(m, n, k + _TILE_DEPTH) * min(4 * n, ALIGNMENT) // ALIGNMENT
+    return work if work > 2 * min(m // 2, _BORDER_ROWS) * n * _BORDER_WORK else 0
+
+
 def matmul(arrays: list[Argument], precision: str) -> Routine:
     a, b, bias, out = arrays
     (m, k), n = a.shape, b.shape[1]
-    work = sharing.product_work(m, n, k + _TILE_DEPTH) * out.dtype.itemsize // 4
-    routine = _routine(out.dtype, work)
+    routine = _routine(out.dtype, _shared_work(m, n, k) * out.dtype.itemsize // 4)
     parts = routine.space.parts
     # No thread has just written the operands, so only a long sum is worth adding up in slices.
     long = k > min(_LONG_SUM * max(m, n), _RUN * m, sharing.LONGEST_SUM)
