@@ -90,8 +90,8 @@ def test_the_code_in_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page == "docs/gpu.md":
         pytest.skip("tests/cuda/test_as_users_do.py runs it, on the simulator and on a GPU")
-    if any("import torch" in sample for sample in samples(page)):
-        pytest.importorskip("torch")
+    for optional in re.findall(r"import (torch|onnxruntime)", "".join(samples(page))):
+        pytest.importorskip(optional)
     exec("\n".join(sample for sample in samples(page) if "mpi4py" not in sample), {})
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from numba import types
 
-from fastnn.cpu import pointers, team, templates
+from fastnn.cpu import pointers, recycling, team, templates
 
 SIDES = ["start", "end"]
 _PAGE = mmap.PAGESIZE
@@ -143,6 +143,7 @@ def guarded(side):
     with _allocating(side), pytest.MonkeyPatch.context() as patch:
         patch.setattr(pointers, "_exact_zeros", exact_zeros, raising=False)
         patch.setattr(pointers.aligned_zeros, "__code__", code)
+        patch.setattr(recycling, "_MOST_BYTES", 0)  # its blocks have slack too
         patch.setattr(team, "_caller", team._Caller())
         patch.setattr(team, "_team", team._Team())
         templates.idle.cache_clear()

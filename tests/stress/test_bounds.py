@@ -3,6 +3,7 @@
 A failure here is a segmentation fault, for which pytest prints the Python stack.
 """
 
+import copy
 import signal
 import sys
 
@@ -40,10 +41,10 @@ def laid_out(rng, values):
 
 
 class Arrays:
-    """Random arguments for an op."""
+    """Random arguments for an op. Their forms come from `rng`, and their data from `values`."""
 
-    def __init__(self, rng, dtype):
-        self.rng, self.dtype = rng, dtype
+    def __init__(self, rng, values, dtype):
+        self.rng, self.values, self.dtype, self.made = rng, values, dtype, []
 
     def shape(self, *least):
         """At most one axis is long."""
@@ -53,7 +54,8 @@ class Arrays:
         return tuple(shape)
 
     def __call__(self, *shape):
-        return laid_out(self.rng, self.rng.standard_normal(shape).astype(self.dtype))
+        self.made.append(laid_out(self.rng, self.values.standard_normal(shape).astype(self.dtype)))
+        return self.made[-1]
 
     def out(self, *shape):
         return self(*shape) if self.rng.random() < 0.5 else None
@@ -112,8 +114,11 @@ def row_norms(new):
 
 @pytest.mark.parametrize("call", [products, activations, batch_norm, row_norms])
 def test_ops(call, dtype, parts, seeds):
-    for rng in seeds(25):
-        call(Arrays(rng, dtype))
+    """A second call of one form is replayed, and must not go to the first one's arrays."""
+    for rng in seeds(15):
+        twins = [Arrays(copy.deepcopy(rng), values, dtype) for values in rng.spawn(2)]
+        for arrays in twins:
+            call(arrays)
 
 
 def test_models(parts, seeds):
