@@ -8,35 +8,39 @@ import pytest
 
 import fastnn
 from fastnn import ops
+from fastnn.cpu import recycling
 from fastnn.sklearn import MLPClassifier
 from tests.helpers import table
 
-ROWS, FEATURES = 100_000, 54
-# Work that is linear in the rows grows by 10, give or take the caches and the clock's noise.
+# Even the fewer rows outgrow the caches and the recycled results, or those would be what is timed.
+ROWS, FEATURES = 320_000, 54
+# Work that is linear in the rows grows by 10, give or take the clock's noise.
 TIME_LIMIT, MEMORY_LIMIT = 11.5, 10.1
 
 
 def calls(rows):
     x, y = table(rows, FEATURES, 7)
-    weight, loss = np.arange(rows) % 4, "cross_entropy"
+    some, few = (x[: rows // 8], y[: rows // 8]), (x[: rows // 32], y[: rows // 32])
+    loss, weight = {"loss": "cross_entropy"}, np.arange(rows // 8) % 4
     model = fastnn.mlp([FEATURES, 64, 64, 7], norm="batch", dropout=0.1, seed=0)
     estimator = MLPClassifier((32,), max_iter=1, random_state=0)
     return {
         "fit": lambda: model.fit(
-            x, y, loss=loss, epochs=1, sample_weight=weight, validation_data=(x, y)
+            *some, **loss, epochs=1, sample_weight=weight, validation_data=few
         ),
         "predict": lambda: model.predict(x),
-        "jacobian": lambda: model.jacobian(x[: rows // 5]),
-        "train_step": lambda: model.train_step(x, y, loss=loss),
-        "Whiten.from_data": lambda: fastnn.Whiten.from_data(x),
+        "jacobian": lambda: model.jacobian(x[: rows // 7]),
+        "train_step": lambda: model.train_step(x[: rows // 2], y[: rows // 2], **loss),
+        "Whiten.from_data": lambda: fastnn.Whiten.from_data(some[0]),
         "batch_norm": lambda: ops.batch_norm_backward(x, x, None, ops.batch_norm(x)[1]),
         "layer_norm": lambda: ops.layer_norm_backward(x, x, None, ops.layer_norm(x)[1]),
         "linear_backward": lambda: ops.linear_backward(x, x, x[:FEATURES]),
-        "MLPClassifier": lambda: estimator.fit(x, y).predict(x),
+        "MLPClassifier": lambda: estimator.fit(*few).predict(few[0]),
     }
 
 
 def peak_bytes(call):
+    recycling._spare.clear()
     tracemalloc.start()
     try:
         call()
@@ -46,9 +50,7 @@ def peak_bytes(call):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_ten_times_the_rows(where, report):
-    if where != ("cpu", "float32"):
-        pytest.skip("it counts the host's memory")
+def test_ten_times_the_rows(on_the_cpu, report):
     for call in calls(ROWS // 10).values():
         call()  # compiles
     few, many, times, memory = calls(ROWS), calls(10 * ROWS), {}, {}
