@@ -45,7 +45,7 @@ def uses(form):
     ids=str,
 )
 def test_products_neither_spill_nor_serialise(target, form, tile):
-    # The plain kernel's tiles differ only in sizes, so they share out the uses.
+    # The tiles of a plain form differ only in sizes, so they share out the uses.
     position = tiling.candidates(target, form).index(tile) % 3
     for layout, epilogue in uses(form) if form.planes else [uses(form)[position]]:
         if tile in tiling.SPLITTING and not form.planes:

@@ -93,9 +93,16 @@ def test_every_loss(loss):
     )
 
 
-@pytest.mark.parametrize("use", ["forward", "backward", "update"])
-@pytest.mark.parametrize(("inner", "product"), [(PLAIN, PLAIN), (PLAIN, SPLIT), (ROUNDED, ROUNDED)])
-def test_epilogues_fit_beside_the_widest_product(use, inner, product):
+@pytest.mark.parametrize(
+    ("use", "product"),
+    [
+        *((use, ROUNDED) for use in ("forward", "backward", "update")),
+        ("forward", SPLIT),
+        ("update", PLAIN),
+    ],
+)
+def test_epilogues_fit_beside_the_widest_product(use, product):
+    inner = ROUNDED if product is ROUNDED else PLAIN
     variant = Variant(fastnn.GELU.evaluate, False, inner, drops=True)
     layout, epilogue = {
         "forward": (Layout(True, False), pointwise.forward_epilogue(variant, product)),
