@@ -3,6 +3,7 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
 from tests.helpers import run_python
@@ -37,25 +38,23 @@ def held():
     helpers, files = threading.active_count(), len(os.listdir("/proc/self/fd"))
     return dict(kilobytes=kilobytes, blocks=sys.getallocatedblocks(), threads=helpers, files=files)
 
-for i in range(300):
-    live(i)
-gc.collect()
 gc.disable()  # the collector sees no arrays' sizes, so a model must not wait for it
-before = held()
-for i in range({count}):
-    live(i)
-uncollected = held()["kilobytes"] - before["kilobytes"]
-gc.collect()
-print(json.dumps({{k: v - before[k] for k, v in held().items()}} | {{"uncollected": uncollected}}))
+rounds = []
+for _ in range(5):
+    for i in range({count} // 5):
+        live(i)
+    rounds.append(held())
+print(json.dumps(rounds))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_thousands_of_models(tmp_path, request):
+    """A leak shows in every round. A kernel that is first needed late shows in one."""
     count = 2000 * request.config.getoption("--stress")
-    growth = json.loads(run_python(CHURN.format(count=count, path=str(tmp_path / "model"))))
+    rounds = json.loads(run_python(CHURN.format(count=count, path=str(tmp_path / "model"))))
+    growth = {key: np.diff([each[key] for each in rounds]) for key in rounds[0]}
     print(growth)
-    assert growth["threads"] == growth["files"] == 0
-    assert growth["blocks"] < 1500
-    assert growth["kilobytes"] < 8000
-    assert growth["uncollected"] < 8000
+    assert not growth["threads"].any() and not growth["files"].any()
+    assert growth["blocks"].min() < 400
+    assert growth["kilobytes"].min() < 1000
