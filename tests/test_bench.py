@@ -10,7 +10,8 @@ from bench.__main__ import main
 KEY = "products/matmul 3x5x7"
 
 
-def test_a_split_run_with_a_baseline_and_a_chart(tmp_path, capsys):
+def test_a_split_run_with_a_baseline_and_a_chart(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would turn the timing off
     saved, chart = str(tmp_path / "results.json"), tmp_path / "speed.png"
     select = ["--groups", "products", "--cases", "3x5x7", "--seconds", "0.01", "--save", saved]
     assert main([*select, "--only", "fastnn", "one_thread"]) == 0

@@ -122,7 +122,18 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
+def _with_all_constants(code: types.CodeType) -> types.CodeType:
+    """From Python 3.14 on, a small integer is part of its instruction, and no constant."""
+    raw, constants = bytearray(code.co_code), list(code.co_consts)
+    for each in dis.get_instructions(code):
+        if each.opname == "LOAD_SMALL_INT" and len(constants) < 256:
+            raw[each.offset : each.offset + 2] = dis.opmap["LOAD_CONST"], len(constants)
+            constants.append(each.arg)
+    return code.replace(co_code=bytes(raw), co_consts=tuple(constants))
+
+
 def _code(code: types.CodeType, single: bool) -> Captured:
+    code = _with_all_constants(code)
     constants = [
         _code(value, single) if isinstance(value, types.CodeType) else capture(value, single)
         for value in code.co_consts

@@ -4,6 +4,7 @@
 """
 
 import importlib
+import inspect
 import json
 import os
 import pkgutil
@@ -58,7 +59,10 @@ def kernels():
         for value in vars(importlib.import_module(module.name)).values():
             if isinstance(value, Kernel) and value.function.__module__ not in X86_ONLY:
                 yield value
-            elif hasattr(value, "cache_info") and value.__annotations__.get("return") is Kernel:
+            elif (
+                hasattr(value, "cache_info")
+                and inspect.signature(value).return_annotation is Kernel
+            ):
                 yield from (value(*each) for each in arguments[value])
 
 

@@ -25,6 +25,7 @@ VERSION = 1
 _KEY = "fastnn"  # of the description, in the safetensors metadata
 _CHECKSUM = "crc32"  # a key of the description, which a file need not have
 _MAX_DESCRIPTION = 1 << 22  # characters
+_MAX_CAUSE = 500  # likewise; an error may quote any part of the file
 
 
 def save(path: atomic.PathLike, layers: tuple[Layer, ...], state: State) -> None:
@@ -55,11 +56,11 @@ def read(
         with safetensors.safe_open(file, "numpy") as opened:
             return _model(_description(opened.metadata()), Contents(opened), list(custom))
     except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"cannot load {path}: it is damaged, or is not a safetensors file ({error})"
-        ) from None
+        cause = f"it is damaged, or is not a safetensors file ({error})"
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
+        cause = str(error)
+    shown = cause if len(cause) < _MAX_CAUSE else f"{cause[:_MAX_CAUSE]}..."
+    raise ValueError(f"cannot load {path}: {shown}")
 
 
 def _checksum(description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> int:
