@@ -18,11 +18,12 @@ _TILE_DEPTH = 16  # starting and storing a tile takes as long as this many of it
 # Down a column of the result, a core prefetches this many of the next part's rows, and each of
 # their values then costs this much work. A model's own matrices have gaps for that.
 _BORDER_ROWS, _BORDER_WORK = 40, 85
+_SUMS_A_MEETING = 1000  # adding up this many of a part's sums takes as long as meeting it
 _LONG_SUM = 16  # times the result's longer side; or else a run of terms for each of its rows
 
 
-def _routine(dtype: np.dtype, work: int) -> Routine:
-    return Routine(Workspace(dtype, sharing.parts_for(work)))
+def _routine(dtype: np.dtype, work: int, meetings: float = 1) -> Routine:
+    return Routine(Workspace(dtype, sharing.parts_for(work, meetings)))
 
 
 def _runs(x: Argument) -> list[tuple[int, int, int]]:
@@ -116,7 +117,8 @@ def batch_norm(arrays: list[Argument], eps: float, measure: bool) -> Routine:
 def norm_of_rows(arrays: list[Argument], eps: float, centered: bool) -> Routine:
     """As for `batch_norm`."""
     x, dy, out, weight, bias, dweight, dbias, mean, var = arrays
-    (_, groups, channels, length), routine = x.shape, _routine(x.dtype, 2 * x.size * VALUE_WORK)
+    _, groups, channels, length = x.shape
+    routine = _routine(x.dtype, 2 * x.size * VALUE_WORK, 1 + dweight.size / _SUMS_A_MEETING)
     vectors = weight.address, bias.address, mean.address, var.address
     record = row_norm.Segments(
         x.rows, out.rows, *vectors, groups, channels, length, centered, eps, 1, dy.rows

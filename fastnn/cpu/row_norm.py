@@ -40,6 +40,7 @@ from fastnn.plan.backend import Buffers
 from fastnn.plan.network import RowNorm
 
 _BUNCH_VALUES = 4096  # few enough to stay in the first cache between the two passes
+_LEAST_ROWS = 4  # in a backward bunch, since each one adds to the float64 sums of all channels
 _SLOT = 16  # the most segments in a bunch
 
 
@@ -216,6 +217,8 @@ def backward(step: Ref, part: Ref) -> None:
     sums, terms = pointer_like(s.mean, p.scratch), pointer_like(s.weight, p.scratch + 32 * _SLOT)
     zero, bunch, end = splat(terms, 0), _bunch(s), p.last * s.per_item
     share = 1.0 / (s.channels * s.length)
+    if s.length == 1:
+        bunch = max(bunch, min(lanes(terms), _LEAST_ROWS))
     if present(s.dweight.data):
         norm.clear(row(s.dweight, p.number), s.groups * s.channels)
         norm.clear(row(s.dbias, p.number), s.groups * s.channels)

@@ -16,7 +16,7 @@ from fastnn.cpu.pointers import Matrix, Strided, address
 from fastnn.cpu.routine import Routine
 
 _KEPT = 128
-_KEPT_BYTES = 1 << 19  # of workspace; an op that needs more has time to build its routine
+_KEPT_BYTES = 1 << 21  # of workspace; an op that needs more has time to build its routine
 # Array i stands at this address while a routine is built. No pointer, size or float64 is so large
 # and yet so small: as a float64 it would be under 1e-280.
 _SPACING_BITS, _FIRST = 50, 1 << 6
