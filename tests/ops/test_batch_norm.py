@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from fastnn import ops
+from fastnn.cpu import team
 from tests import reference
 from tests.helpers import TOLERANCE, assert_close, host, on
 
@@ -120,3 +121,9 @@ def test_bad_arguments():
         ops.batch_norm_backward(x, x, None, ops.batch_norm(x.T)[1])
     with pytest.raises(TypeError, match="what batch_norm returned"):
         ops.batch_norm_backward(x, x, None, (0, 1))
+
+
+@pytest.mark.parametrize("shape", [(200, 3000), (9, 4, 3000), (2, 3, 100), (130, 600, 5), (5, 2)])
+def test_parts_that_cut_both_rows_and_channels(many_parts, monkeypatch, shape):
+    monkeypatch.setattr(team, "_threads", 12)
+    test_against_the_reference("cpu", "float32", shape)
