@@ -5,6 +5,7 @@ either the rows of the batch stay with their parts and the weight travels, or, w
 the larger, its rows stay with their parts (they are `resident`) and the activations travel.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fastnn.cpu import gemm, sharing, update, weight_norm
@@ -48,7 +49,7 @@ class AffineSteps:
         gathered: bool,
         zeros: bool,
     ) -> None:
-        self._step, self._zeros = Multiplier(space.dtype, buffers.precision, rows).step, zeros
+        self._multiplier, self._zeros = Multiplier(space.dtype, buffers.precision, rows), zeros
         self._space, self._buffers, self._layer, self._parts = space, buffers, layer, space.parts
         slot = layer.weight
         self._rows, self._inputs, self._outputs = shape = rows, slot.rows, slot.width
@@ -78,7 +79,7 @@ class AffineSteps:
             routine.open_rows(x)
         slices, spacing = self._space.slices(self._parts, self._rows, out.pitch)
         product = Product(a, b, slices, bias, BATCH_ROWS, n, k, 1, 1, self._parts, spacing)
-        routine.add(*self._step(product, self._zeros))
+        self._multiply(routine.add, product, self._zeros)
         routine.barrier()
         routine.add(gemm.sum_slices, gemm.Slices(slices, spacing, self._parts, out, n))
 
@@ -91,7 +92,7 @@ class AffineSteps:
         if depth > 1:  # each part multiplies its own rows now, and the results are added later
             slices, spacing = self._space.slices(depth, m, out.pitch)
             product = Product(a, b, slices, 0, m, n, BATCH_ROWS, 1, 1, depth, spacing)
-            routine.add(*self._step(product, self._zeros))
+            self._multiply(routine.add, product, self._zeros)
             total = gemm.Slices(slices, spacing, depth, out, n)
             if self._direct and depth == parts:
                 self._slices = total
@@ -112,9 +113,9 @@ class AffineSteps:
             return x, dz
         if parts == 1 or (self.resident and goes_on):  # `backward` needs this barrier anyway
             routine.barrier()
-            routine.add(*self._step(product, self._zeros))
+            self._multiply(routine.add, product, self._zeros)
             return ()
-        routine.defer(*self._step(product, self._zeros))
+        self._multiply(routine.defer, product, self._zeros)
         return x, dz
 
     def backward(self, routine: Routine, dz: Matrix, zeros: bool, dx: Matrix, slope: Slope) -> None:
@@ -156,6 +157,10 @@ class AffineSteps:
         )
         routine.add(kernel, record, pitch // ALIGNMENT)
 
+    def _multiply(self, append: Callable[..., None], product: Product, *hints: bool) -> None:
+        for step in self._multiplier.steps(product, *hints):
+            append(*step)
+
     def _project(
         self,
         routine: Routine,
@@ -170,6 +175,6 @@ class AffineSteps:
                 self._space.share(matrix)
             if waits:
                 routine.barrier()
-        routine.add(*self._step(product, zeros, gaps))
+        self._multiply(routine.add, product, zeros, gaps)
         if product.n_cuts > 1:
             routine.barrier()

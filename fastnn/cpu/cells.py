@@ -31,6 +31,7 @@ class Product(NamedTuple):
     spacing: int = 0
     factor: Matrix = ABSENT
     gate: float = 0.0
+    left: int = 0  # the columns before this are left out. With it, n is not cut
 
 
 class Cell(NamedTuple):
@@ -111,4 +112,4 @@ def cell(s: Product, p: Part, number: int) -> Cell:
         Matrix(advance(s.c.data, cut * s.spacing), s.c.pitch),
         _corner_if(Matrix(s.bias, 0), 0, 0, cut == 0), s.factor, s.gate,
     )  # fmt: skip
-    return piece(whole, top, left * vector, bottom - top, (right - left) * vector)
+    return piece(whole, top, s.left + left * vector, bottom - top, (right - left) * vector)

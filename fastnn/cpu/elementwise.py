@@ -4,7 +4,16 @@ from typing import Any, Literal, NamedTuple
 
 from fastnn.cache import memoized
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.pointers import ABSENT, DoubleMatrix, Doubles, Matrix, pointer_like, present, row
+from fastnn.cpu.pointers import (
+    ABSENT,
+    DoubleMatrix,
+    Doubles,
+    Matrix,
+    Reals,
+    pointer_like,
+    present,
+    row,
+)
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.simd import (
     halves,
@@ -25,6 +34,9 @@ from fastnn.formulas import random
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.elementary import Real, formula
 from fastnn.formulas.norms import normalize
+
+
+Rows = tuple[int, int, int, int]
 
 
 class Activate(NamedTuple):
@@ -52,10 +64,22 @@ def _magnitude(x: Real) -> Real:
 
 
 @formula
-def _store_pair(matrix: Matrix, rows: tuple[int, int], j: int, n: int, pair: Any) -> None:
-    first, second = halves(pair)
-    store(row(matrix, rows[0]), j, n, first)
-    store(row(matrix, rows[1]), j, n, second)
+def _load_rows(x: Matrix, rows: Rows, j: int, n: int) -> Any:
+    a, b = load(row(x, rows[0]), j, n), load(row(x, rows[1]), j, n)
+    return join(join(a, b), join(load(row(x, rows[2]), j, n), load(row(x, rows[3]), j, n)))
+
+
+@formula
+def _store_rows(x: Matrix, rows: Rows, j: int, n: int, value: Any) -> None:
+    upper, lower = halves(value)
+    for i, vector in enumerate(halves(upper) + halves(lower)):
+        store(row(x, rows[i]), j, n, vector)
+
+
+@formula
+def _repeated(x: Reals, j: int, n: int) -> Any:
+    pair = join(load(x, j, n), load(x, j, n))
+    return join(pair, pair)
 
 
 @memoized
@@ -75,27 +99,24 @@ def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", 
             row(s.scale, p.number),
             row(s.shift, p.number),
         )
-        # Two rows at once, since one chain of dependent operations leaves most of a core idle.
-        for upper in range(p.first, p.last, 2):
-            rows = upper, min(upper + 1, p.last - 1)
+        # Four rows at once, since one chain of dependent operations leaves most of a core idle.
+        for i in range(p.first, p.last, 4):
+            rows = i, min(i + 1, p.last - 1), min(i + 2, p.last - 1), min(i + 3, p.last - 1)
             for j in range(0, s.width, lanes(s.x.data)):
                 n = s.width - j
-                a, b = load(row(s.x, rows[0]), j, n), load(row(s.x, rows[1]), j, n)
+                x = _load_rows(s.x, rows, j, n)
                 if present(center):
-                    terms = load(center, j, n), load(scale, j, n), load(shift, j, n)
-                    a, b = normalize(a, *terms), normalize(b, *terms)
-                x = join(a, b)
+                    terms = _repeated(center, j, n), _repeated(scale, j, n), _repeated(shift, j, n)
+                    x = normalize(x, *terms)
                 y, slope = each(near, x, parameter)
                 if limited:
                     if lane_max(lanewise(_magnitude, x)) > s.reach:
                         y, slope = lane_by_lane(exact, x, parameter)
                 if keeps_slope:
-                    _store_pair(s.slope, rows, j, n, slope)
+                    _store_rows(s.slope, rows, j, n, slope)
                 if chains:
-                    y = slope * join(
-                        load(row(s.slope, rows[0]), j, n), load(row(s.slope, rows[1]), j, n)
-                    )
-                _store_pair(s.y, rows, j, n, y)
+                    y = slope * _load_rows(s.slope, rows, j, n)
+                _store_rows(s.y, rows, j, n, y)
 
     return run
 

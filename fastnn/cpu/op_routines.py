@@ -75,7 +75,8 @@ def matmul(arrays: list[Argument], precision: str) -> Routine:
     if cuts > 1:
         (c, spacing), grid = routine.space.slices(cuts, m, padded(n)), (1, 1, cuts)
     product = Product(a.strided, b.strided, c, bias.address, m, n, k, *grid, spacing)
-    routine.add(*Multiplier(out.dtype, precision).step(product))
+    for step in Multiplier(out.dtype, precision).steps(product):
+        routine.add(*step)
     if cuts > 1:
         routine.barrier()
         routine.add(gemm.sum_slices, gemm.Slices(c, spacing, cuts, out.rows, n), m)

@@ -22,7 +22,11 @@ _VISIT = 100  # starting a row of a sparse kernel, and guessing wrong where its 
 _TRANSPOSE = 5  # of one register's worth
 _LANE_SUM = 5  # where a tile's results share the shuffles
 _LONE_LANE_SUM = 8 if host.AMD else 18  # and where they do not
+_CALL = 500  # of one more kernel
 _LEAST_DENSITY = 0.25  # a kernel that needs more zeros than this leaves is seldom worth compiling
+
+
+Step = tuple[Kernel, Any, int]  # the arguments of `Routine.add`
 
 
 class _Shape(NamedTuple):
@@ -42,18 +46,35 @@ class Multiplier(NamedTuple):
     precision: str
     rows: int = 0
 
-    def step(self, x: Product, zeros: bool = False, gaps: bool = False) -> tuple[Kernel, Any, int]:
-        """The arguments of `Routine.add`.
-
-        With `zeros`, A may have many, and they may be skipped even where B is not finite. With
+    def steps(self, x: Product, zeros: bool = False, gaps: bool = False) -> list[Step]:
+        """With `zeros`, A may have many, and they may be skipped even where B is not finite. With
         `gaps`, the factor may have many.
+
+        A few columns past the last whole register, as with a width of 100, get a step of their own.
         """
-        lanes, cells = host.UNIT.size // self.dtype.itemsize, x.m_cuts * x.n_cuts * x.k_cuts
+        m, n, k, _, deep = self._shape(x)
+        rest = n % self._lanes
+        alone = _dots_cost(_Shape(m, rest, k, 1, deep), self._lanes, x.a.across != 1) + _CALL
+        apart = 0 < rest < n and x.n_cuts == 1 and not x.factor.data and 1 in x.a[1:]
+        if not apart or 1.4 * alone > m * k:
+            return [self._step(x, zeros, gaps)]
+        most, last = x._replace(n=n - rest), x._replace(left=n - rest)
+        return [self._step(most, zeros, gaps), self._step(last, False, False)]
+
+    @property
+    def _lanes(self) -> int:
+        return host.UNIT.size // self.dtype.itemsize
+
+    def _shape(self, x: Product) -> _Shape:
         m, n, k = (
             max(1, -(-(self.rows if size == BATCH_ROWS else size) // cuts))
-            for size, cuts in [(x.m, x.m_cuts), (x.n, x.n_cuts), (x.k, x.k_cuts)]
+            for size, cuts in [(x.m, x.m_cuts), (x.n - x.left, x.n_cuts), (x.k, x.k_cuts)]
         )
-        shape = _Shape(m, n, k, -(-n // lanes), -(-k // lanes))
+        return _Shape(m, n, k, -(-n // self._lanes), -(-k // self._lanes))
+
+    def _step(self, x: Product, zeros: bool, gaps: bool) -> Step:
+        lanes, cells = self._lanes, x.m_cuts * x.n_cuts * x.k_cuts
+        m, n, k, _, _ = shape = self._shape(x)
         if x.a.across == 1 and not x.factor.data and _is_thin(shape, lanes, x.b.down == 1):
             return thin.multiply, x, cells
         lines = 1 in x.a[1:] and 1 in x.b[1:]
@@ -77,10 +98,14 @@ class Multiplier(NamedTuple):
         return kernel, sparse.Sparse(x, dense[self.dtype], density, skips), cells
 
 
+def _dots_cost(x: _Shape, lanes: int, in_place: bool) -> float:
+    packing = 0 if in_place else _TRANSPOSE * lanes * x.deep
+    return x.m * x.n * (1.1 * x.deep + _LANE_SUM) + packing
+
+
 def _is_thin(x: _Shape, lanes: int, in_place: bool) -> bool:
     """Whether a row costs less with the lanes along k than in a tile one register wide."""
-    packing = 0 if in_place else _TRANSPOSE * lanes * x.deep / x.m
-    dots = x.n * (1.1 * x.deep + _LANE_SUM) + packing
+    dots = _dots_cost(x, lanes, in_place) / x.m
     return x.n <= lanes < 2 * x.k and dots < (1.1 if x.m > _FEW_ROWS else 2.2) * x.k
 
 

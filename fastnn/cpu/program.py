@@ -44,8 +44,9 @@ class Program:
         keeps = any(isinstance(step, steps.Backward) for step in plan.passes[0])
         row_bytes = widest * buffers.parameters.itemsize * (3 if keeps else 1)
         cached = min(_CHUNK_BYTES // row_bytes, _MOST_CHUNK_ROWS)
-        # Wide weights come from far away for each chunk, so they need enough rows to pay for that.
-        self._part_rows = gemm.MC * max(cached // gemm.MC, min(widest // 128 + 1, 8))
+        # Large weights come from far away for each chunk, so they need enough rows to pay for that.
+        least = min(plan.network.size * buffers.parameters.itemsize // _CHUNK_BYTES + 1, 8)
+        self._part_rows = gemm.MC * max(cached // gemm.MC, least)
 
     def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
         if part == 0:  # later passes read this one's workspace
@@ -67,9 +68,9 @@ class Program:
 
     def _new_sweep(self, rows: int, threads: int) -> _Sweep:
         parts = sharing.parts_for(self._fixed_work + rows * self._row_work)
-        capacity = parts * self._part_rows if parts <= rows // gemm.MC or parts == 1 else 0
+        capacity = parts * self._part_rows if parts <= rows // gemm.MC else 0
         chunks = -(-rows // capacity) if capacity else 1
-        # A few rows get a schedule of their own, which shares out the columns instead.
+        # A few rows get a schedule of their own, whose kernels and cuts suit them.
         schedule = self._schedule(capacity or 1 << (rows - 1).bit_length(), parts)
         results = np.zeros(parts) if self._scores else None
         chunk = -(-rows // chunks)

@@ -102,7 +102,7 @@ class Routine:
 
     def _run(self, batches: np.ndarray, start: int, stop: int) -> np.ndarray:
         results = np.zeros((self.space.parts, len(batches)))
-        table = len(batches), address(batches), 0, 0, 0
+        table = len(batches), address(batches), 0, 0, 0, False
         team.run(
             team.JOB.pack(*self._head, start, stop - start, address(results), *table),
             self.space.parts,
@@ -117,5 +117,7 @@ class Routine:
         self, start: int, stop: int, chunk: int, results: np.ndarray | None = None
     ) -> bytes:
         """The job of `sweep`, for `team.run`."""
-        chunks = -((start - stop) // chunk), 0, start, stop, chunk
+        count = -((start - stop) // chunk)
+        apart = count > 1 and self._phase_count == 1  # these parts never need to meet
+        chunks = 1 if apart else count, 0, start, stop, chunk, apart
         return team.JOB.pack(*self._head, 0, self._phase_count, address(results), *chunks)

@@ -74,6 +74,7 @@ class Job(NamedTuple):
     start: int
     stop: int
     chunk: int
+    apart: int  # whether each part takes its own stretch of all the chunks, as if in one batch
 
 
 STEP_HEADER = 3
@@ -157,23 +158,26 @@ def run_phase(code: Words, phase: int, p: Part) -> None:
 def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
     """Runs one part of the job's phase `turn`, which counts on through the batches."""
     index, phase = divmod(turn, job.phases)
-    phase += job.first_phase
-    batch, result = job.batches, advance(job.results, number)
+    batch, result, parts = job.batches, advance(job.results, number), job.parts
     if present(batch):
-        batch, result = (
-            advance(batch, index),
-            advance(job.results, number * job.batch_count + index),
-        )
+        batch = advance(batch, index)
+        result = advance(job.results, number * job.batch_count + index)
         start, rows, order = batch[0].start, batch[0].rows, batch[0].order
         all_rows = max(batch[0].all_rows, rows)
     else:
-        start = job.start + index * job.chunk
-        rows, order = min(job.chunk, job.stop - start), IN_ORDER
-        all_rows = rows
+        start, order = job.start + index * job.chunk, IN_ORDER
+        all_rows = rows = min(job.chunk, job.stop - start)
+    top, bottom = span(job.stop - job.start, parts, number) if job.apart else (0, 0)
     mode = cpu.float_mode()
     cpu.set_float_mode(mode | job.mode)
-    part = Part(number, job.parts, 0, 0, start, rows, all_rows, order, batch, result, scratch)
-    run_phase(advance(job.code, number * job.spacing), phase, part)
+    while True:
+        if job.apart:  # a batch in which this part's share is its next rows
+            own = min((job.chunk + parts - 1) // parts, bottom - top)
+            start, rows, top = job.start + top - number * own, parts * own, top + own
+        part = Part(number, parts, 0, 0, start, rows, all_rows, order, batch, result, scratch)
+        run_phase(advance(job.code, number * job.spacing), job.first_phase + phase, part)
+        if top >= bottom:
+            break
     cpu.set_float_mode(mode)
 
 

@@ -104,7 +104,10 @@ def test_any_choice_of_kernel_is_right(seeds, dtype):
     for rng in seeds(100):
         case, hints = Case(rng, dtype), rng.integers(2, size=2)
         hints[1] &= case.factor is not None
-        case.check(*Multiplier(case.c.dtype, dtype).step(case.product, *hints)[:2])
+        *earlier, last = Multiplier(case.c.dtype, dtype).steps(case.product, *hints)
+        for step in earlier:
+            case.run(*step[:2])
+        case.check(*last[:2])
 
 
 def test_nan_is_not_skipped_as_a_zero(seeds):
