@@ -35,7 +35,6 @@ from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.elementary import Real, formula
 from fastnn.formulas.norms import normalize
 
-
 Rows = tuple[int, int, int, int]
 
 
