@@ -44,8 +44,9 @@ def test_one_row_against_onnx_runtime(on_the_cpu, report, tmp_path):
     report("One row of 2-32-32-1 from @njit, against ONNX Runtime from Python", own / peer, 0.1)
 
 
-def test_a_polynomial_activation_against_relu(device, precision, report):
-    relu = cases.NETS["tabular"]._replace(precision=precision)
+def test_a_polynomial_activation_against_leaky_relu(device, precision, report):
+    """That is the cheapest built-in one that leaves no zeros for the products to skip."""
+    relu = cases.NETS["tabular"]._replace(precision=precision, activation="leaky_relu")
     polynomial = fastnn.Activation(
         lambda x: 0.5 * x + 0.2 * x**2 - 0.002 * x**4, lambda x: 0.5 + 0.4 * x - 0.008 * x**3
     )
@@ -56,4 +57,4 @@ def test_a_polynomial_activation_against_relu(device, precision, report):
         losses = call()
         assert losses[-1] < losses[0]
     own, built_in = least_seconds(*calls, rounds=8)
-    report("Training `tabular` with a custom polynomial, against ReLU", own / built_in, 1.1)
+    report("Training `tabular` with a custom polynomial, against LeakyReLU", own / built_in, 1.1)

@@ -8,11 +8,12 @@ the larger, its rows stay with their parts (they are `resident`) and the activat
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fastnn.cpu import gemm, sharing, update, weight_norm
-from fastnn.cpu.cells import Product
+from fastnn.cpu import sharing, update, weight_norm
+from fastnn.cpu.gemm.cells import Product
+from fastnn.cpu.gemm.choice import Multiplier
+from fastnn.cpu.gemm.slices import Slices, sum_slices
 from fastnn.cpu.kernel import Kernel
 from fastnn.cpu.pointers import ABSENT, Matrix, Strided, slot_address
-from fastnn.cpu.products import Multiplier
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.walker import BATCH_ROWS
 from fastnn.cpu.workspace import Workspace
@@ -61,7 +62,7 @@ class AffineSteps:
         self.resident = plain and sharing.keeps_weight(*shape, space.parts, gathered)
         self.gathers_columns = self.resident and gathered
         self.by_rows = not layer.magnitude  # whether a part ends with its own rows of the gradient
-        self._slices: gemm.Slices | None = None  # the gradient, if the update is to add it up
+        self._slices: Slices | None = None  # the gradient, if the update is to add it up
         self._factors: tuple[Matrix, Matrix] | None = None  # or if the update is to work it out
 
     def forward(self, routine: Routine, x: Matrix, out: Matrix) -> None:
@@ -81,7 +82,7 @@ class AffineSteps:
         product = Product(a, b, slices, bias, BATCH_ROWS, n, k, 1, 1, self._parts, spacing)
         self._multiply(routine.add, product, self._zeros)
         routine.barrier()
-        routine.add(gemm.sum_slices, gemm.Slices(slices, spacing, self._parts, out, n))
+        routine.add(sum_slices, Slices(slices, spacing, self._parts, out, n))
 
     def learn(self, routine: Routine, x: Matrix, dz: Matrix, goes_on: bool) -> tuple[Matrix, ...]:
         """The weight's gradient. Returns the matrices that deferred steps will still read."""
@@ -93,11 +94,11 @@ class AffineSteps:
             slices, spacing = self._space.slices(depth, m, out.pitch)
             product = Product(a, b, slices, 0, m, n, BATCH_ROWS, 1, 1, depth, spacing)
             self._multiply(routine.add, product, self._zeros)
-            total = gemm.Slices(slices, spacing, depth, out, n)
+            total = Slices(slices, spacing, depth, out, n)
             if self._direct and depth == parts:
                 self._slices = total
             else:
-                routine.defer(gemm.sum_slices, total, m)
+                routine.defer(sum_slices, total, m)
             return ()
         fused = self._direct and self._rows <= _FEW_ROWS
         cuts = (parts, 1) if self.resident or fused else sharing.grid(m, n, self._rows, parts)

@@ -20,10 +20,8 @@ class Normalizer(Protocol):
     def forward(self, routine: Routine, z: Matrix, y: Matrix) -> tuple[Matrix, Scaling]:
         """Gives what the activation is to read, `z` or `y`, and how it is to scale that first."""
 
-    def backward(
-        self, routine: Routine, dy: Matrix, slope: Matrix, dz: Matrix, dweight: int, dbias: int
-    ) -> None:
-        """The gradients from `dy * slope`. `slope` may be absent, and `dz` may be `slope`."""
+    def backward(self, routine: Routine, dy: Matrix, dz: Matrix, dweight: int, dbias: int) -> None:
+        """`dz` may be `dy`."""
 
 
 def leaves_zeros(step: Forward) -> bool:
@@ -101,33 +99,19 @@ class BlockSteps:
         """`earlier` is the slope of the block that this one follows, if any."""
         block, matrices, width = step.forward.block, self._matrices, self._width
         gradients = self._buffers.gradients if step.learns else None
-        dy = dz = matrices[step.dy]
-        slope, dbias = (
-            self.slope.factor,
-            slot_address(gradients, block.affine and block.affine.bias),
-        )
-        if self._followed:
-            if step.learns and slope is not ABSENT and not self.slope.gate:
-                matrices.release(slope, width)
-            slope = ABSENT
-        elif self._norm or slope is not ABSENT:
-            dz = slope if slope is not ABSENT and step.learns else matrices.take(width)
+        given = matrices[step.dy]
+        dy = dz = self._apply_slope(routine, given, step.learns)
         if self._norm and block.norm:
-            vectors = (
-                slot_address(gradients, slot) for slot in (block.norm.weight, block.norm.bias)
-            )
-            self._norm.backward(routine, dy, slope, dz, *vectors)
+            if dy is given and not self._followed:  # another step may read it too
+                dz = matrices.take(width)
+            slots = block.norm.weight, block.norm.bias
+            self._norm.backward(routine, dy, dz, *(slot_address(gradients, s) for s in slots))
             if self.affine and step.learns:
                 matrices.release(self._z, width)
-        if dbias:
+        if dbias := slot_address(gradients, block.affine and block.affine.bias):
             total, moment = matrices.space.doubles_per_part(width, 2)
-            source = (dz, ABSENT) if self._norm else (dy, slope)
-            routine.add(
-                norm.sum_columns, norm.Sums(*source, dz, ABSENT, ABSENT, total, moment, width)
-            )
+            routine.add(norm.sum_columns, norm.Sums(dz, ABSENT, ABSENT, total, moment, width))
             routine.defer(norm.sum_parts, norm.Total(total, dbias, width), 1)
-        elif not self._norm:
-            elementwise.chain(routine, dy, slope, dz, width)
         if self.affine:
             dx = matrices.define(step.dx) if step.dx else None
             if step.learns:
@@ -135,12 +119,24 @@ class BlockSteps:
                     self.affine.learn(routine, matrices[step.forward.x], dz, bool(dx))
                 )
             if dx:
-                self.affine.backward(
-                    routine, dz, not self._norm and leaves_zeros(step.forward), dx, earlier
-                )
-            if dz is not dy:
+                zeros = not self._norm and leaves_zeros(step.forward)
+                self.affine.backward(routine, dz, zeros, dx, earlier)
+            if dz is not given:
                 matrices.release(dz, width)
         elif step.dx:
             matrices[step.dx] = dz
-            if dz is dy:  # it lives on, under its new name
+            if dz is given:  # it lives on, under its new name
                 matrices.pinned.add(dz)
+
+    def _apply_slope(self, routine: Routine, dy: Matrix, last_use: bool) -> Matrix:
+        """The matrix that will hold the gradient before the activation. It may be `dy` itself."""
+        slope, matrices = self.slope.factor, self._matrices
+        if slope is ABSENT or self.slope.gate:
+            return dy
+        if self._followed:
+            if last_use:
+                matrices.release(slope, self._width)
+            return dy
+        out = slope if last_use else matrices.take(self._width)
+        routine.add(elementwise.combine, elementwise.Combine(dy, slope, out, self._width, True))
+        return out

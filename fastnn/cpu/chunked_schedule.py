@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastnn.cpu import chunks
-from fastnn.cpu.gemm import MC
+from fastnn.cpu.gemm.dense import MC
 from fastnn.cpu.pointers import Matrix, address, aligned_zeros
 from fastnn.cpu.processor import FLUSH_SUBNORMALS
 from fastnn.cpu.routine import Routine

@@ -5,7 +5,7 @@ Each part runs a routine of its own on its chunks, and adds up their gradients i
 
 from typing import NamedTuple
 
-from fastnn.cpu.cells import even_step
+from fastnn.cpu.gemm.cells import even_step
 from fastnn.cpu.kernel import Ref
 from fastnn.cpu.pointers import DoubleMatrix, Matrix, Reals, Words, changed, pointer_like, row
 from fastnn.cpu.simd import lanes, load, load_like, splat, store, widen

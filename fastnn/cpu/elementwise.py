@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple
 from fastnn.cache import memoized
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import (
-    ABSENT,
     DoubleMatrix,
     Doubles,
     Matrix,
@@ -14,7 +13,6 @@ from fastnn.cpu.pointers import (
     present,
     row,
 )
-from fastnn.cpu.routine import Routine
 from fastnn.cpu.simd import (
     halves,
     join,
@@ -172,14 +170,6 @@ def combine(step: Ref, part: Ref) -> None:
             n = s.width - j
             a, b = load(row(s.a, i), j, n), load(row(s.b, i), j, n)
             store(row(s.out, i), j, n, a * b if s.multiplies else a + b)
-
-
-def chain(routine: Routine, dy: Matrix, slope: Matrix, out: Matrix, width: int) -> Matrix:
-    """The matrix that will hold `dy * slope`: `out`, or `dy` itself if the slope is absent."""
-    if slope is ABSENT:
-        return dy
-    routine.add(combine, Combine(dy, slope, out, width, True))
-    return out
 
 
 class Rescale(NamedTuple):

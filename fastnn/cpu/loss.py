@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from fastnn.cache import memoized
+from fastnn.cpu.gemm.packing import transpose_square
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.packing import transpose_square
 from fastnn.cpu.pointers import Matrix, Reals, advance, present, row
 from fastnn.cpu.simd import (
     first_lanes,

@@ -216,14 +216,9 @@ def prepare(step: Ref, part: Ref) -> None:
 
 
 class Sums(NamedTuple):
-    """Each part's column sums of `g`, and with `x`, of `g * (x - center)`.
-
-    `g` is `dy`, or with a `slope`, `dy * slope`, which is then written to `g`.
-    """
+    """Each part's column sums of `dy`, and with `x`, of `dy * (x - center)`."""
 
     dy: Matrix
-    slope: Matrix
-    g: Matrix
     x: Matrix
     center: Matrix
     total: DoubleMatrix
@@ -245,9 +240,6 @@ def sum_columns(step: Ref, part: Ref) -> None:
                 center = load(row(s.center, p.number), j, n)
             for i in range(top, min(top + _BLOCK, p.last)):
                 g = load(row(s.dy, i), j, n)
-                if present(s.slope.data):
-                    g *= load(row(s.slope, i), j, n)
-                    store(row(s.g, i), j, n, g)
                 total += g
                 if present(s.x.data):
                     moment += g * (load(row(s.x, i), j, n) - center)

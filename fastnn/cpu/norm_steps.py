@@ -48,8 +48,8 @@ class Vectors:
     def normalize(self, x: Matrix, y: Matrix) -> elementwise.Activate:
         return elementwise.Activate(x, y, ABSENT, *self.scaling, self.width, 0.0, 0.0)
 
-    def sums(self, dy: Matrix, slope: Matrix, g: Matrix, x: Matrix) -> norm.Sums:
-        return norm.Sums(dy, slope, g, x, self.scaling[0], self.total, self.moment, self.width)
+    def sums(self, dy: Matrix, x: Matrix) -> norm.Sums:
+        return norm.Sums(dy, x, self.scaling[0], self.total, self.moment, self.width)
 
     def gradient(
         self,
@@ -147,11 +147,9 @@ class BatchNormSteps(_Placed):
         self._track(routine, vectors, layer.momentum, limits.warmup)
         return weight, bias
 
-    def backward(
-        self, routine: Routine, dy: Matrix, slope: Matrix, dz: Matrix, dweight: int, dbias: int
-    ) -> None:
+    def backward(self, routine: Routine, dy: Matrix, dz: Matrix, dweight: int, dbias: int) -> None:
         vectors, measured = self._vectors, self._statistics is not Statistics.STORED
-        routine.add(norm.sum_columns, vectors.sums(dy, slope, dz, self._z))
+        routine.add(norm.sum_columns, vectors.sums(dy, self._z))
         routine.barrier()
         if measured and (peers := self._peers):
             pair = (
@@ -159,8 +157,7 @@ class BatchNormSteps(_Placed):
                 for m in (vectors.total, vectors.moment)
             )
             routine.pause(functools.partial(_add_over_peers, peers, list(pair)))
-        g = dy if slope is ABSENT else dz
-        routine.add(norm.backward, vectors.gradient(g, self._z, dz, dweight, dbias, measured))
+        routine.add(norm.backward, vectors.gradient(dy, self._z, dz, dweight, dbias, measured))
         if self._renorm and dweight:
             routine.add(
                 norm.renormalize_backward, self._renorm._replace(weight=dweight, bias=dbias), 1
@@ -204,15 +201,12 @@ class GhostNormSteps(_Placed):
         self._track(routine, whole, self._layer.momentum)
         return y, UNSCALED
 
-    def backward(
-        self, routine: Routine, dy: Matrix, slope: Matrix, dz: Matrix, dweight: int, dbias: int
-    ) -> None:
+    def backward(self, routine: Routine, dy: Matrix, dz: Matrix, dweight: int, dbias: int) -> None:
         vectors, size = self._vectors, self._size
-        g = elementwise.chain(routine, dy, slope, dz, vectors.width)
-        routine.open_rows(g, dz)
-        routine.add_for_ghosts(norm.sum_columns, vectors.sums(g, ABSENT, ABSENT, self._z), size)
+        routine.open_rows(dy, dz)
+        routine.add_for_ghosts(norm.sum_columns, vectors.sums(dy, self._z), size)
         routine.add_for_ghosts(
-            norm.backward, vectors.gradient(g, self._z, dz, 0, 0, True, True), size
+            norm.backward, vectors.gradient(dy, self._z, dz, 0, 0, True, True), size
         )
         routine.barrier()
         if dweight:

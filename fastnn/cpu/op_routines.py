@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from fastnn.cpu import channel_norm, copies, elementwise, gemm, norm, row_norm, sharing, transfer
-from fastnn.cpu.cells import Product
+from fastnn.cpu import channel_norm, copies, elementwise, norm, row_norm, sharing, transfer
+from fastnn.cpu.gemm.cells import Product
+from fastnn.cpu.gemm.choice import Multiplier
+from fastnn.cpu.gemm.slices import Slices, sum_slices
 from fastnn.cpu.pointers import ABSENT, Matrix
-from fastnn.cpu.products import Multiplier
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.sharing import VALUE_WORK
 from fastnn.cpu.templates import Argument
@@ -79,7 +80,7 @@ def matmul(arrays: list[Argument], precision: str) -> Routine:
         routine.add(*step)
     if cuts > 1:
         routine.barrier()
-        routine.add(gemm.sum_slices, gemm.Slices(c, spacing, cuts, out.rows, n), m)
+        routine.add(sum_slices, Slices(c, spacing, cuts, out.rows, n), m)
     return routine
 
 
@@ -87,7 +88,7 @@ def column_sums(arrays: list[Argument]) -> Routine:
     x, out = arrays
     (rows, width), routine = x.shape, _routine(x.dtype, x.size * VALUE_WORK)
     total, moment = routine.space.doubles_per_part(width, 2)
-    record = norm.Sums(x.rows, ABSENT, ABSENT, ABSENT, ABSENT, total, moment, width)
+    record = norm.Sums(x.rows, ABSENT, ABSENT, total, moment, width)
     routine.add(norm.sum_columns, record, rows)
     routine.barrier()
     routine.add(norm.sum_parts, norm.Total(total, out.address, width), 1)

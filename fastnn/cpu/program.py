@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.cpu import gemm, sharing, team
+from fastnn.cpu import sharing, team
 from fastnn.cpu.chunked_schedule import ChunkedSchedule, chunk_rows
+from fastnn.cpu.gemm import dense
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.schedule import Schedule
 from fastnn.plan import steps
@@ -46,7 +47,7 @@ class Program:
         cached = min(_CHUNK_BYTES // row_bytes, _MOST_CHUNK_ROWS)
         # Large weights come from far away for each chunk, so they need enough rows to pay for that.
         least = min(plan.network.size * buffers.parameters.itemsize // _CHUNK_BYTES + 1, 8)
-        self._part_rows = gemm.MC * max(cached // gemm.MC, least)
+        self._part_rows = dense.MC * max(cached // dense.MC, least)
 
     def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
         if part == 0:  # later passes read this one's workspace
@@ -68,7 +69,7 @@ class Program:
 
     def _new_sweep(self, rows: int, threads: int) -> _Sweep:
         parts = sharing.parts_for(self._fixed_work + rows * self._row_work)
-        capacity = parts * self._part_rows if parts <= rows // gemm.MC else 0
+        capacity = parts * self._part_rows if parts <= rows // dense.MC else 0
         chunks = -(-rows // capacity) if capacity else 1
         # A few rows get a schedule of their own, whose kernels and cuts suit them.
         schedule = self._schedule(capacity or 1 << (rows - 1).bit_length(), parts)

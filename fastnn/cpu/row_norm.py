@@ -5,7 +5,7 @@ Segments go through in bunches, so that the divisions and roots of their statist
 
 from typing import Any, NamedTuple
 
-from fastnn.cpu import elementwise, norm
+from fastnn.cpu import norm
 from fastnn.cpu.kernel import Ref
 from fastnn.cpu.norm_steps import UNSCALED, Scaling
 from fastnn.cpu.pointers import (
@@ -276,8 +276,5 @@ class RowNormSteps:
         routine.add(forward, self._record)
         return y, UNSCALED
 
-    def backward(
-        self, routine: Routine, dy: Matrix, slope: Matrix, dz: Matrix, dweight: int, dbias: int
-    ) -> None:
-        g = elementwise.chain(routine, dy, slope, dz, self._width)
-        add_backward(routine, self._record._replace(dy=g, out=dz), BATCH_ROWS, dweight, dbias)
+    def backward(self, routine: Routine, dy: Matrix, dz: Matrix, dweight: int, dbias: int) -> None:
+        add_backward(routine, self._record._replace(dy=dy, out=dz), BATCH_ROWS, dweight, dbias)

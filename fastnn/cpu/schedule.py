@@ -10,10 +10,11 @@ from typing import NamedTuple, assert_never
 
 import numpy as np
 
-from fastnn.cpu import elementwise, gemm, loss, transfer
+from fastnn.cpu import elementwise, loss, transfer
 from fastnn.cpu.affine_steps import AffineSteps, Slope
 from fastnn.cpu.blocks import BlockSteps, leaves_zeros
-from fastnn.cpu.cells import Product
+from fastnn.cpu.gemm import dense
+from fastnn.cpu.gemm.cells import Product
 from fastnn.cpu.matrices import Matrices
 from fastnn.cpu.pointers import ABSENT, Matrix, Strided
 from fastnn.cpu.ports import Ports
@@ -178,7 +179,7 @@ class Schedule:
         )
         parts = self._space.parts
         record = Product(a, b, matrices.define(product), 0, BATCH_ROWS, width, width, parts, 1, 1)
-        routine.add(gemm.multiply, record, parts, DOUBLE)
+        routine.add(dense.multiply, record, parts, DOUBLE)
         rescale(product, step.out, 0.0, 1.0, step.shift)
         for tensor in (centered, product):
             matrices.release(matrices[tensor], width, wide=True)

@@ -21,8 +21,8 @@ import numpy as np
 
 from fastnn import arguments
 from fastnn.cpu import native, walker
+from fastnn.cpu.gemm.packing import SCRATCH_BYTES
 from fastnn.cpu.kernel import encoder
-from fastnn.cpu.packing import SCRATCH_BYTES
 from fastnn.cpu.pointers import address, aligned_zeros
 from fastnn.cpu.walker import Job, Seat
 

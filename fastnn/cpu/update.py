@@ -3,7 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
-from fastnn.cpu.gemm import consume
+from fastnn.cpu.gemm.slices import consume
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import (
     ABSENT,

@@ -7,7 +7,8 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cpu import cells, elementwise, gemm, norm
+from fastnn.cpu import norm
+from fastnn.cpu.gemm import cells, dense
 from fastnn.cpu.kernel import Ref
 from fastnn.cpu.norm_steps import UNSCALED, Scaling
 from fastnn.cpu.pointers import (
@@ -62,7 +63,7 @@ class Groups(NamedTuple):
     stored: DoubleMatrix
     squares: DoubleMatrix  # a row for each group
     bands: DoubleMatrix  # a row for each part: room for three copies of a group's columns
-    multiply: int  # the address of `gemm.multiply` for float64
+    multiply: int  # the address of `dense.multiply` for float64
     table: Annotated[Any, Product]
     products: int
     width: int
@@ -296,7 +297,7 @@ class WhiteningSteps:
             ),
             squares=DoubleMatrix(space.allocate(self._groups * per_group, DOUBLE), per_group),
             bands=space.doubles_per_part(3 * rows * pitch, 1)[0],
-            multiply=gemm.multiply[DOUBLE],
+            multiply=dense.multiply[DOUBLE],
             table=address(self._tables[0]),
             products=len(self._tables[0]),
             width=width,
@@ -327,12 +328,10 @@ class WhiteningSteps:
         routine.barrier()
         return y, UNSCALED
 
-    def backward(
-        self, routine: Routine, dy: Matrix, slope: Matrix, dz: Matrix, dweight: int, dbias: int
-    ) -> None:
-        g, table = elementwise.chain(routine, dy, slope, dz, self._record.width), self._tables[1]
-        record = self._record._replace(dy=g, out=dz, dweight=dweight, dbias=dbias)
-        routine.open_rows(g, dz)
+    def backward(self, routine: Routine, dy: Matrix, dz: Matrix, dweight: int, dbias: int) -> None:
+        table = self._tables[1]
+        record = self._record._replace(dy=dy, out=dz, dweight=dweight, dbias=dbias)
+        routine.open_rows(dy, dz)
         routine.add(correlate, record, self._groups)
         if peers := self._peers:
             q, sums = self._view(routine, _Q), self._view(routine, _MEANS, 2)[:, 1:]

@@ -14,7 +14,7 @@ import sys
 import llvmlite.binding as llvm
 import numpy as np
 
-X86_ONLY = ["fastnn.cpu.bfloat16"]
+X86_ONLY = ["fastnn.cpu.gemm.bfloat16"]
 
 
 def aim_at_arm():

@@ -6,7 +6,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from fastnn.cpu import vector_ir as v
-from fastnn.cpu.cells import corner
+from fastnn.cpu.gemm.cells import corner
 from fastnn.cpu.pointers import Matrix, Strided, advance, prefetch, row
 from fastnn.cpu.simd import Context, Type, Typed, lanes, load, store
 from fastnn.cpu.vector_ir import I64, Builder, Value

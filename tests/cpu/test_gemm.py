@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from fastnn.cpu import bfloat16, gemm, host, sparse, thin
-from fastnn.cpu.cells import Product
+from fastnn.cpu import host
+from fastnn.cpu.gemm import bfloat16, dense, sparse, thin
+from fastnn.cpu.gemm.cells import Product
+from fastnn.cpu.gemm.choice import Multiplier
 from fastnn.cpu.pointers import Matrix, Strided, address
-from fastnn.cpu.products import Multiplier
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.workspace import Workspace
 
@@ -64,7 +65,7 @@ class Case:
 def test_dense(seeds, dtype):
     for rng in seeds(40):
         case = Case(rng, dtype)
-        case.check(gemm.multiply, case.product)
+        case.check(dense.multiply, case.product)
 
 
 @pytest.mark.skipif(not host.BFLOAT16, reason="needs AVX512-BF16")
@@ -77,7 +78,7 @@ def test_bfloat16_is_the_product_of_rounded_operands(seeds):
 def test_by_rows(seeds, dtype):
     for rng in seeds(60):
         case, options = Case(rng, dtype), (rng.choice([0.6, 1]), rng.integers(2))
-        record = sparse.Sparse(case.product, gemm.multiply[case.c.dtype], *options)
+        record = sparse.Sparse(case.product, dense.multiply[case.c.dtype], *options)
         case.check(sparse.by_rows, record)
 
 
@@ -87,7 +88,7 @@ def test_by_dots(seeds, dtype):
         case = Case(rng, dtype, "C", "F", bias=not gaps, factor=gaps)
         skips = case.factor is not None
         options = rng.choice([0.6, 1]) if skips else 1, skips
-        record = sparse.Sparse(case.product, gemm.multiply[case.c.dtype], *options)
+        record = sparse.Sparse(case.product, dense.multiply[case.c.dtype], *options)
         case.check(sparse.by_dots, record)
 
 
@@ -114,6 +115,6 @@ def test_nan_is_not_skipped_as_a_zero(seeds):
     for rng in seeds(10):
         case = Case(rng, "float32", factor=False)
         case.a[-1, -1] = np.nan
-        case.run(sparse.by_rows, sparse.Sparse(case.product, gemm.multiply[case.c.dtype], 1, True))
+        case.run(sparse.by_rows, sparse.Sparse(case.product, dense.multiply[case.c.dtype], 1, True))
         assert np.isnan(case.c[-1]).all()
         assert np.isfinite(case.c[:-1]).all()

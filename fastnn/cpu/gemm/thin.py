@@ -3,11 +3,11 @@
 Their lanes run along k instead, so A needs contiguous rows.
 """
 
-from fastnn.cpu.cells import Product, cell, even_step, layer, piece, transposed, with_operands
+from fastnn.cpu.gemm.cells import Product, cell, even_step, layer, piece, transposed, with_operands
+from fastnn.cpu.gemm.microkernel import DOT_COLUMNS, multiply_dots
+from fastnn.cpu.gemm.packing import pack
 from fastnn.cpu.host import UNIT
 from fastnn.cpu.kernel import Ref
-from fastnn.cpu.microkernel import DOT_COLUMNS, multiply_dots
-from fastnn.cpu.packing import pack
 from fastnn.cpu.pointers import Matrix, Strided, pointer_like
 from fastnn.cpu.simd import lanes
 from fastnn.cpu.walker import kernel

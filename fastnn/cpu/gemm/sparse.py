@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fastnn.cpu.cells import (
+from fastnn.cpu.gemm.cells import (
     Cell,
     Product,
     cell,
@@ -24,10 +24,10 @@ from fastnn.cpu.cells import (
     transposed,
     with_operands,
 )
+from fastnn.cpu.gemm.microkernel import ROW_VECTORS, add_dots, add_rows
+from fastnn.cpu.gemm.packing import LARGE_BYTES, MEDIUM_AT, SMALL_AT, pack
 from fastnn.cpu.host import L1_BYTES, UNIT
 from fastnn.cpu.kernel import Ref
-from fastnn.cpu.microkernel import ROW_VECTORS, add_dots, add_rows
-from fastnn.cpu.packing import LARGE_BYTES, MEDIUM_AT, SMALL_AT, pack
 from fastnn.cpu.pointers import (
     Matrix,
     Reals,

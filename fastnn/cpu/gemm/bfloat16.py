@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from fastnn.cpu import vector_ir as v
-from fastnn.cpu.cells import (
+from fastnn.cpu.gemm.cells import (
     Cell,
     Product,
     cell,
@@ -21,10 +21,10 @@ from fastnn.cpu.cells import (
     transposed,
     with_operands,
 )
-from fastnn.cpu.gemm import KC, MC, NC_VECTORS
+from fastnn.cpu.gemm.dense import KC, MC, NC_VECTORS
+from fastnn.cpu.gemm.microkernel import VECTORS, multiply_paired_panel
+from fastnn.cpu.gemm.packing import AHEAD, MEDIUM_AT, pack
 from fastnn.cpu.kernel import Ref
-from fastnn.cpu.microkernel import VECTORS, multiply_paired_panel
-from fastnn.cpu.packing import AHEAD, MEDIUM_AT, pack
 from fastnn.cpu.pointers import Matrix, Strided, advance, pointer_like, prefetch, row
 from fastnn.cpu.simd import Context, Typed, Vector, load, store
 from fastnn.cpu.vector_ir import I16, Builder, Value

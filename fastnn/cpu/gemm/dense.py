@@ -1,28 +1,33 @@
-"""Dense matrix products: the cache blocking around the tile kernel, and the sum of a cut one.
+"""Dense matrix products: the cache blocking around the tile kernel.
 
 The loops are those of BLIS. A `KC x NC` block of B is packed into panels and stays in the L2 cache
 while `MC` rows of A at a time run down each panel. An operand that is cheap to read where it lies
 is not packed.
 """
 
-from typing import Any, NamedTuple
-
-from fastnn.cpu.cells import Cell, Product, cell, even_step, layer, piece, transposed, with_operands
+from fastnn.cpu.gemm.cells import (
+    Cell,
+    Product,
+    cell,
+    even_step,
+    layer,
+    piece,
+    transposed,
+    with_operands,
+)
+from fastnn.cpu.gemm.microkernel import VECTORS, multiply_panel
+from fastnn.cpu.gemm.packing import LARGE_BYTES, MEDIUM_AT, SMALL_AT, pack
 from fastnn.cpu.host import UNIT
 from fastnn.cpu.kernel import Ref
-from fastnn.cpu.microkernel import VECTORS, multiply_panel
-from fastnn.cpu.packing import LARGE_BYTES, MEDIUM_AT, SMALL_AT, pack
 from fastnn.cpu.pointers import (
     Matrix,
-    Reals,
     Strided,
     advance,
     pointer_like,
-    prefetch_to_write,
     present,
     row,
 )
-from fastnn.cpu.simd import lanes, load, splat, store, widen
+from fastnn.cpu.simd import lanes
 from fastnn.cpu.walker import kernel
 from fastnn.formulas.elementary import formula
 
@@ -30,7 +35,6 @@ KC = 256
 NC_VECTORS = LARGE_BYTES // KC // UNIT.size
 MC = 48  # whole tiles of every height
 
-_CONSUME_AHEAD = 32  # vectors
 _REUSE = 32  # packing an operand pays once the other one has this many rows or columns
 _NEAR_BYTES = 512  # rows this close together stream as well as a packed panel
 
@@ -89,40 +93,3 @@ def multiply(step: Ref, part: Ref) -> None:
     p = part[0]
     for number in range(p.first, p.last):
         _multiply_cell(cell(step[0], p, number), p.scratch)
-
-
-class Slices(NamedTuple):
-    """`out` is the sum of `cuts` matrices, `spacing` elements apart. The items are its rows."""
-
-    first: Matrix
-    spacing: int
-    cuts: int
-    out: Matrix
-    width: int
-
-
-@kernel(Slices)
-def sum_slices(step: Ref, part: Ref) -> None:
-    s, p = step[0], part[0]
-    end = p.last * s.first.pitch
-    for i in range(p.first, p.last):
-        for j in range(0, s.width, lanes(s.out.data)):
-            total = widen(splat(s.out.data, 0))
-            for cut in range(s.cuts):
-                values = advance(s.first.data, cut * s.spacing)
-                total += widen(consume(values, i * s.first.pitch + j, end))
-            store(row(s.out, i), j, s.width - j, total)
-
-
-@formula
-def consume(values: Reals, index: int, end: int) -> Any:
-    """A whole vector that another core wrote, from a stretch that is read once, up to `end`.
-
-    Taken for writing and written to, the line moves to this core. Left shared, it would cost its
-    owner five times as much to write again.
-    """
-    vector = lanes(values)
-    prefetch_to_write(values, min(index + _CONSUME_AHEAD * vector, end - 1))
-    value = load(values, index, vector)
-    store(values, index, vector, splat(values, 0))
-    return value

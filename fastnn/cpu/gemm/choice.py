@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cpu import bfloat16, gemm, host, sparse, thin
-from fastnn.cpu.cells import Product
+from fastnn.cpu import host
+from fastnn.cpu.gemm import bfloat16, dense, sparse, thin
+from fastnn.cpu.gemm.cells import Product
+from fastnn.cpu.gemm.microkernel import ROW_VECTORS
 from fastnn.cpu.kernel import Kernel
-from fastnn.cpu.microkernel import ROW_VECTORS
 from fastnn.cpu.walker import BATCH_ROWS
 
 _FEW_ROWS = 2  # a tile would mostly repeat these
@@ -80,7 +81,7 @@ class Multiplier(NamedTuple):
         lines = 1 in x.a[1:] and 1 in x.b[1:]
         paired = self.precision == "bfloat16" and PAIRS_PAY and lines
         paired = paired and min(m, n, k) >= _PAIRED_LEAST
-        dense, budget = (bfloat16.multiply, _PAIRED_SHARE) if paired else (gemm.multiply, 1.0)
+        plain, budget = (bfloat16.multiply, _PAIRED_SHARE) if paired else (dense.multiply, 1.0)
         dots = x.a.across == x.b.down == 1 != x.b.across and not (x.bias and x.factor.data)
         options = []  # the density below which a kernel wins, the kernel, and whether it skips
         if x.a.across == x.b.across == 1 and m <= _FEW_ROWS and shape.across * k > lanes:
@@ -92,10 +93,10 @@ class Multiplier(NamedTuple):
             options.append((density, sparse.by_rows, True))
         if dots and gaps:
             options.append((_dots_density(shape, budget), sparse.by_dots, True))
-        density, kernel, skips = max(options, key=lambda option: option[0], default=(0, dense, 0))
+        density, kernel, skips = max(options, key=lambda option: option[0], default=(0, plain, 0))
         if density < _LEAST_DENSITY:
-            return dense, x, cells
-        return kernel, sparse.Sparse(x, dense[self.dtype], density, skips), cells
+            return plain, x, cells
+        return kernel, sparse.Sparse(x, plain[self.dtype], density, skips), cells
 
 
 def _dots_cost(x: _Shape, lanes: int, in_place: bool) -> float:

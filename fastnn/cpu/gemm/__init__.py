@@ -1,0 +1,1 @@
+"""Matrix products. `choice` picks among `dense`, `sparse`, `thin` and `bfloat16`."""
