@@ -24,6 +24,7 @@ _TRANSPOSE = 5  # of one register's worth
 _LANE_SUM = 5  # where a tile's results share the shuffles
 _LONE_LANE_SUM = 8 if host.AMD else 18  # and where they do not
 _CALL = 500  # of one more kernel
+_SPLIT_GAIN = 1.4  # a second step must be this much cheaper, since it reads A again
 _LEAST_DENSITY = 0.25  # a kernel that needs more zeros than this leaves is seldom worth compiling
 
 
@@ -48,16 +49,16 @@ class Multiplier(NamedTuple):
     rows: int = 0
 
     def steps(self, x: Product, zeros: bool = False, gaps: bool = False) -> list[Step]:
-        """With `zeros`, A may have many, and they may be skipped even where B is not finite. With
-        `gaps`, the factor may have many.
+        """One step, or two if a few columns lie past the last whole register, as 4 of 100 do.
 
-        A few columns past the last whole register, as with a width of 100, get a step of their own.
+        With `zeros`, A may have many, and they may be skipped even where B is not finite. With
+        `gaps`, the factor may have many.
         """
         m, n, k, _, deep = self._shape(x)
         rest = n % self._lanes
         alone = _dots_cost(_Shape(m, rest, k, 1, deep), self._lanes, x.a.across != 1) + _CALL
-        apart = 0 < rest < n and x.n_cuts == 1 and not x.factor.data and 1 in x.a[1:]
-        if not apart or 1.4 * alone > m * k:
+        few = 0 < 4 * rest <= self._lanes < n and x.n_cuts == 1
+        if not few or x.factor.data or 1 not in x.a[1:] or _SPLIT_GAIN * alone > m * k:
             return [self._step(x, zeros, gaps)]
         most, last = x._replace(n=n - rest), x._replace(left=n - rest)
         return [self._step(most, zeros, gaps), self._step(last, False, False)]

@@ -162,6 +162,8 @@ def _tile_kernel(multiply_add: Callable[[Builder, Value, Value, Value], Value]) 
         ):
             for j in range(0, len(counts), CACHE_LINE // UNIT.size):
                 v.prefetch(b, _at(b, o.c, row.index, o.c_pitch, j), write=True)
+                with b.if_then(cgutils.is_not_null(b, o.factor)):
+                    v.prefetch(b, _at(b, o.factor, row.index, o.factor_pitch, j), write=False)
         with cgutils.for_range(b, o.k) as loop:
             right = _load_row(b, o.b, loop.index, o.b_down, counts)
             for a_row, row_sums in zip(a_rows, sums):

@@ -36,6 +36,7 @@ from fastnn.cpu.pointers import (
     advance,
     pointer_like,
     pointer_to,
+    prefetch,
     present,
     row,
 )
@@ -47,6 +48,7 @@ from fastnn.formulas.elementary import formula
 
 _PANEL_BYTES = (L1_BYTES + (16 << 10)) // 2  # the rest is for the rows of A and C that stream past
 _ROWS = 256  # of A, for each panel that is packed
+_ROWS_AHEAD = 4
 _MASK_BITS = 64
 _PANEL_VECTORS = 8
 _NEAR_BYTES = 512 << 10
@@ -139,16 +141,19 @@ def _is_dense(s: Sparse, x: Strided, rows: int, columns: int) -> bool:
 
 
 @formula
-def _mark(x: Strided, rows: int, count: int, skips: bool, masks: Words) -> None:
-    """For each row, a bit for each of its first `count` values that is to be visited."""
-    every, vector = ~(-2 << count - 1), lanes(x.data)
+def _mark(x: Strided, rows: int, columns: int, run: int, skips: bool, masks: Words) -> None:
+    """A bit for each value that is to be visited: a mask for each row, for one run after another."""
+    vector = lanes(x.data)
     for i in range(rows):
-        values, bits = corner(x, i, 0).data, 0
-        if skips:
+        start, mask = 0, advance(masks, i)
+        while start < columns:
+            values, count, bits = corner(x, i, start).data, min(run, columns - start), 0
             for j in range(0, _MASK_BITS, vector):
-                if j < count:
+                if j < count and skips:
+                    prefetch(values, j + _ROWS_AHEAD * x.down)
                     bits |= _nonzero(load(values, j, count - j)) << j
-        masks[i] = bits if skips else every
+            mask[0] = bits if skips else ~(-2 << count - 1)
+            start, mask = start + run, advance(mask, _ROWS)
 
 
 @formula
@@ -162,9 +167,7 @@ def _add_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
         pack(x.a, x.m, x.k, Matrix(copy, a.down), 0)
     x, vectors = with_operands(x, x.k, a, x.b), panel_vectors((x.n + vector - 1) // vector)
     width, depth = vectors * vector, lines_of_panel(vectors)
-    for near in range(0, x.k, depth):
-        count = min(depth, x.k - near)
-        _mark(corner(a, 0, near), x.m, count, skips, advance(masks, near // depth * _ROWS))
+    _mark(a, x.m, x.k, depth, skips, masks)
     panel = Matrix(pointer_like(copy, scratch + MEDIUM_AT), width)
     for j in range(0, x.n, width):
         for near in range(0, x.k, depth):
@@ -204,9 +207,7 @@ def _dot_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
     """A cell of at most `_ROWS` rows, whose columns' masks fit the scratch."""
     vector, masks = lanes(x.c.data), pointer_to(np.int64, scratch + SMALL_AT)
     factor = Strided(x.factor.data, x.factor.pitch, 1)
-    for j in range(0, x.n, _COLUMNS):
-        count = min(_COLUMNS, x.n - j)
-        _mark(corner(factor, 0, j), x.m, count, skips, advance(masks, j // _COLUMNS * _ROWS))
+    _mark(factor, x.m, x.n, _COLUMNS, skips, masks)
     for i in range(x.m):
         for j in range(0, x.n, vector):
             bias = load(x.addend.data, j, x.n - j if present(x.addend.data) else 0)
