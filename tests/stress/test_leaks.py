@@ -35,10 +35,12 @@ def live(i):
 def held():
     status = pathlib.Path("/proc/self/status").read_text()
     kilobytes = int(status.split("RssAnon:")[1].split()[0])
+    cycles = gc.collect()  # the collector sees no arrays' sizes, so nothing may wait for it
     helpers, files = threading.active_count(), len(os.listdir("/proc/self/fd"))
-    return dict(kilobytes=kilobytes, blocks=sys.getallocatedblocks(), threads=helpers, files=files)
+    blocks = sys.getallocatedblocks()
+    return dict(kilobytes=kilobytes, blocks=blocks, cycles=cycles, threads=helpers, files=files)
 
-gc.disable()  # the collector sees no arrays' sizes, so a model must not wait for it
+gc.disable()
 rounds = []
 for _ in range(5):
     for i in range({count} // 5):
@@ -56,5 +58,6 @@ def test_thousands_of_models(tmp_path, request):
     growth = {key: np.diff([each[key] for each in rounds]) for key in rounds[0]}
     print(growth)
     assert not growth["threads"].any() and not growth["files"].any()
+    assert min(each["cycles"] for each in rounds) == 0
     assert growth["blocks"].min() < 400
     assert growth["kilobytes"].min() < 1000

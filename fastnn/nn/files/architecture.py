@@ -89,19 +89,27 @@ def _plain(value: Any, annotation: Any) -> bool | float | None:
 
 
 def decode(entries: Any, contents: Contents, custom: list[Activation]) -> tuple[Layer, ...]:
-    count = 0
+    return _Decoder(contents, custom).stack(entries, "")
 
-    def stack(entries: Any, prefix: str) -> tuple[Layer, ...]:
-        nonlocal count
-        count += len(expect("layers", entries, list))
-        _check_count(count)
+
+@dataclasses.dataclass
+class _Decoder:
+    contents: Contents
+    custom: list[Activation]
+    count: int = 0  # of the layers so far
+
+    def stack(self, entries: Any, prefix: str) -> tuple[Layer, ...]:
+        self.count += len(expect("layers", entries, list))
+        _check_count(self.count)
         if not entries:
             raise ValueError("a list of layers is empty")
         if prefix.count(".") > MAX_NESTING:
             raise ValueError(f"Residual layers may nest at most {MAX_NESTING} deep")
-        return tuple(one(entry, f"{prefix}{position}") for position, entry in enumerate(entries))
+        return tuple(
+            self.one(entry, f"{prefix}{position}") for position, entry in enumerate(entries)
+        )
 
-    def one(entry: Any, key: str) -> Layer:
+    def one(self, entry: Any, key: str) -> Layer:
         title = f"layer {key}"
         name = expect(f"the type of {title}", expect(title, entry, dict).get("type"), str)
         if name not in _KINDS:
@@ -110,16 +118,14 @@ def decode(entries: Any, contents: Contents, custom: list[Activation]) -> tuple[
             )
         if name == "Residual":
             return Residual(
-                *stack(fields_of(title, entry, ["type", "layers"])["layers"], f"{key}.")
+                *self.stack(fields_of(title, entry, ["type", "layers"])["layers"], f"{key}.")
             )
         if name == "Activation":
-            return _resolve(fields_of(title, entry, ["type", "name", "samples"]), custom)
+            return _resolve(fields_of(title, entry, ["type", "name", "samples"]), self.custom)
         try:
-            return _built(_KINDS[name], entry, key, contents)
+            return _built(_KINDS[name], entry, key, self.contents)
         except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"{title}, a {name}: {error}") from None
-
-    return stack(entries, "")
 
 
 def _built(kind: Any, entry: dict[str, Any], key: str, contents: Contents) -> Layer:
