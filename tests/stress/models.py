@@ -85,4 +85,5 @@ def targets(rng, loss, rows, outputs):
     """Probabilities, which suit every loss, or for cross-entropy sometimes class numbers."""
     if isinstance(loss, nn.CrossEntropy) and rng.random() < 0.6:
         return rng.integers(outputs, size=rows)
-    return rng.dirichlet(np.ones(outputs), rows).astype(pick(rng, [np.float32, np.float64]))
+    shares = rng.multinomial(1024, rng.dirichlet(np.ones(outputs), rows)) / 1024  # sum to exactly 1
+    return shares.astype(pick(rng, [np.float32, np.float64]))

@@ -98,7 +98,7 @@ def check(case, rng, folder):
     state = model.state_dict()
     for key, expected in twin.state.items():
         assert_close(state[key], expected, tolerance, floor=1)
-    assert_close(model.predict(x), twin.predict(x), tolerance, floor=1)
+    assert_close(model.predict(x), reference.Model(model).predict(x), tolerance, floor=1)
 
     # With shuffles, dropout and measured statistics, a resumed run has an unbroken one's bits.
     whole, halved = (build(case, x, dropout=0.2) for _ in range(2))
