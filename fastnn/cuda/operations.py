@@ -25,6 +25,7 @@ from fastnn.plan.steps import (
 )
 
 _LARGE_WEIGHT = 1 << 21  # values, from which a weight's gradient fills the card by itself
+_FEW_ROWS = 512  # up to which that product takes less time than the weight's update
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,8 @@ Operation = (
 )  # fmt: skip
 
 
-def expand(plan: Plan) -> list[list[Operation]]:
-    """The operations of each pass."""
+def expand(plan: Plan, rows: int) -> list[list[Operation]]:
+    """The operations of each pass, for batches of up to `rows` rows."""
     kept: dict[Forward, list[Normalize | Finish]] = {}
 
     def operations(step: steps.Step) -> Iterator[Operation]:
@@ -126,8 +127,8 @@ def expand(plan: Plan) -> list[list[Operation]]:
         else:
             yield step
 
-    passes = ([op for step in part for op in operations(step)] for part in plan.passes)
-    return [_update_early(_fuse(part)) for part in passes]
+    passes = [_fuse([op for step in part for op in operations(step)]) for part in plan.passes]
+    return list(map(_update_early, passes)) if rows <= _FEW_ROWS else passes
 
 
 def _forward(step: Forward, after_product: list[Normalize | Finish]) -> Iterator[Operation]:

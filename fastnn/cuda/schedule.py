@@ -68,7 +68,7 @@ class GeneralSchedule:
 
     def __init__(self, backend: "CudaBackend", plan: Plan, buffers: Buffers, rows: int) -> None:
         device = self._device = backend.device
-        self._buffers, self._passes = buffers, operations.expand(plan)
+        self._buffers, self._passes = buffers, operations.expand(plan, rows)
         self._network, self._peers = plan.network, plan.peers
         everything = [operation for part in self._passes for operation in part]
         loaded = rows * sum(padded(op.out.width) for op in everything if isinstance(op, Load))

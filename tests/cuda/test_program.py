@@ -231,7 +231,8 @@ def test_a_weight_that_overflows_in_the_last_step_is_noticed(card):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("sizes", "rows"), [([54, 256, 200, 7], 20_000), ([300, 2048, 1500, 3000], 1500)]
+    ("sizes", "rows"),
+    [([54, 256, 200, 7], 20_000), *(([300, 2048, 1500, 3000], rows) for rows in (1500, 300))],
 )
 def test_large_steps_replay_as_they_first_ran(gpu, monkeypatch, sizes, rows, precision):
     monkeypatch.setattr(fused, "schedule", lambda *_: None)
