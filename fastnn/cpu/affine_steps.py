@@ -22,7 +22,7 @@ from fastnn.plan.backend import Buffers
 from fastnn.plan.network import ALIGNMENT, Affine
 from fastnn.plan.steps import Update
 
-_FEW_ROWS = 6  # in a batch: the update then works out each gradient as it needs it
+_FUSED_ROWS = 6  # in a batch: the update then works out each gradient as it needs it
 
 
 class Slope(NamedTuple):
@@ -100,7 +100,7 @@ class AffineSteps:
             else:
                 routine.defer(sum_slices, total, m)
             return ()
-        fused = self._direct and self._rows <= _FEW_ROWS
+        fused = self._direct and self._rows <= _FUSED_ROWS
         cuts = (parts, 1) if self.resident or fused else sharing.grid(m, n, self._rows, parts)
         product = Product(a, b, out, 0, m, n, BATCH_ROWS, *cuts, 1)
         self.by_rows &= cuts[1] == 1

@@ -9,7 +9,7 @@ from fastnn.cpu.gemm.cells import even_step
 from fastnn.cpu.kernel import Ref
 from fastnn.cpu.pointers import DoubleMatrix, Matrix, Reals, Words, changed, pointer_like, row
 from fastnn.cpu.simd import lanes, load, load_like, splat, store, widen
-from fastnn.cpu.walker import kernel, run_phase
+from fastnn.cpu.walker import kernel, run_phase, with_items
 from fastnn.plan.network import ALIGNMENT
 
 
@@ -30,10 +30,7 @@ def for_chunks(step: Ref, part: Ref) -> None:
     vector, zero = lanes(gradients), widen(splat(gradients, 0))
     for j in range(0, s.size, vector):
         store(sums, j, vector, zero)
-    rows, alone = (
-        even_step(p.last - p.first, s.rows, 1),
-        changed(changed(p, "number", 0), "parts", 1),
-    )
+    rows, alone = even_step(p.last - p.first, s.rows, 1), with_items(p, 0, 1, 0, 0)
     for top in range(p.first, p.last, rows):
         chunk = changed(changed(alone, "start", p.start + top), "rows", min(rows, p.last - top))
         run_phase(pointer_like(s.codes, s.codes[p.number]), 0, chunk)

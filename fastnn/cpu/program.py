@@ -1,5 +1,6 @@
 """Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -74,12 +75,11 @@ class Program:
         # A few rows get a schedule of their own, whose kernels and cuts suit them.
         schedule = self._schedule(capacity or 1 << (rows - 1).bit_length(), parts)
         results = np.zeros(parts) if self._scores else None
-        chunk = -(-rows // chunks)
+        chunk = -(-rows // (chunks * parts)) * parts if chunks > 1 else rows
         stride = chunk * (1 + parts * _CALL_WORK // (self._fixed_work + chunk * self._row_work))
-        jobs = [
-            schedule.passes[0][0].sweeping(start, min(start + stride, rows), chunk, results)
-            for start in range(0, rows, stride)
-        ]
+        whole = rows // chunk * chunk  # a shorter last chunk is a call of its own
+        calls = itertools.pairwise(sorted({*range(0, whole, stride), whole, rows}))
+        jobs = [schedule.passes[0].routine.sweeping(*call, chunk, results) for call in calls]
         return _Sweep((rows, threads), schedule, parts, jobs, results)
 
     def _schedule(self, rows: int, parts: int) -> _Schedule:

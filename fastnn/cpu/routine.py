@@ -118,6 +118,8 @@ class Routine:
     ) -> bytes:
         """The job of `sweep`, for `team.run`."""
         count = -((start - stop) // chunk)
-        apart = count > 1 and self._phase_count == 1  # these parts never need to meet
+        # Parts need no barrier if each has the same rows of the workspace for every chunk.
+        even = (stop - start) % chunk == chunk % self.space.parts == 0
+        apart = count > 1 and even and self._phase_count == 1
         chunks = 1 if apart else count, 0, start, stop, chunk, apart
         return team.JOB.pack(*self._head, 0, self._phase_count, address(results), *chunks)

@@ -62,7 +62,11 @@ class Schedule:
         (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
         self._last_use = {t: s for part in plan.passes for s in part for t in steps.inputs(s)}
         self.prologue = Routine(self._space)
-        self._earlier = _neighbours(plan)
+        self._earlier, first = _neighbours(plan), plan.passes[0]
+        self._followed = set(self._earlier.values())
+        self._added = {t for s in first if isinstance(s, steps.Add) for t in steps.inputs(s)}
+        self._with_zeros = {s.out for s in first if isinstance(s, steps.Load)}
+        self._with_zeros |= {s.y for s in first if isinstance(s, steps.Forward) and leaves_zeros(s)}
         self._blocks = {
             step: self._block(step, plan.passes[0])
             for step in plan.passes[0]
@@ -82,15 +86,12 @@ class Schedule:
         affine = None
         if step.block.affine:
             update = part[-1] if isinstance(part[-1], steps.Update) and not self._peers else None
-            added = (s for s in part if isinstance(s, steps.Add) and step.x in steps.inputs(s))
-            gathered = part[0] == steps.Load("x", step.x) and not any(added)
-            zeros = steps.Load("x", step.x) in part or any(
-                isinstance(s, steps.Forward) and s.y is step.x and leaves_zeros(s) for s in part
-            )
+            gathered = part[0] == steps.Load("x", step.x) and step.x not in self._added
+            zeros = step.x in self._with_zeros
             where = self._space, self._buffers, self._rows
             affine = AffineSteps(*where, step.block.affine, update, gathered, zeros)
         context = self._matrices, self._buffers, self.prologue, affine, self._peers
-        return BlockSteps(step, *context, followed=step in self._earlier.values())
+        return BlockSteps(step, *context, followed=step in self._followed)
 
     def _lower(self, part: tuple[steps.Step, ...]) -> Pass:
         routine, ports, matrices = Routine(self._space, FLUSH_SUBNORMALS), Ports(), self._matrices
@@ -103,8 +104,8 @@ class Schedule:
             match step:
                 case steps.Load():
                     self._load(routine, step, ports)
-                case steps.Store(x, column):
-                    record = transfer.Scatter(ports.out, column, matrices[x], x.width)
+                case steps.Store(x, column, stride):
+                    record = transfer.Scatter(ports.out, column, stride, matrices[x], x.width)
                     routine.add(transfer.scatter, record, dtype=self._dtype(x))
                 case steps.Map():
                     self._map(routine, step)

@@ -14,7 +14,7 @@ _PASS_WORK = 8  # or this many, for the simplest one over a value in the cache
 _ROW_WORK = 1000  # selecting, gathering and scoring a row
 _MEETING_WORK = 400_000  # what each further thread adds in waiting and in traffic between caches
 _FETCH_ROWS = 12  # fetching and packing B takes about as long as multiplying this many rows by it
-_FEW_ROWS = 32
+_RESIDENT_ROWS = 32  # with fewer, weights tend to stay with their parts, which takes more barriers
 _CACHED_BYTES = 1 << 20  # fewer weights than this are fetched from the L2 cache, and so sooner
 _EXCHANGE_WORK = 200  # a value that goes to other cores, and is written again afterwards
 # The cost of moving a value between cores, against reading it from another one's cache.
@@ -33,7 +33,7 @@ def plan_meetings(plan: Plan, rows: int) -> float:
     """Threads that learn exchange each layer's weights, or with a few rows its activations too."""
     if not any(isinstance(step, Update) for step in plan.passes[0]):
         return 1
-    return max(2, len(plan.network.blocks) * 2 / 3) * (2 if rows < _FEW_ROWS else 1)
+    return max(2, len(plan.network.blocks) * 2 / 3) * (2 if rows < _RESIDENT_ROWS else 1)
 
 
 def plan_work(plan: Plan, itemsize: int) -> tuple[int, int]:

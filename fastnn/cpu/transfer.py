@@ -174,10 +174,11 @@ def scan(source: np.dtype) -> Kernel:
 
 
 class Scatter(NamedTuple):
-    """Copies `x` to the batch's rows of `out`, from `column` on."""
+    """Copies `x` to the batch's rows of `out`, as `plan.steps.Store` says."""
 
     out: Annotated[Any, Matrix]
     column: int
+    stride: int
     x: Matrix
     width: int
 
@@ -187,6 +188,10 @@ def scatter(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     out = s.out[0]
     for i in range(p.first, p.last):
-        for j in range(0, s.width, lanes(s.x.data)):
-            n = s.width - j
-            store(row(out, p.start + i), s.column + j, n, load(row(s.x, i), j, n))
+        values, target = row(s.x, i), advance(row(out, p.start + i), s.column)
+        if s.stride > 1:
+            for j in range(s.width):
+                target[j * s.stride] = values[j]
+        else:
+            for j in range(0, s.width, lanes(values)):
+                store(target, j, s.width - j, load(values, j, s.width - j))

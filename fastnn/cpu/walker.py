@@ -167,17 +167,16 @@ def _run_part(job: Job, turn: int, number: int, scratch: int) -> None:
     else:
         start, order = job.start + index * job.chunk, IN_ORDER
         all_rows = rows = min(job.chunk, job.stop - start)
-    top, bottom = span(job.stop - job.start, parts, number) if job.apart else (0, 0)
+    chunks, own = 1, 0
+    if job.apart:  # this part's share of each chunk then follows on from that of the one before
+        chunks, own = (job.stop - job.start) // rows, rows // parts
+        start += number * (chunks - 1) * own
     mode = cpu.float_mode()
     cpu.set_float_mode(mode | job.mode)
-    while True:
-        if job.apart:  # a batch in which this part's share is its next rows
-            own = min((job.chunk + parts - 1) // parts, bottom - top)
-            start, rows, top = job.start + top - number * own, parts * own, top + own
+    for _ in range(chunks):
         part = Part(number, parts, 0, 0, start, rows, all_rows, order, batch, result, scratch)
         run_phase(advance(job.code, number * job.spacing), job.first_phase + phase, part)
-        if top >= bottom:
-            break
+        start += own
     cpu.set_float_mode(mode)
 
 

@@ -87,12 +87,6 @@ class DeviceArray:
     def T(self) -> "DeviceArray":
         return self._view(self.address, self.shape[::-1], self.strides[::-1])
 
-    def swapaxes(self, first: int, second: int) -> "DeviceArray":
-        shape, strides = list(self.shape), list(self.strides)
-        for axes in (shape, strides):
-            axes[first], axes[second] = axes[second], axes[first]
-        return self._view(self.address, tuple(shape), tuple(strides))
-
     def reshape(self, *shape: Any) -> "DeviceArray":
         """A view of another shape. Unless the array is contiguous, only axes of one may change."""
         extents = tuple(map(int, shape[0] if isinstance(shape[0], tuple | list) else shape))

@@ -96,7 +96,7 @@ def scatter_kernel(form: Form) -> Kernel:
 
     @kernel(threads=_THREADS, overlaps=True)
     def scatter_rows(
-        window: Window, x: Stored, rows: int, width: int, first: int, lane_bits: int
+        window: Window, x: Stored, rows: int, width: int, first: int, stride: int, lane_bits: int
     ) -> None:
         row = (cuda.blockIdx.x * _THREADS + cuda.threadIdx.x) >> lane_bits
         ptx.await_predecessor()
@@ -108,7 +108,7 @@ def scatter_kernel(form: Form) -> Kernel:
                 values = read(x, row, column)
                 for j in unroll(4):
                     if column + j < width:
-                        target[column + j] = values[j]
+                        target[(column + j) * stride] = values[j]
                 column += 4 << lane_bits
 
     return scatter_rows
@@ -124,8 +124,8 @@ def gather(device: Device, window: Window, source: str, rows: int, out: Operand)
     device.launch(gather_kernel(out.form), (-(-rows // band), window.count), window, *arguments)
 
 
-def scatter(device: Device, window: Window, x: Operand, column: int) -> None:
-    """Stores `x` in the rows of the window's first step in the feed's `out`, from `column` on."""
+def scatter(device: Device, window: Window, x: Operand, column: int, stride: int) -> None:
+    """Stores `x` in the rows of the window's first step in the feed's `out`, as `Store` says."""
     lanes = min(power_of_two(-(-x.columns // 4)), _THREADS)
-    arguments = x.stored, x.rows, x.columns, column, log2(lanes)
+    arguments = x.stored, x.rows, x.columns, column, stride, log2(lanes)
     device.launch(scatter_kernel(x.form), -(-x.rows * lanes // _THREADS), window, *arguments)

@@ -184,8 +184,8 @@ class GeneralSchedule:
                 self._multiply(matrices[x], self._constants[operation], matrices[out])
             case Seed(column, out):
                 maps.seed(device, column, matrices[out])
-            case Store(x, column):
-                gather.scatter(device, window, matrices[x], column)
+            case Store(x, column, stride):
+                gather.scatter(device, window, matrices[x], column, stride)
             case _:
                 assert_never(operation)
 

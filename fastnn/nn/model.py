@@ -121,8 +121,6 @@ class Sequential:
         state = self._inference.state()
         outputs, inputs = state.network.outputs, state.network.inputs
         flat = infer(state, state.differentiators, lowering.jacobian, X, outputs * inputs)
-        if lowering.goes_forward(state.network):
-            return flat.reshape((flat.shape[0], inputs, outputs)).swapaxes(1, 2)
         return flat.reshape((flat.shape[0], outputs, inputs))
 
     def evaluate(

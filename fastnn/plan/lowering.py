@@ -106,18 +106,13 @@ def updating(network: Network, update: Update) -> Plan:
     return Plan(network, ((update,),))
 
 
-def goes_forward(network: Network) -> bool:
-    """Whether `jacobian` makes a pass for each input. Every norm must act on each value alone."""
-    mixes = any(isinstance(block.norm, RowNorm | Whitening) for block in network.blocks)
-    return network.inputs < network.outputs and not mixes
-
-
 def jacobian(network: Network) -> Plan:
     """`Feed.x` to `(rows, outputs * inputs)`, in inference mode: a backward pass an output.
 
-    If it `goes_forward`, the result is `(rows, inputs * outputs)`.
+    With fewer inputs, it is a forward pass an input, if every norm acts on each value alone.
     """
-    if goes_forward(network):
+    mixes = any(isinstance(block.norm, RowNorm | Whitening) for block in network.blocks)
+    if network.inputs < network.outputs and not mixes:
         return _tangents(network)
     trace = _Trace(network, Statistics.STORED, training=True, learns=False)
     for column in range(network.outputs):
@@ -140,7 +135,7 @@ def _tangents(network: Network) -> Plan:
         tangent = trace.push(trace.tape, tangent)
         if last:
             tangent = trace.map(tangent, 0, last.std, 0, last.double)
-        trace.steps.append(Store(tangent, column * network.outputs))
+        trace.steps.append(Store(tangent, column, network.inputs))
     return Plan(network, (tuple(trace.steps),))
 
 

@@ -43,10 +43,14 @@ class Load:
 
 @dataclass(frozen=True)
 class Store:
-    """Writes `x` to the batch's rows of `Feed.out`, from `column` on. They are not shuffled."""
+    """Writes `x` to the batch's rows of `Feed.out`, which are not shuffled.
+
+    Its columns go to every `stride`th one from `column` on.
+    """
 
     x: Tensor
     column: int = 0
+    stride: int = 1
 
 
 @dataclass(frozen=True, eq=False)

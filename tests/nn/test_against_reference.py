@@ -282,6 +282,7 @@ def test_jacobian_with_more_outputs_than_inputs(device, stack, first):
     steps = 1e-6 * np.eye(5)
     differences = [(model.predict(x + h) - model.predict(x - h)) / 2e-6 for h in steps]
     assert_close(model.jacobian(x), np.stack(differences, 2), 1e-6, floor=0.1)
+    assert model.jacobian(x).flags.c_contiguous
 
 
 @pytest.mark.parametrize("norm", ["batch", "renorm", "whiten", "layer", "rms", "group", "weight"])

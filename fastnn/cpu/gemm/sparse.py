@@ -51,8 +51,8 @@ _ROWS = 256  # of A, for each panel that is packed
 _ROWS_AHEAD = 4
 _MASK_BITS = 64
 _PANEL_VECTORS = 8
-_NEAR_BYTES = 512 << 10
-_FEW_ROWS = 6  # with fewer, packing B does not pay
+_CACHED_BYTES = 512 << 10  # of B, in the L2 cache
+_PACKING_ROWS = 6  # with fewer, packing B does not pay
 _SAMPLED_LINES, _SAMPLED_LENGTH = 8, 256
 
 
@@ -106,12 +106,15 @@ def _ahead(x: Cell, near: int, j: int, k: int, n: int, far: bool) -> Ahead:
 @formula
 def _is_far(x: Cell) -> bool:
     """Whether waiting for B would show: it is past the L2 cache, and few rows use each panel."""
-    return _FEW_ROWS <= x.m <= _ROWS // 2 and x.k * x.n * UNIT.size > lanes(x.c.data) * _NEAR_BYTES
+    return (
+        _PACKING_ROWS <= x.m <= _ROWS // 2
+        and x.k * x.n * UNIT.size > lanes(x.c.data) * _CACHED_BYTES
+    )
 
 
 @intrinsic
 def _nonzero(_: Context, x: Vector) -> Typed:
-    """A bit for each lane that is not 0. NaN is not."""
+    """A bit for each lane that is not 0, and so for NaN too."""
 
     def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
         flags = b.fcmp_unordered("!=", args[0], args[0].type(None))
@@ -174,7 +177,7 @@ def _add_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
             y = layer(piece(x, 0, j, x.m, width), near, depth)
             top, left = (near + depth, j) if near + depth < x.k else (0, j + width)
             following = _ahead(x, top, left, depth, width, far)
-            if y.b.across != 1 or (y.m >= _FEW_ROWS and y.b.down > width):
+            if y.b.across != 1 or (y.m >= _PACKING_ROWS and y.b.down > width):
                 pack(y.b, y.k, y.n, panel, 0)
                 y = with_operands(y, y.k, y.a, Strided(panel.data, width, 1))
             add_rows(y, advance(masks, near // depth * _ROWS), following)
@@ -219,7 +222,7 @@ def _dot_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
             y = layer(piece(x, 0, j, x.m, _COLUMNS), near, depth)
             top, left = (near, j + _COLUMNS) if j + _COLUMNS < x.n else (near + depth, 0)
             following = _ahead(x, top, left, depth, _COLUMNS, far)
-            if y.m >= _FEW_ROWS and y.b.across > depth:
+            if y.m >= _PACKING_ROWS and y.b.across > depth:
                 pack(transposed(y.b), y.n, y.k, panel, 0)
                 y = with_operands(y, y.k, y.a, Strided(panel.data, 1, depth))
             add_dots(y, advance(masks, j // _COLUMNS * _ROWS), following)
