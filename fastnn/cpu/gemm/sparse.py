@@ -106,10 +106,8 @@ def _ahead(x: Cell, near: int, j: int, k: int, n: int, far: bool) -> Ahead:
 @formula
 def _is_far(x: Cell) -> bool:
     """Whether waiting for B would show: it is past the L2 cache, and few rows use each panel."""
-    return (
-        _PACKING_ROWS <= x.m <= _ROWS // 2
-        and x.k * x.n * UNIT.size > lanes(x.c.data) * _CACHED_BYTES
-    )
+    size = x.k * x.n * (UNIT.size // lanes(x.c.data))
+    return _PACKING_ROWS <= x.m <= _ROWS // 2 and size > _CACHED_BYTES
 
 
 @intrinsic
@@ -145,7 +143,7 @@ def _is_dense(s: Sparse, x: Strided, rows: int, columns: int) -> bool:
 
 @formula
 def _mark(x: Strided, rows: int, columns: int, run: int, skips: bool, masks: Words) -> None:
-    """A bit for each value that is to be visited: a mask for each row, for one run after another."""
+    """A bit for each value to be visited: a mask for each row, for one run after another."""
     vector = lanes(x.data)
     for i in range(rows):
         start, mask = 0, advance(masks, i)
