@@ -19,7 +19,7 @@ class Ports:
         self._bytes = self._memory.data
         self._sources: list[tuple[int, int, np.dtype]] = []
         self._form: bytes | None = None  # of the feed that was connected last
-        self._places = b""
+        self.places = b""
         self.rows = address(self._memory)
         self.out = self.rows + _HEAD.size // 2
 
@@ -32,8 +32,8 @@ class Ports:
     def connect(self, feed: Feed) -> None:
         if (form := native.describe(*feed)) != self._form or form is None:
             self._form = None  # in case of Ctrl-C while a kernel compiles
-            self._places, self._form = self._adapt(feed), form
-        native.bind(self._places, *feed)
+            self.places, self._form = self._adapt(feed), form
+        native.bind(self.places, *feed)
 
     def _adapt(self, feed: Feed) -> bytes:
         """Writes all but the arrays' addresses, and returns the places of those."""

@@ -1,11 +1,12 @@
 """Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
 
+import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cpu import sharing, team
+from fastnn.cpu import native, recycling, sharing, team
 from fastnn.cpu.chunked_schedule import ChunkedSchedule, chunk_rows
 from fastnn.cpu.gemm import dense
 from fastnn.cpu.routine import Routine
@@ -39,6 +40,7 @@ class Program:
         self._prepared: tuple[_Schedule, int] | None = None
         self._parts = 1
         self._last_sweep: _Sweep | None = None
+        self._form = b""  # of all that `again` depends on
         self._fixed_work, self._row_work = sharing.plan_work(plan, buffers.parameters.itemsize)
         self._meetings = sharing.plan_meetings(plan, self._rows)
         self._scores = any(isinstance(step, steps.Score) for step in plan.passes[0])
@@ -57,16 +59,31 @@ class Program:
         return self._routine(self._schedule(self._rows, self._parts), feed, part).run(batches)
 
     def sweep(self, feed: Feed) -> float:
+        self._form, version = b"", self._buffers.version
         last, wanted = self._last_sweep, (feed.rows, team.get_num_threads())
         if last is None or last.key != wanted:
             last = self._last_sweep = self._new_sweep(*wanted)
         _, schedule, parts, jobs, results = last
         self._routine(schedule, feed, 0)
+        if feed.out is not None and feed.index is None and results is None:
+            out, self._places = feed.out, schedule.passes[0].ports[0].places
+            self._new_out = functools.partial(recycling.empty_for(out), out.shape, out.dtype)
+            self._form = native.describe(feed.x, version, last.key[1]) or b""
         if results is not None:
             results.fill(0)
         for job in jobs:
             team.run(job, parts)
         return 0.0 if results is None else sum(results.tolist())
+
+    def again(self, x: Any) -> np.ndarray | None:
+        last, version = self._last_sweep, self._buffers.version
+        if last is None or native.describe(x, version, team.get_num_threads()) != self._form:
+            return None
+        out = self._new_out()
+        native.bind(self._places, None, x, None, None, None, out)  # as the fields of a `Feed`
+        for job in last.jobs:
+            team.run(job, last.parts)
+        return out
 
     def _new_sweep(self, rows: int, threads: int) -> _Sweep:
         parts = sharing.parts_for(self._fixed_work + rows * self._row_work)

@@ -49,6 +49,9 @@ class Program:
         self._collect(running, results)
         return results
 
+    def again(self, x: object) -> None:
+        return None
+
     def sweep(self, feed: Feed) -> float:
         if not feed.rows:
             return 0.0

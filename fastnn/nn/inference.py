@@ -12,6 +12,8 @@ from fastnn.plan.steps import Plan
 
 def infer(state: State, idle: list[Program], lower: Callable[..., Plan], X: Any, width: int) -> Any:
     """`(rows, width)` on the device of `X`, by one of the `idle` programs of `lower`."""
+    if (out := _again(idle, X)) is not None:
+        return out
     x = data.matrix("X", X, state.network.inputs, True)
     if isinstance(x, streams.Sliced):
         out, done = devices.CPU.empty((len(x), width), state.result_dtype), 0
@@ -27,6 +29,17 @@ def infer(state: State, idle: list[Program], lower: Callable[..., Plan], X: Any,
         program.sweep(Feed(rows, x if at_home else data.staged(state, x), None, None, None, out))
         idle.append(program)
     return out if at_home else devices.move(out, home)
+
+
+def _again(idle: list[Program], X: Any) -> Any:
+    """The checks depend on the form of `X` alone, so one like the last needs none."""
+    try:
+        program = idle.pop()
+    except IndexError:
+        return None
+    out = program.again(X)
+    idle.append(program)
+    return out
 
 
 def output(state: State, home: Backend, shape: tuple[int, int]) -> Array:

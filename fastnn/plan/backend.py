@@ -76,6 +76,9 @@ class Program(Protocol):
     def sweep(self, feed: Feed) -> float:
         """Runs a plan whose rows are independent on all of them, in chunks; sums the results."""
 
+    def again(self, x: Any) -> Array | None:
+        """A short cut, or None: the last `sweep` from `x` to a new `out`, if `x` has its form."""
+
 
 class Backend(Protocol):
     """One device. Results are written to `out` arguments, which are contiguous and overlap nothing.

@@ -176,3 +176,17 @@ def test_a_gpu_models_pickle_opens_without_that_gpu():
     assert_same_state(opened.state_dict(), model.state_dict())
     with pytest.raises(nn.DeviceError):
         model.to("cuda:99")
+
+
+def test_a_prediction_like_the_last_sees_all_that_has_changed(device):
+    model = nn.mlp([5, 8, 3], activation="tanh", norm="batch", seed=0, device=device)
+    (x, y), results = table(12), []
+    for step in range(3):
+        twin = reference.Model(model)
+        for rows in [x[:4], x[4:8], x[::3], x[8:].astype(np.float64), x[8:].tolist(), x[:4]]:
+            results.append((model.predict(rows), twin.predict(np.asarray(rows))))
+        with pytest.raises(ValueError, match="must have shape"):
+            model.predict(x[:4, :4])
+        model.train_step(x, y, loss="cross_entropy", optimizer=nn.SGD(0.5 + step))
+    for found, expected in results:
+        assert_close(found, expected, 1e-5)
