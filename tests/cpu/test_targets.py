@@ -49,7 +49,7 @@ def test_every_kernel_cross_compiles_to_neon(dtype):
     kernels = json.loads(done.stdout)
     assert not [name for name, kernel in kernels.items() if kernel["x86"]]
     assert kernels["walker._walk"]["system"] == ["FPCR", "isb"]
-    for part in ("gemm.multiply", "GELU", "Tanh", "cross_entropy", "_adam", "norm.backward"):
+    for part in ("dense.multiply", "GELU", "Tanh", "cross_entropy", "_adam", "norm.backward"):
         assert min(kernel["vector fma"] for name, kernel in kernels.items() if part in name) > 0
 
 
