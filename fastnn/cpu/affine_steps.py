@@ -13,7 +13,7 @@ from fastnn.cpu.gemm.cells import Product
 from fastnn.cpu.gemm.choice import Multiplier
 from fastnn.cpu.gemm.slices import Slices, sum_slices
 from fastnn.cpu.kernel import Kernel
-from fastnn.cpu.pointers import ABSENT, Matrix, Strided, slot_address
+from fastnn.cpu.pointers import ABSENT, NO_VIEWS, Matrix, Strided, Views, slot_address
 from fastnn.cpu.routine import Routine
 from fastnn.cpu.walker import BATCH_ROWS
 from fastnn.cpu.workspace import Workspace
@@ -60,10 +60,18 @@ class AffineSteps:
         plain = step is not None and not layer.magnitude
         self._direct = plain and step is not None and not step.clip  # nothing else needs it whole
         self.resident = plain and sharing.keeps_weight(*shape, space.parts, gathered)
+        self._cuts = sharing.grid(rows, slot.width, slot.rows, space.parts, exchanges=True)
+        self._views = NO_VIEWS
         self.gathers_columns = self.resident and gathered
         self.by_rows = not layer.magnitude  # whether a part ends with its own rows of the gradient
         self._slices: Slices | None = None  # the gradient, if the update is to add it up
         self._factors: tuple[Matrix, Matrix] | None = None  # or if the update is to work it out
+
+    def borrow_input(self) -> Views:
+        """Where the step that loads the input may point this layer's `forward` to it instead."""
+        if not self.resident and self._cuts[1] == 1:
+            self._views = self._space.views()
+        return self._views
 
     def forward(self, routine: Routine, x: Matrix, out: Matrix) -> None:
         a, b, n, k = Strided(*x, 1), Strided(*self._weight, 1), self._outputs, self._inputs
@@ -72,8 +80,7 @@ class AffineSteps:
             self._reparametrize(routine, weight_norm.forward, self._weight.data, 0)
             routine.barrier()
         if not self.resident:
-            cuts = sharing.grid(self._rows, n, k, self._parts, exchanges=True)
-            product = Product(a, b, out, bias, BATCH_ROWS, n, k, *cuts, 1)
+            product = Product(a, b, out, bias, BATCH_ROWS, n, k, *self._cuts, 1, views=self._views)
             self._project(routine, product, self._zeros)
             return
         if not self.gathers_columns:

@@ -43,6 +43,14 @@ class Strided(NamedTuple):
     across: int
 
 
+class Views(NamedTuple):
+    """A `Strided` for each part, `pitch` of them apart, which one step writes for a later one."""
+
+    data: Annotated[Any, Strided]
+    pitch: int
+
+
+NO_VIEWS = Views(0, 0)
 ABSENT = Matrix(0, 0)
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__

@@ -6,7 +6,7 @@ core's cache. The parts meet only for batch statistics, for weight gradients and
 
 import itertools
 from collections import Counter
-from typing import NamedTuple, assert_never
+from typing import NamedTuple, assert_never, cast
 
 import numpy as np
 
@@ -35,10 +35,9 @@ class Pass(NamedTuple):
     ports: list[Ports]
 
 
-def _neighbours(plan: Plan) -> dict[steps.Forward, steps.Forward]:
+def _neighbours(plan: Plan, uses: Counter[Tensor]) -> dict[steps.Forward, steps.Forward]:
     """For each product whose input's gradient goes only to the block before it: that block."""
     every = [step for part in plan.passes for step in part]
-    uses = Counter(tensor for step in every for tensor in steps.inputs(step))
     return {
         step.forward: after.forward
         for step, after in itertools.pairwise(every)
@@ -62,7 +61,8 @@ class Schedule:
         (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
         self._last_use = {t: s for part in plan.passes for s in part for t in steps.inputs(s)}
         self.prologue = Routine(self._space)
-        self._earlier, first = _neighbours(plan), plan.passes[0]
+        self._readers = Counter(t for part in plan.passes for s in part for t in steps.inputs(s))
+        self._earlier, first = _neighbours(plan, self._readers), plan.passes[0]
         self._followed = set(self._earlier.values())
         self._added = {t for s in first if isinstance(s, steps.Add) for t in steps.inputs(s)}
         self._with_zeros = {s.out for s in first if isinstance(s, steps.Load)}
@@ -156,6 +156,11 @@ class Schedule:
             self._matrices.define(tensor, special),
         )
         record = transfer.Gather(source, *self._selected, out, width, by_columns)
+        reader = self._last_use.get(tensor)
+        alone = isinstance(reader, steps.Forward) and self._readers[tensor] == 1
+        if alone and (affine := self._blocks[cast(steps.Forward, reader)].affine):
+            same = transfer.gather(self._space.dtype)[self._space.dtype]
+            record = record._replace(views=affine.borrow_input(), same=same, rows=ports.rows)
         routine.add(transfer.dispatch, record, width if by_columns else BATCH_ROWS)
 
     def _map(self, routine: Routine, step: steps.Map) -> None:

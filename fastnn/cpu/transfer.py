@@ -5,9 +5,21 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cpu.host import CACHE_LINE
+from fastnn.cpu.host import CACHE_LINE, UNIT
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.pointers import Matrix, Words, advance, pointer_to, prefetch, present, row
+from fastnn.cpu.pointers import (
+    NO_VIEWS,
+    Matrix,
+    Strided,
+    Views,
+    Words,
+    advance,
+    pointer_like,
+    pointer_to,
+    prefetch,
+    present,
+    row,
+)
 from fastnn.cpu.processor import invoke, lower
 from fastnn.cpu.simd import join, lanes, lanewise, load, ramp, splat, store
 from fastnn.cpu.walker import kernel
@@ -79,7 +91,11 @@ def select(step: Ref, part: Ref) -> None:
 
 
 class Gather(NamedTuple):
-    """With `by_columns`, the items are columns, which a part gathers for the whole batch."""
+    """With `by_columns`, the items are columns, which a part gathers for the whole batch.
+
+    With `views`, it says there where the rows are. If they are in order, and the source's kernel is
+    `same` so that it would only copy them, it leaves them where they lie.
+    """
 
     source: Annotated[Any, Source]
     selected: Words
@@ -87,6 +103,9 @@ class Gather(NamedTuple):
     out: Matrix
     width: int
     by_columns: int
+    views: Views = NO_VIEWS
+    same: int = 0
+    rows: Annotated[Any, Rows] = 0
 
 
 class Scan(NamedTuple):
@@ -105,7 +124,16 @@ class Scan(NamedTuple):
 
 @kernel(Gather)
 def dispatch(step: Ref, part: Ref) -> None:
-    invoke(step[0].source[0].gather, step, part)
+    s, p = step[0], part[0]
+    function, origin, down, across = s.source[0]
+    if present(s.views.data):
+        size, view = UNIT.size // lanes(s.out.data), advance(s.views.data, p.number * s.views.pitch)
+        in_order = p.order == random.IN_ORDER and not present(s.rows[0].indices)
+        if in_order and function == s.same and across == size:
+            view[0] = Strided(pointer_like(s.out.data, origin + p.start * down), down // size, 1)
+            return
+        view[0] = Strided(s.out.data, s.out.pitch, 1)
+    invoke(function, step, part)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cpu.pointers import DoubleMatrix, Matrix, Strided, address, aligned_zeros
+from fastnn.cpu.pointers import DoubleMatrix, Matrix, Strided, Views, address, aligned_zeros
 from fastnn.plan.network import ALIGNMENT, padded
 
 DOUBLE = np.dtype(np.float64)
@@ -13,6 +13,7 @@ DOUBLE = np.dtype(np.float64)
 # this much between two parts' data keeps them from taking lines that the other core will write.
 _GAP_BYTES = 4096
 _GAP_ROWS = 40
+_VIEW_BYTES = 8 * len(Strided._fields)
 
 
 class Workspace:
@@ -74,6 +75,10 @@ class Workspace:
         """The first of `count` matrices, and the elements from each to the next."""
         spacing = rows * pitch + self._gap(pitch)
         return Matrix(self.allocate(count * spacing, self.dtype), pitch), spacing
+
+    def views(self) -> Views:
+        pitch = _GAP_BYTES // _VIEW_BYTES
+        return Views(self.allocate(self.parts * pitch * _VIEW_BYTES, np.dtype(np.uint8)), pitch)
 
     def per_part(self, width: int, count: int, ghosts: int | None = None) -> list[Matrix]:
         """`count` matrices with a row for each part, or for each of `ghosts` ghost batches."""

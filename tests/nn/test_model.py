@@ -190,3 +190,14 @@ def test_a_prediction_like_the_last_sees_all_that_has_changed(device):
         model.train_step(x, y, loss="cross_entropy", optimizer=nn.SGD(0.5 + step))
     for found, expected in results:
         assert_close(found, expected, 1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 5000])
+def test_rows_are_read_where_they_lie(device, rows):
+    model, x = (
+        nn.mlp([70, 100, 3], activation="tanh", seed=0, device=device),
+        table(2 * rows, 90)[0],
+    )
+    twin, views = reference.Model(model), [x[:rows, :70], x[::-2, 20:], x[::2, 69::-1]]
+    for view in [*views, np.broadcast_to(x[0, :70], (rows, 70))]:
+        assert_close(model.predict(view), twin.predict(view), 1e-5)

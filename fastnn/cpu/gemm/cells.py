@@ -2,7 +2,18 @@
 
 from typing import NamedTuple
 
-from fastnn.cpu.pointers import ABSENT, Matrix, Reals, Strided, advance, pointer_like, present, row
+from fastnn.cpu.pointers import (
+    ABSENT,
+    NO_VIEWS,
+    Matrix,
+    Reals,
+    Strided,
+    Views,
+    advance,
+    pointer_like,
+    present,
+    row,
+)
 from fastnn.cpu.simd import lanes
 from fastnn.cpu.walker import BATCH_ROWS, Part, span
 from fastnn.formulas.elementary import formula
@@ -32,6 +43,7 @@ class Product(NamedTuple):
     factor: Matrix = ABSENT
     gate: float = 0.0
     left: int = 0  # the columns before this are left out. With it, n is not cut
+    views: Views = NO_VIEWS  # if it is there, each part reads A from here instead
 
 
 class Cell(NamedTuple):
@@ -107,8 +119,9 @@ def cell(s: Product, p: Part, number: int) -> Cell:
     top, bottom = span(m, s.m_cuts, down)
     left, right = span((s.n + vector - 1) // vector, s.n_cuts, across)
     near, far = span(k, s.k_cuts, cut)
+    a = s.views.data[p.number * s.views.pitch] if present(s.views.data) else s.a
     whole = Cell(
-        m, s.n, far - near, corner(s.a, 0, near), corner(s.b, near, 0),
+        m, s.n, far - near, corner(a, 0, near), corner(s.b, near, 0),
         Matrix(advance(s.c.data, cut * s.spacing), s.c.pitch),
         _corner_if(Matrix(s.bias, 0), 0, 0, cut == 0), s.factor, s.gate,
     )  # fmt: skip
