@@ -87,12 +87,13 @@ def rms_norm_backward(
 
     `dy` and `dx` have the shape of `x`, and the others that of a weight.
     """
-    return _rms_gradients(dy, x, weight, stats, out=out)[:2]
+    options = {} if out is None else {"out": out}  # a GPU replays only calls with no keyword
+    return _rms_gradients(dy, x, weight, stats, **options)[:2]
 
 
 @replayed  # with the `dbias` that the kernel writes, since a recording must know every array
 def _rms_gradients(
-    dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any
+    dy: Any, x: Any, weight: Any, stats: Statistics, *, out: Any = None
 ) -> tuple[Any, Any, Any]:
     expect_statistics(stats, "rms_norm")
     call = Call(dy=dy, x=x)

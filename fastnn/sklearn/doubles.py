@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from fastnn import Sequential
 from fastnn.cpu import tables
 from fastnn.nn.folding import fold
+from fastnn.plan.backend import DTYPES
 from fastnn.plan.layers import Layer
+from fastnn.plan.norm_layers import RMSNorm
 from fastnn.sklearn.columns import Matrix
 from fastnn.sklearn.encoder import Packed, TableEncoder
 
@@ -81,7 +84,7 @@ class Doubles:
 
     @functools.cached_property
     def _whole(self) -> list[Sequential]:
-        return [_double(each.layers, each.state_dict(), each.device) for each in self._networks]
+        return [_double(each.layers, each.state_dict(), each) for each in self._networks]
 
     @functools.cached_property
     def _split(self) -> _Split:
@@ -93,7 +96,7 @@ class Doubles:
             biases.append(head["0.bias"])
             keys = ((key, *key.split(".", 1)) for key in state if not key.startswith("0."))
             rest = {f"{int(position) - 1}.{name}": state[key] for key, position, name in keys}
-            tails += [_double(layers[1:], rest, network.device)] if layers[1:] else []
+            tails += [_double(layers[1:], rest, network)] if layers[1:] else []
         weight, typical = np.hstack(weights), self._encoder.numbers_.typical
         typical = np.pad(typical, (0, len(weight) - len(typical)))
         hidden = np.hstack(biases) + np.einsum("i,ij->j", typical, weight)
@@ -105,7 +108,11 @@ def _stamps(networks: list[Sequential]) -> list[tuple[object, int]]:
     return [(network._state, network._state.buffers.version) for network in networks]
 
 
-def _double(layers: tuple[Layer, ...], state: Mapping[str, np.ndarray], device: str) -> Sequential:
-    copy = Sequential(*layers, device=device, precision="float64")
+def _double(
+    layers: tuple[Layer, ...], state: Mapping[str, np.ndarray], source: Sequential
+) -> Sequential:
+    eps = float(np.finfo(DTYPES[source.precision]).eps)  # what an RMSNorm's None meant in training
+    same = (replace(x, eps=x.eps or eps) if isinstance(x, RMSNorm) else x for x in layers)
+    copy = Sequential(*same, device=source.device, precision="float64")
     copy.load_state_dict(state)
     return copy

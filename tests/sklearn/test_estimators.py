@@ -288,6 +288,16 @@ def test_the_networks_and_the_preprocessor_give_the_prediction():
     assert_allclose(model.predict_proba(x), (odds / odds.sum(2)[..., None]).mean(0), atol=1e-5)
 
 
+def test_an_rms_norm_predicts_with_the_epsilon_that_it_trained_with():
+    x, y = classes()
+    model = MLPClassifier(norm="rms", n_networks=1, max_iter=1, random_state=0).fit(x, y)
+    (network,) = model.networks_
+    state = network.state_dict()  # so small that the epsilon counts
+    network.load_state_dict({key: 1e-4 * v if key[0] == "0" else v for key, v in state.items()})
+    odds = np.exp(network.predict(model.preprocessor_.transform(x)))
+    assert_allclose(model.predict_proba(x), odds / odds.sum(1)[:, None], atol=1e-5)
+
+
 def test_predictions_follow_a_network_that_the_user_changes():
     x, y = numbers()
     model = MLPRegressor(**QUICK).fit(x, y)
