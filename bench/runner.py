@@ -116,7 +116,8 @@ def _results(
         )
         if failed:
             raise RuntimeError(f"{contender.title} failed")
-        return json.loads(path.read_text() or "{}").get("benchmarks", [])
+        # There is no file if the contender takes no part in any of the cases.
+        return json.loads(path.read_text())["benchmarks"] if path.exists() else []
 
 
 def speedup(row: dict[str, float]) -> float:

@@ -1,6 +1,7 @@
 """Runs a plan on a GPU: uploads a table of batches once, and replays graphs of several steps."""
 
 import collections
+import functools
 import itertools
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from fastnn.cuda import fused
 from fastnn.cuda.device import Graph
+from fastnn.cuda.gemm.tiling import STRIP
 from fastnn.cuda.reductions import power_of_two
 from fastnn.cuda.schedule import GeneralSchedule
 from fastnn.cuda.streaming import Piece, Streamer
@@ -58,13 +60,19 @@ class Program:
         widest = max(padded(max(b.inputs, b.outputs)) for b in self._plan.network.blocks)
         widest = max(widest, 0 if feed.out is None else feed.out.shape[1])
         chunk = min(power_of_two(feed.rows), power_of_two(_SWEEP_VALUES // widest))
-        if chunk > self._rows:
-            self._make_room(chunk)
+        program = self._for_few_rows if chunk <= STRIP else self
+        if chunk > program._rows:
+            program._make_room(chunk)
         batches = np.zeros(-(-feed.rows // chunk), BATCH)
         batches["start"] = np.arange(0, feed.rows, chunk)
         batches["rows"] = np.minimum(feed.rows - batches["start"], chunk)
         batches["order"] = IN_ORDER
-        return float(self.run(feed, batches).sum())
+        return float(program.run(feed, batches).sum())
+
+    @functools.cached_property
+    def _for_few_rows(self) -> "Program":
+        """These are stored in another form, and their bits must not depend on earlier calls."""
+        return Program(self._backend, self._plan, self._buffers, None)
 
     def _make_room(self, rows: int) -> None:
         schedule: Schedule | None = fused.schedule(self._backend, self._plan, self._buffers, rows)

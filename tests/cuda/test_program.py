@@ -1,5 +1,7 @@
 """The general program, against the same model on the CPU: the same shuffles, masks and results."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -50,6 +52,19 @@ def assert_close(actual, expected, precision="float32"):
         return
     limit = TOLERANCE[precision] * max(np.abs(expected).max(), 0.1)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=limit)
+
+
+def test_a_few_rows_are_stored_alike_whatever_came_before(card, monkeypatch):
+    """Another form would round differently, so a prediction would depend on the earlier ones."""
+    if card.device.capability != (9, 0):
+        pytest.skip("only Hopper has a form for few rows")
+    multiply = mock.Mock(wraps=schedule.gemm.multiply)
+    monkeypatch.setattr(schedule.gemm, "multiply", multiply)
+    (model, _), (x, _) = twins([Linear(5, 70)]), data(65)
+    first, _, again = (model.predict(x[:rows]) for rows in (2, 65, 2))
+    forms = [call.args[1].form for call in multiply.call_args_list]
+    assert forms[0] == forms[-1] != forms[1]
+    np.testing.assert_array_equal(first, again)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
