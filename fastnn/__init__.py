@@ -21,7 +21,7 @@ from fastnn.plan import norm_layers as _norm_layers
 from fastnn.plan.layers import Dropout, Linear, Residual
 from fastnn.plan.norm_layers import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Activation",
