@@ -25,7 +25,7 @@ def fit(model, x=X, y=Y, **options):
 
 def constant(device, value):
     """A model whose output is `value` for any input."""
-    model = nn.Sequential(nn.Linear(1, 1), device=device)
+    model = nn.Sequential(nn.Linear(1, 1), device=device, seed=0)
     model.load_state_dict({"0.weight": [[0.0]], "0.bias": [value]})
     return model
 
@@ -117,7 +117,7 @@ def test_a_lone_last_row_joins_the_batch_before_it(device):
 
 @pytest.mark.parametrize("recalibrate", [True, False])
 def test_validation_and_callbacks_see_the_statistics_of_the_data(device, recalibrate):
-    model, seen = nn.Sequential(nn.BatchNorm(5), device=device), []
+    model, seen = nn.Sequential(nn.BatchNorm(5), device=device, seed=0), []
     x, unit = X + 100, (X - X.mean(0)) / X.std(0, ddof=1)
     history = model.fit(
         x, unit, loss="mse", epochs=1, batch_size=60, optimizer=STILL, recalibrate=recalibrate,
@@ -132,7 +132,7 @@ def test_validation_and_callbacks_see_the_statistics_of_the_data(device, recalib
 def test_population_statistics_leave_out_dropout_and_rows_of_no_weight(device):
     x = np.sort(table(5000)[0], axis=0) * 3 + 7
     weight = np.arange(5000) % 5 > 0
-    model = nn.Sequential(nn.Dropout(0.5), nn.BatchNorm(5), nn.BatchNorm(5), device=device)
+    model = nn.Sequential(nn.Dropout(0.5), nn.BatchNorm(5), nn.BatchNorm(5), device=device, seed=0)
     model.fit(x, x, loss="mse", epochs=1, optimizer=STILL, sample_weight=weight, shuffle=False)
     state = model.state_dict()
     assert_close(state["1.running_mean"], x[weight].mean(0, float), 1e-6)
@@ -142,7 +142,7 @@ def test_population_statistics_leave_out_dropout_and_rows_of_no_weight(device):
 
 def test_population_statistics_sample_all_of_sorted_data(device):
     x = np.linspace(0, 1, 100_000)
-    model = nn.Sequential(nn.BatchNorm(1), device=device)
+    model = nn.Sequential(nn.BatchNorm(1), device=device, seed=0)
     model.fit(x, x, loss="mse", epochs=1, batch_size=10_000, optimizer=STILL, shuffle=False)
     assert model.state_dict()["0.running_mean"] == pytest.approx(0.5, abs=0.01)
 
@@ -162,7 +162,7 @@ def test_fine_tuning_on_a_few_rows_keeps_the_statistics(device):
 
 @pytest.mark.parametrize(("epochs", "patience", "run"), [(3, 5, 3), (9, 2, 4)])
 def test_the_best_epoch_is_restored(device, epochs, patience, run):
-    model, states = nn.Sequential(nn.BatchNorm(1), device=device), []
+    model, states = nn.Sequential(nn.BatchNorm(1), device=device, seed=0), []
     x, biases = X[:, :1], iter([1, 2, 5, 0])
 
     def steer(model, _):
@@ -218,7 +218,7 @@ def test_a_far_wrong_logit_keeps_its_gradient(device):
     model, options = constant(device, 30), {"optimizer": nn.SGD(1.0)}
     assert model.train_step([0], [0], loss="binary_cross_entropy", **options) == 30
     assert model.state_dict()["0.bias"] == 29
-    model = nn.Sequential(nn.Linear(1, 2), device=device)
+    model = nn.Sequential(nn.Linear(1, 2), device=device, seed=0)
     model.load_state_dict({"0.weight": [[0], [0]], "0.bias": [0, 300]})
     assert model.train_step([0], [0], loss="cross_entropy", **options) == 300
     assert model.state_dict()["0.bias"].tolist() == [1, 299]

@@ -18,7 +18,7 @@ AWKWARD = UNIT * SCALE + OFFSET
 
 def applied(layer, x, device="cpu"):
     """What the layer hands to a float32 model."""
-    model = nn.Sequential(layer, nn.Linear(layer.width, layer.width, False), device=device)
+    model = nn.Sequential(layer, nn.Linear(layer.width, layer.width, False), device=device, seed=0)
     model.load_state_dict({"1.weight": np.eye(layer.width)})
     return model.predict(x)
 
@@ -54,7 +54,7 @@ def test_training_on_awkward_data_is_training_on_tame_data(device, first):
     targets = np.sin(UNIT[:, :2])
     runs = []
     for x, y in [(UNIT, targets), (AWKWARD, targets * SCALE[:2] + OFFSET[:2])]:
-        hidden = nn.mlp([5, 20, 2], activation="tanh", norm="batch").layers
+        hidden = nn.mlp([5, 20, 2], activation="tanh", norm="batch", seed=0).layers
         model = nn.Sequential(
             first.from_data(x), *hidden, nn.Unstandardize.from_data(y), seed=0, device=device
         )
@@ -136,11 +136,20 @@ def test_they_are_immutable_values_made_from_any_data():
         (lambda: nn.Whiten.from_data([[1, 2], [3, np.inf]]), "inf at row 1, column 1"),
         (lambda: nn.Standardize.from_data(np.zeros((0, 3))), r"shape \(rows, features\)"),
         (lambda: nn.Standardize([0, 0], [1, 0]), "std must be above 0"),
-        (lambda: nn.Sequential(nn.Linear(2, 1), nn.Standardize([0], [1])), "model's first layer"),
-        (lambda: nn.Sequential(nn.Unstandardize([0], [1]), nn.Linear(1, 1)), "model's last layer"),
-        (lambda: nn.Sequential(nn.Standardize([0], [1]), nn.Linear(2, 1)), "takes 2 features"),
         (
-            lambda: nn.Sequential(nn.Linear(1, 1), nn.Unstandardize([0], [1])).evaluate(
+            lambda: nn.Sequential(nn.Linear(2, 1), nn.Standardize([0], [1]), seed=0),
+            "model's first layer",
+        ),
+        (
+            lambda: nn.Sequential(nn.Unstandardize([0], [1]), nn.Linear(1, 1), seed=0),
+            "model's last layer",
+        ),
+        (
+            lambda: nn.Sequential(nn.Standardize([0], [1]), nn.Linear(2, 1), seed=0),
+            "takes 2 features",
+        ),
+        (
+            lambda: nn.Sequential(nn.Linear(1, 1), nn.Unstandardize([0], [1]), seed=0).evaluate(
                 [1], [1], loss="poisson"
             ),
             "Unstandardize is for targets of any size",

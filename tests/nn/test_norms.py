@@ -25,7 +25,7 @@ def test_each_learns(device, norm):
     ("width", "groups"), [(2, 1), (16, 1), (64, 2), (100, 4), (101, 1), (202, 2), (256, 8)]
 )
 def test_mlp_picks_groups_that_suit_the_width(width, groups):
-    assert nn.mlp([3, width, 1], norm="group").layers[1] == nn.GroupNorm(groups, width)
+    assert nn.mlp([3, width, 1], norm="group", seed=0).layers[1] == nn.GroupNorm(groups, width)
 
 
 @pytest.mark.parametrize(
@@ -61,13 +61,13 @@ def test_row_norms_train_on_one_row(device):
 
 
 def test_each_ghost_batch_is_normalized_alone(device):
-    y = nn.Sequential(nn.BatchNorm(5, ghost_size=4), device=device).forward(X[:13])
+    y = nn.Sequential(nn.BatchNorm(5, ghost_size=4), device=device, seed=0).forward(X[:13])
     for rows in (slice(0, 4), slice(4, 8), slice(8, 13)):
         assert_close(y[rows], reference.batch_norm(X[rows], 1, 0)[0], 1e-5)
 
 
 def test_after_its_warm_up_renorm_trains_as_it_infers(device):
-    model = nn.Sequential(nn.BatchRenorm(5, warmup=10), device=device)
+    model = nn.Sequential(nn.BatchRenorm(5, warmup=10), device=device, seed=0)
     assert_close(
         model.forward(CORRELATED[:16]), reference.batch_norm(CORRELATED[:16], 1, 0)[0], 1e-5
     )
@@ -88,7 +88,7 @@ def test_renorm_keeps_its_own_averages_which_forget_their_start_at_once(device):
 
 
 def test_whitening_decorrelates_in_training_and_inference(device):
-    model = nn.Sequential(nn.BatchWhitening(5, iterations=14), device=device)
+    model = nn.Sequential(nn.BatchWhitening(5, iterations=14), device=device, seed=0)
     x = np.tile(CORRELATED, (8, 1))
     assert_close(np.cov(model.forward(x).T, ddof=0), np.eye(5), 1e-3)
     model.fit(x, x, epochs=1, **STILL)
@@ -97,7 +97,7 @@ def test_whitening_decorrelates_in_training_and_inference(device):
 
 def test_whitening_takes_constant_repeated_and_huge_columns(device):
     x = np.column_stack([X[:, 0], X[:, 0], np.full(600, 1000.1, np.float32), 3e19 * X[:, 1]])
-    model = nn.Sequential(nn.BatchWhitening(4, group_size=3, iterations=20), device=device)
+    model = nn.Sequential(nn.BatchWhitening(4, group_size=3, iterations=20), device=device, seed=0)
     y = model.forward(x)
     assert (y[:, 2] == 0).all()
     assert_close(y.var(0), [0.5, 0.5, 0, 1], 1e-3)

@@ -50,7 +50,7 @@ def test_it_takes_the_activations_by_default_and_changes_nothing(device):
 
 
 def test_a_dropout_at_the_end_of_a_residual_has_a_gradient():
-    model = nn.Sequential(nn.Residual(nn.Linear(5, 5), nn.Dropout()), nn.Linear(5, 3))
+    model = nn.Sequential(nn.Residual(nn.Linear(5, 5), nn.Dropout()), nn.Linear(5, 3), seed=0)
     recorder = nn.Recorder(X, Y, loss="cross_entropy", layers=["0.1", 1])
     recorder(model)
     assert recorder.gradient_norms["0.1"] == recorder.gradient_norms["1"]
@@ -60,7 +60,7 @@ def test_misuse_is_refused():
     with pytest.raises(ValueError, match="both y and loss"):
         nn.Recorder(X, Y)
     with pytest.raises(ValueError, match=r"each of layers must be one of '0', .*; got '7'"):
-        nn.Recorder(X, layers=[7])(nn.Sequential(*LAYERS))
+        nn.Recorder(X, layers=[7])(nn.Sequential(*LAYERS, seed=0))
 
 
 def test_the_figures_show_what_was_recorded():
@@ -74,7 +74,7 @@ def test_the_figures_show_what_was_recorded():
         "validation_data": (X, Y),
         "callbacks": [recorder],
     }
-    history = nn.Sequential(*LAYERS).fit(X, Y, **options)
+    history = nn.Sequential(*LAYERS, seed=0).fit(X, Y, **options)
     lines = plot.history(history).axes[0].lines
     assert [list(line.get_ydata()) for line in lines] == [history.loss, history.val_loss]
     first, _, gradients = plot.activations(recorder, unit=4).axes
@@ -84,5 +84,5 @@ def test_the_figures_show_what_was_recorded():
 
 def test_one_layer_and_one_percentile_need_no_list():
     recorder = nn.Recorder(X, layers="4.0", q=50)
-    recorder(nn.Sequential(*LAYERS))
+    recorder(nn.Sequential(*LAYERS, seed=0))
     assert {key: found.shape for key, found in recorder.percentiles.items()} == {"4.0": (1, 1, 9)}

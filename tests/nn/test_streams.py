@@ -77,7 +77,10 @@ def test_in_order_it_trains_as_data_in_memory_does(device, tmp_path, store, kind
 
 
 def test_each_epoch_has_every_row_once_in_long_reads_made_ahead(device):
-    y, model = np.arange(6001.0), nn.Sequential(nn.Linear(5, 1), device=device, precision="float64")
+    y, model = (
+        np.arange(6001.0),
+        nn.Sequential(nn.Linear(5, 1), device=device, precision="float64", seed=0),
+    )
     model.load_state_dict({"0.weight": np.zeros((1, 5)), "0.bias": [0]})
     x = Logged(X)
     history = model.fit(x, y, loss="mse", epochs=3, batch_size=32, optimizer=nn.SGD(0.0))
@@ -123,7 +126,7 @@ def test_a_failed_read_ends_the_fit():
 def test_memory_does_not_grow_with_the_data(monkeypatch):
     monkeypatch.setattr(streams, "WINDOW_BYTES", 1 << 20)
     x, y = Logged(np.broadcast_to(np.float16(1), (200_000, 64))), np.zeros(200_000, np.int8)
-    model = nn.mlp([64, 2])
+    model = nn.mlp([64, 2], seed=0)
     model.fit(x[0:300], y[:300], loss="cross_entropy", epochs=1)
     tracemalloc.start()
     model.fit(x, y, loss="cross_entropy", epochs=1)

@@ -25,7 +25,7 @@ HARD = {
 def test_a_layer_normalizes_hard_values(device, norm, values):
     x = np.float32([HARD[values]] * 2)
     x = x.T[:, :1] if norm in ACROSS_ROWS else x
-    model = nn.Sequential(NORMS[norm](x.shape[1]), device=device)
+    model = nn.Sequential(NORMS[norm](x.shape[1]), device=device, seed=0)
     expected, backward = reference.Model(model).forward(x)
     dy = np.random.default_rng(0).standard_normal(x.shape, np.float32)
     y = model.forward(x)
@@ -38,7 +38,7 @@ def test_a_layer_normalizes_hard_values(device, norm, values):
 def test_gradients_do_not_drift_in_a_batch_of_millions(device, norm):
     rng = np.random.default_rng(0)
     x, dy = rng.random((2, 2_000_000, 2), np.float32)
-    model = nn.Sequential(NORMS[norm](2), nn.Linear(2, 2), device=device)
+    model = nn.Sequential(NORMS[norm](2), nn.Linear(2, 2), device=device, seed=0)
     identity = {"1.weight": np.eye(2), "1.bias": [0, 0]}
     model.load_state_dict(model.state_dict() | {"0.bias": [3, 3]} | identity)
     hidden = model.forward(x).astype(np.float64)
@@ -75,14 +75,14 @@ def test_batch_statistics_meet_few_rows(device, norm):
 
 @pytest.mark.parametrize("norm", ACROSS_ROWS)
 def test_stored_statistics_forget_their_start(device, norm):
-    x, model = 100 + table(320)[0], nn.Sequential(NORMS[norm](5), device=device)
+    x, model = 100 + table(320)[0], nn.Sequential(NORMS[norm](5), device=device, seed=0)
     model.fit(x, 0 * x, loss="mse", epochs=1, batch_size=64, optimizer=nn.SGD(0.0))
     assert abs(model.predict(x).mean(0)).max() < 0.3
 
 
 @pytest.mark.parametrize("norm", NORMS)
 def test_no_norm_decays(device, norm):
-    model = nn.Sequential(NORMS[norm](12), nn.Linear(12, 3), device=device)
+    model = nn.Sequential(NORMS[norm](12), nn.Linear(12, 3), device=device, seed=0)
     model.load_state_dict(before := {key: 1 + 0 * v for key, v in model.state_dict().items()})
     model.backward(0 * model.forward(table(20, 12)[0]))
     model.step(nn.AdamW(0.5, weight_decay=0.5))
@@ -92,14 +92,14 @@ def test_no_norm_decays(device, norm):
 
 def test_transposed_arrays_survive_a_file(tmp_path):
     x = np.asfortranarray(table(50)[0] @ np.triu(np.ones((5, 5))))
-    model = nn.Sequential(nn.Whiten.from_data(x), nn.Linear(5, 5))
+    model = nn.Sequential(nn.Whiten.from_data(x), nn.Linear(5, 5), seed=0)
     model.load_state_dict(model.state_dict() | {"1.weight": np.arange(25.0).reshape(5, 5).T})
     model.save(tmp_path / "model")
     np.testing.assert_array_equal(nn.load(tmp_path / "model").predict(x), model.predict(x))
 
 
 def test_a_product_of_layers_that_would_overflow_is_not_folded():
-    model = nn.Sequential(nn.Linear(1, 1, weight_norm=True), nn.BatchNorm(1))
+    model = nn.Sequential(nn.Linear(1, 1, weight_norm=True), nn.BatchNorm(1), seed=0)
     model.load_state_dict(model.state_dict() | {"0.bias": [0], "1.weight": [1e30]})
     small = model.state_dict()
     model.load_state_dict(small | {f"0.{reference.MAGNITUDE}": [[1e30]]})
