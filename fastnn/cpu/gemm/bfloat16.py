@@ -33,7 +33,8 @@ from fastnn.formulas.elementary import formula
 
 _LANES = 16
 _WIDTH = VECTORS * _LANES
-_PITCH = KC + _LANES  # of A's packed rows, which this keeps from sharing cache sets
+_COLUMNS = 2 * NC_VECTORS * _LANES  # in a block of B, whose pairs are half as deep as float32's
+_PITCH = KC // 2 + _LANES  # of A's packed rows, which this keeps from sharing cache sets
 
 
 @intrinsic
@@ -112,7 +113,7 @@ def multiply(step: Ref, part: Ref) -> None:
     p = part[0]
     for number in range(p.first, p.last):
         x = cell(step[0], p, number)
-        depth, block = even_step(x.k, 2 * KC, 2), NC_VECTORS * _LANES
+        depth, block = even_step(x.k, KC, 2), _COLUMNS
         for j in range(0, x.n, block):
             for near in range(0, max(x.k, 1), depth):
                 _multiply_block(layer(piece(x, 0, j, x.m, block), near, depth), p.scratch)
