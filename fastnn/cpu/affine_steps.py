@@ -154,7 +154,8 @@ class AffineSteps:
             record = record._replace(gradients=first.data, spacing=spacing, cuts=cuts)
         if self._factors:
             x, dz = self._factors
-            record = record._replace(x=x, dz=dz, width=self._outputs)
+            # It goes a whole row at a time, which may not fit the scratch that `travels` uses.
+            record = record._replace(x=x, dz=dz, width=self._outputs, travels=False)
         routine.add(update.update(rule, bool(self._factors)), record, self._inputs)
 
     def _reparametrize(self, routine: Routine, kernel: Kernel, out: int, dmagnitude: int) -> None:

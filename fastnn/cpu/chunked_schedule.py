@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastnn.cpu import chunks
+from fastnn.cpu import chunks, norm
 from fastnn.cpu.gemm.dense import MC
 from fastnn.cpu.pointers import Matrix, address, aligned_zeros
 from fastnn.cpu.processor import FLUSH_SUBNORMALS
@@ -57,8 +57,8 @@ class ChunkedSchedule:
         record = chunks.Chunks(space.constant(codes, codes.dtype), gradients, sums, size, chunk)
         routine.add(chunks.for_chunks, record)
         routine.barrier()
-        totals = chunks.Totals(sums, address(buffers.gradients))
-        routine.add(chunks.add_parts, totals, size // ALIGNMENT)
+        totals = norm.Total(sums, address(buffers.gradients), ALIGNMENT)
+        routine.add(norm.sum_parts, totals, size // ALIGNMENT)
         routine.barrier()
         add_update(routine, update, network, buffers, {})
         self.passes = [Pass(routine.finish(), [port for each in inner for port in each.ports])]

@@ -5,12 +5,12 @@ Each part runs a routine of its own on its chunks, and adds up their gradients i
 
 from typing import NamedTuple
 
+from fastnn.cpu import norm
 from fastnn.cpu.gemm.cells import even_step
 from fastnn.cpu.kernel import Ref
-from fastnn.cpu.pointers import DoubleMatrix, Matrix, Reals, Words, changed, pointer_like, row
-from fastnn.cpu.simd import lanes, load, load_like, splat, store, widen
+from fastnn.cpu.pointers import DoubleMatrix, Matrix, Words, changed, pointer_like, row
+from fastnn.cpu.simd import lanes, load, load_like, store, widen
 from fastnn.cpu.walker import kernel, run_phase, with_items
-from fastnn.plan.network import ALIGNMENT
 
 
 class Chunks(NamedTuple):
@@ -27,31 +27,12 @@ class Chunks(NamedTuple):
 def for_chunks(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     gradients, sums = row(s.gradients, p.number), row(s.sums, p.number)
-    vector, zero = lanes(gradients), widen(splat(gradients, 0))
-    for j in range(0, s.size, vector):
-        store(sums, j, vector, zero)
+    vector = lanes(gradients)
+    norm.clear(sums, s.size)
     rows, alone = even_step(p.last - p.first, s.rows, 1), with_items(p, 0, 1, 0, 0)
     for top in range(p.first, p.last, rows):
         chunk = changed(changed(alone, "start", p.start + top), "rows", min(rows, p.last - top))
         run_phase(pointer_like(s.codes, s.codes[p.number]), 0, chunk)
         for j in range(0, s.size, vector):
-            total = load_like(zero, sums, j, vector) + widen(load(gradients, j, vector))
-            store(sums, j, vector, total)
-
-
-class Totals(NamedTuple):
-    """`out` is the sum of the parts' `sums`. An item is `ALIGNMENT` values."""
-
-    sums: DoubleMatrix
-    out: Reals
-
-
-@kernel(Totals)
-def add_parts(step: Ref, part: Ref) -> None:
-    s, p = step[0], part[0]
-    vector = lanes(s.out)
-    for j in range(p.first * ALIGNMENT, p.last * ALIGNMENT, vector):
-        total = widen(splat(s.out, 0))
-        for other in range(p.parts):
-            total += load_like(total, row(s.sums, other), j, vector)
-        store(s.out, j, vector, total)
+            gradient = widen(load(gradients, j, vector))
+            store(sums, j, vector, load_like(gradient, sums, j, vector) + gradient)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.cpu.kernel import Kernel, Ref
-from fastnn.cpu.pointers import Matrix, advance, pointer_to, row
+from fastnn.cpu.pointers import Matrix, advance, copy_run, pointer_to, row
 from fastnn.cpu.walker import kernel
 
 _TILE = 64  # columns; down a transposed matrix, this many cache lines serve row after row
@@ -31,12 +31,6 @@ def convert(source: np.dtype) -> Kernel:
         for left in range(0, s.width, max(tile, 1)):
             for i in range(p.first, p.last):
                 values = advance(pointer_to(number, s.data), i * s.down + left * s.across)
-                out, count = advance(row(s.out, i), left), min(tile, s.width - left)
-                if s.across == 1:  # on its own, so that it vectorizes
-                    for j in range(count):
-                        out[j] = values[j]
-                else:
-                    for j in range(count):
-                        out[j] = values[j * s.across]
+                copy_run(values, s.across, advance(row(s.out, i), left), min(tile, s.width - left))
 
     return run

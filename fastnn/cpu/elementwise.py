@@ -8,12 +8,12 @@ from fastnn.cpu.pointers import (
     DoubleMatrix,
     Doubles,
     Matrix,
-    Reals,
     pointer_like,
     present,
     row,
 )
 from fastnn.cpu.simd import (
+    fourfold,
     halves,
     join,
     lane_by_lane,
@@ -73,12 +73,6 @@ def _store_rows(x: Matrix, rows: Rows, j: int, n: int, value: Any) -> None:
         store(row(x, rows[i]), j, n, vector)
 
 
-@formula
-def _repeated(x: Reals, j: int, n: int) -> Any:
-    pair = join(load(x, j, n), load(x, j, n))
-    return join(pair, pair)
-
-
 @memoized
 def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", "chain"]) -> Kernel:
     """Writes f to `y`; or that and f' to `slope`; or, for the chain rule, `slope * f'` to `y`."""
@@ -103,8 +97,8 @@ def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", 
                 n = s.width - j
                 x = _load_rows(s.x, rows, j, n)
                 if present(center):
-                    terms = _repeated(center, j, n), _repeated(scale, j, n), _repeated(shift, j, n)
-                    x = normalize(x, *terms)
+                    a, b, c = load(center, j, n), load(scale, j, n), load(shift, j, n)
+                    x = normalize(x, fourfold(a), fourfold(b), fourfold(c))
                 y, slope = each(near, x, parameter)
                 if limited:
                     if lane_max(lanewise(_magnitude, x)) > s.reach:

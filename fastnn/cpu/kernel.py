@@ -101,7 +101,7 @@ class Kernel(dict[np.dtype, int]):
 
 @contextlib.contextmanager
 def _loops_as_written() -> Iterator[None]:
-    """Keeps LLVM from unrolling loops of unknown length, which costs small steps up to a fifth.
+    """Keeps LLVM from unrolling loops of unknown length. That slows small steps by up to a fifth.
 
     Its option for that is global and final, but it does so only for cores with a loop buffer. So
     the optimizer gets the host's instructions on a core with none. The host's own model still

@@ -248,7 +248,7 @@ def sum_columns(step: Ref, part: Ref) -> None:
 
 
 class Total(NamedTuple):
-    """`out` is the sum of the rows of `total`. It is one item."""
+    """`out` is the sum of the rows of `total`. An item is `width` columns."""
 
     total: DoubleMatrix
     out: Reals
@@ -267,8 +267,8 @@ def _sum_rows(like: Reals, sums: DoubleMatrix, start: int, stop: int, j: int, n:
 @kernel(Total)
 def sum_parts(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
-    for j in range(0, s.width if p.first < p.last else 0, lanes(s.out)):
-        n = s.width - j
+    for j in range(p.first * s.width, p.last * s.width, lanes(s.out)):
+        n = p.last * s.width - j
         store(s.out, j, n, _sum_rows(s.out, s.total, 0, _groups(p, s.ghost_size), j, n))
 
 

@@ -145,3 +145,14 @@ def copy(_: Context, source: Type, target: Type, count: Type) -> Typed:
 @formula
 def row(matrix: Matrix | DoubleMatrix, index: int) -> Any:
     return advance(matrix.data, index * matrix.pitch)
+
+
+@formula
+def copy_run(source: Any, stride: int, target: Reals, count: int) -> None:
+    """Converts `count` numbers that lie `stride` apart to the target's type."""
+    if stride == 1:  # on its own, so that it vectorizes
+        for j in range(count):
+            target[j] = source[j]
+    else:
+        for j in range(count):
+            target[j] = source[j * stride]

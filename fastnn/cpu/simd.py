@@ -21,6 +21,7 @@ from numba.extending import intrinsic, models, register_model
 from fastnn.cpu import vector_ir as v
 from fastnn.cpu.host import UNIT
 from fastnn.cpu.vector_ir import I1, I32, I64, Builder, Value
+from fastnn.formulas.elementary import formula
 
 Type = Any
 Context = Any
@@ -134,6 +135,13 @@ def join(_: Context, x: Vector, y: Vector) -> Typed:
     """The lanes of `x` and then those of `y`, as one vector of two registers."""
     order = list(range(2 * x.lanes))
     return Vector(x.dtype, len(order))(x, x), lambda ctx, b, sig, a: v.shuffle(b, a[0], a[1], order)
+
+
+@formula
+def fourfold(x: Any) -> Any:
+    """`x` four times over, as one vector of four registers."""
+    pair = join(x, x)
+    return join(pair, pair)
 
 
 @intrinsic

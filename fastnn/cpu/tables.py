@@ -3,17 +3,16 @@
 Both work in float64, and a row's result does not depend on the other rows.
 """
 
-import ctypes
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnn.cache import memoized
+from fastnn.cpu import native
 from fastnn.cpu.kernel import Kernel, Ref, encoder
 from fastnn.cpu.pointers import Doubles, Reals, Words, address, advance, prefetch
-from fastnn.cpu.simd import join, lanes, lanewise, load, load_like, splat, store, widen
+from fastnn.cpu.simd import fourfold, lanes, lanewise, load, load_like, splat, store, widen
 from fastnn.formulas.elementary import formula
 
 RAMP_HEIGHT = 0.25  # low, so that a network starts from the smooth fit and then refines it
@@ -100,8 +99,7 @@ def _add_products(sparse: Ref, layer: Ref) -> None:
     end = s.edges[s.rows]
     for i in range(s.rows):
         out = advance(w.out, i * w.width)
-        two = join(splat(out, 0), splat(out, 0))
-        four = join(two, two)  # registers, so that a multiply-add need not wait for the last one
+        four = fourfold(splat(out, 0))  # so that a multiply-add need not wait for the last one
         for first in range(s.edges[i], s.edges[i + 1], _STREAMS):
             for j in range(0, w.width, 4 * lanes(out)):
                 n = w.width - j
@@ -119,9 +117,7 @@ _ENCODE = Kernel(_encode, (_Rows, Coding), ())
 _ADD_PRODUCTS = Kernel(_add_products, (_Sparse, _Layer), ())
 
 
-@memoized
-def _function(location: int) -> Callable[[bytes, bytes], None]:
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(location)
+_function = memoized(native.without_gil)
 
 
 def _call(kernel: Kernel, dtype: np.dtype, first: Any, second: Any) -> None:

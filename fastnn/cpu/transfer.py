@@ -14,6 +14,7 @@ from fastnn.cpu.pointers import (
     Views,
     Words,
     advance,
+    copy_run,
     pointer_like,
     pointer_to,
     prefetch,
@@ -21,7 +22,7 @@ from fastnn.cpu.pointers import (
     row,
 )
 from fastnn.cpu.processor import invoke, lower
-from fastnn.cpu.simd import join, lanes, lanewise, load, ramp, splat, store
+from fastnn.cpu.simd import fourfold, lanes, lanewise, load, ramp, splat, store
 from fastnn.cpu.walker import kernel
 from fastnn.formulas import random
 from fastnn.formulas.elementary import formula
@@ -74,8 +75,7 @@ def select(step: Ref, part: Ref) -> None:
     else:
         # `shuffled`, with its first round taken out so that it vectorizes.
         height, width = random.shuffle_grid(count)
-        pair = join(splat(selected, 0), splat(selected, 0))
-        steps = ramp(join(pair, pair))  # four registers hide the latency of the rounds
+        steps = ramp(fourfold(splat(selected, 0)))  # four registers hide the latency of the rounds
         for i in range(first, last, 4 * lanes(selected)):
             if i + 1 == last:
                 selected[i] = _scramble(0, p.start + i, height, width, p.order)
@@ -170,13 +170,7 @@ def gather(source: np.dtype) -> Kernel:
                     j += stride
                 prefetch(data, start + (reach - 1) * across)
             if i >= top:
-                values, out = advance(data, selected[i] * down), row(copy, i)
-                if across == 1:
-                    for j in range(width):
-                        out[j] = values[j]
-                else:
-                    for j in range(width):
-                        out[j] = values[j * across]
+                copy_run(advance(data, selected[i] * down), across, row(copy, i), width)
 
     return run
 

@@ -107,7 +107,7 @@ def update(rule: Rule, outer: bool) -> Kernel:
                         total = load(gradients, j, vector) + consume(theirs, j, end)
                         store(gradients, j, vector, total)
             # memcpy replaces whole cache lines, without waiting for their readers to give them up.
-            out = advance(scratch, -start) if s.travels and not outer else s.parameters
+            out = advance(scratch, -start) if s.travels else s.parameters
             for j in range(start, stop, vector):
                 value = load(s.parameters, j, vector)
                 gradient = _outer(s, p.rows, i, j - start) if outer else load(gradients, j, vector)
@@ -127,10 +127,9 @@ def update(rule: Rule, outer: bool) -> Kernel:
                     store(s.first_moment, j, vector, first)
                 if moments > 1:
                     store(s.second_moment, j, vector, second)
-                poison += (value - value) + (
-                    second - second
-                )  # NaN if either is not finite, or else 0
-            if s.travels and not outer:
+                # NaN if either is not finite, or else 0
+                poison += (value - value) + (second - second)
+            if s.travels:
                 copy(scratch, advance(s.parameters, start), stop - start)
         p.result[0] += lane_sum(poison)
 
