@@ -10,6 +10,7 @@ from fastnn.formulas.activations import *  # noqa: F403
 from fastnn.formulas.custom import Activation, Loss
 from fastnn.formulas.losses import *  # noqa: F403
 from fastnn.formulas.optimizers import *  # noqa: F403
+from fastnn.migration import paths as _paths
 from fastnn.nn import fixed_layers as _fixed_layers
 from fastnn.nn.checkpoints import Checkpoint, load
 from fastnn.nn.fitting import History
@@ -17,6 +18,7 @@ from fastnn.nn.fixed_layers import *  # noqa: F403
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
 from fastnn.nn.recorder import Recorder
+from fastnn.pickles import _restore as _restore
 from fastnn.plan import norm_layers as _norm_layers
 from fastnn.plan.layers import Dropout, Linear, Residual
 from fastnn.plan.norm_layers import *  # noqa: F403
@@ -47,3 +49,5 @@ __all__ += _fixed_layers.__all__
 __all__ += _norm_layers.__all__
 __all__ += _losses.__all__
 __all__ += _optimizers.__all__
+
+_paths.install(estimators=False)

@@ -11,15 +11,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnn import arguments
+from fastnn.pickles import Picklable
 
 __all__ = ["Cosine", "Exponential", "Schedule", "Step"]
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(Picklable):
     """The base of schedules. `schedule(step)` is the rate at a step from 0, or at many."""
 
     lr: float
+    _public_module = "fastnn.schedules"
 
     def __post_init__(self) -> None:
         arguments.number("lr", self.lr, "(0, inf)")

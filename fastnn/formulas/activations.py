@@ -20,6 +20,7 @@ from fastnn.formulas.elementary import (
     normal_tail,
     sincos,
 )
+from fastnn.pickles import Picklable
 
 __all__ = [
     "ELU", "GELU", "SELU", "LeakyReLU", "Mish", "ReLU", "SiLU", "Sigmoid", "Sine", "Softplus",
@@ -31,7 +32,7 @@ ACTIVATIONS: dict[str, type["ActivationLayer"]] = {}
 
 
 @dataclass(frozen=True)
-class ActivationLayer:
+class ActivationLayer(Picklable):
     """A function of each value on its own.
 
     `evaluate(x, parameter)` gives the value and the slope; a kernel that uses one of them does not

@@ -17,6 +17,7 @@ from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.capture import capture, digest
 from fastnn.formulas.elementary import Formula, Real, formula, is_single
 from fastnn.formulas.losses import ElementwiseLoss
+from fastnn.pickles import PlainState
 
 __all__ = ["Activation", "Loss"]
 
@@ -187,17 +188,14 @@ class _Custom:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self).__base__, self.function, self.derivative, self.name)
+    @classmethod
+    def _from_plain(cls, state: PlainState) -> Self:
+        return cls(**state, check=False)
 
     def __deepcopy__(self, _: Any = None) -> Self:
         return self
 
     __copy__ = __deepcopy__
-
-
-def _rebuild(base: type, function: Scalar, derivative: Scalar, name: str) -> Any:
-    return base(function, derivative, name=name, check=False)
 
 
 def _subclass(base: Any, qualified: str, function: _Compiled, derivative: _Compiled) -> type:

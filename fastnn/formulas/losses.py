@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastnn import arguments
 from fastnn.formulas.elementary import Formula, Real, decay, formula, log1p, logistic
+from fastnn.pickles import Picklable
 
 __all__ = ["MAE", "MSE", "BinaryCrossEntropy", "CrossEntropy", "Huber", "Poisson", "Quantile"]
 
@@ -17,7 +18,7 @@ LOSSES: dict[str, type["LossFunction"]] = {}
 
 
 @dataclass(frozen=True)
-class LossFunction:
+class LossFunction(Picklable):
     """A loss. Targets must lie within `target_range`."""
 
     target_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)

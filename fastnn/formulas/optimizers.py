@@ -8,6 +8,7 @@ import numpy as np
 
 from fastnn import arguments
 from fastnn.formulas.elementary import Formula, Real, formula
+from fastnn.pickles import Picklable
 from fastnn.schedules import Schedule
 
 __all__ = ["SGD", "Adam", "AdamW"]
@@ -29,7 +30,7 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class Optimizer(Picklable):
     """`lr` is a number or a schedule. `clip_norm` caps the norm of all gradients together."""
 
     lr: float | Schedule = 1e-3

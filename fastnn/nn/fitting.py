@@ -17,6 +17,7 @@ from fastnn.nn.batches import Batches
 from fastnn.nn.data import Dataset
 from fastnn.nn.state import Snapshot, State
 from fastnn.nn.trainer import FEW_ROWS, Trainer, check_batch_rows, update_of
+from fastnn.pickles import Picklable
 from fastnn.plan import lowering
 from fastnn.plan.backend import Feed
 
@@ -25,7 +26,7 @@ _CALL_STEPS = 4096
 
 
 @dataclass
-class History:
+class History(Picklable):
     """What one call of `fit` did, with a float for each epoch.
 
     `loss` is the mean over the epoch's rows, as each batch had it before its update. `val_loss` is

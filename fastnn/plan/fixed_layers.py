@@ -4,9 +4,11 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
+from fastnn.pickles import Picklable, PlainState
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FixedLayer:
+class FixedLayer(Picklable):
     """It has no trained state, and works in float64 in any model."""
 
     mean: np.ndarray
@@ -25,6 +27,10 @@ class FixedLayer:
         if array.shape != shape or not array.size or not np.isfinite(array).all():
             raise ValueError(f"{name} must be finite numbers of shape {shape}, got {array!r}")
         return array
+
+    def _set_plain(self, state: PlainState) -> None:
+        super()._set_plain(state)
+        self.__post_init__()  # pickle makes arrays writable
 
     @property
     def width(self) -> int:

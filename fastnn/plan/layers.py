@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from fastnn import arguments
 from fastnn.formulas.activations import ActivationLayer
+from fastnn.pickles import Picklable
 from fastnn.plan.fixed_layers import FixedLayer
 from fastnn.plan.norm_layers import NormLayer
 
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(Picklable):
     """`y = x @ weight.T + bias`, from `(rows, in_features)` to `(rows, out_features)`.
 
     Weight and bias start uniform in `±1 / sqrt(in_features)`, except before a `Sine`. With
@@ -27,7 +28,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Dropout:
+class Dropout(Picklable):
     """Elementwise, in training: 0 with probability `p`, and otherwise `x / (1 - p)`."""
 
     p: float = 0.5
@@ -37,7 +38,7 @@ class Dropout:
 
 
 @dataclass(frozen=True, init=False)
-class Residual:
+class Residual(Picklable):
     """`y = x + layers(x)` on `(rows, features)`. The layers must keep the width."""
 
     layers: tuple["Layer", ...]

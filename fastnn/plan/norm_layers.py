@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from fastnn import arguments
+from fastnn.pickles import Picklable
 
 __all__ = [
     "BatchNorm", "BatchRenorm", "BatchWhitening", "GroupNorm", "InstanceNorm", "LayerNorm",
@@ -27,7 +28,7 @@ def check_groups(groups: int, channels: int) -> None:
 
 
 @dataclass(frozen=True)
-class _AcrossBatch:
+class _AcrossBatch(Picklable):
     """A norm over the batch's rows, which stores statistics for inference."""
 
     num_features: int
@@ -107,7 +108,7 @@ class BatchWhitening(_AcrossBatch):
 
 
 @dataclass(frozen=True)
-class LayerNorm:
+class LayerNorm(Picklable):
     """`y = (x - mean) / sqrt(var + eps) * weight + bias`, over each row of `(rows, features)`."""
 
     features: int
@@ -127,7 +128,7 @@ class LayerNorm:
 
 
 @dataclass(frozen=True)
-class RMSNorm:
+class RMSNorm(Picklable):
     """`y = x / sqrt(mean(x**2) + eps) * weight`, over each row of `(rows, features)`.
 
     An `eps` of None is the machine epsilon of the model's dtype.
@@ -150,7 +151,7 @@ class RMSNorm:
 
 
 @dataclass(frozen=True)
-class GroupNorm:
+class GroupNorm(Picklable):
     """Layer norm over each of `groups` equal runs of the columns of `(rows, features)`."""
 
     groups: int
@@ -171,7 +172,7 @@ class GroupNorm:
 
 
 @dataclass(frozen=True)
-class InstanceNorm:
+class InstanceNorm(Picklable):
     """Normalizes each channel of each row of `(rows, channels * length)` over its `length` values.
 
     With `affine`, each channel has one weight and one bias.

@@ -14,7 +14,7 @@ import pandas as pd
 from sklearn.model_selection import KFold
 from sklearn.preprocessing import TargetEncoder
 
-from fastnn.sklearn.columns import Labels
+from fastnn.sklearn.reading import Labels
 
 _MOST_LEVELS = 64  # that a column gives a feature each
 _FEWEST_ROWS = 3  # of a level in a column with more; rarer ones are pooled

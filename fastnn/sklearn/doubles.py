@@ -13,8 +13,8 @@ from fastnn.nn.folding import fold
 from fastnn.plan.backend import DTYPES
 from fastnn.plan.layers import Layer
 from fastnn.plan.norm_layers import RMSNorm
-from fastnn.sklearn.columns import Matrix
 from fastnn.sklearn.encoder import Packed, TableEncoder
+from fastnn.sklearn.reading import Matrix
 
 _CHUNK_VALUES = 1 << 18  # made at a time, so that the next layer finds them in the cache
 _CHUNK_ROWS, _MOST_VALUES = 384, 1 << 22  # but a large weight needs many rows to pay for its trip

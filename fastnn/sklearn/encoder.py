@@ -8,10 +8,9 @@ import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fastnn.sklearn import columns
 from fastnn.sklearn.categorical import Categories, CategoryEncoder
-from fastnn.sklearn.columns import Matrix, Table
 from fastnn.sklearn.numeric import NumberEncoder
+from fastnn.sklearn.reading import Matrix, Table, columns
 
 _BLOCK_VALUES = 1 << 18  # encoded at a time, so that the temporaries stay in the cache
 
@@ -71,7 +70,9 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         self.kinds_ = columns.kinds_of(table)
         self._names = getattr(table, "columns", None)
         self._plain = set(self.kinds_) == {columns.Kind.NUMBER}
-        read = columns.read(table, None if self._plain else self.kinds_)
+        read = columns.read(
+            table, None if self._plain else [columns.Kind(k.value) for k in self.kinds_]
+        )
         numbers, labels = read if rows is None else read.take(rows)
         self.numbers_ = NumberEncoder(numbers, self.n_bins)
         self.categories_, self.n_features_out_ = None, self.numbers_.width
@@ -88,7 +89,9 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         table = columns.as_table(X)
         if not self._is_as_fitted(table):  # this check would take most of one row's time
             validate_data(self, table, reset=False, skip_check_array=True)
-        numbers, labels = columns.read(table, None if self._plain else self.kinds_)
+        numbers, labels = columns.read(
+            table, None if self._plain else [columns.Kind(k.value) for k in self.kinds_]
+        )
         return Packed(numbers, self.categories_.pack(labels) if self.categories_ else None)
 
     def _is_as_fitted(self, table: Table) -> bool:

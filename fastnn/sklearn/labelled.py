@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from fastnn.sklearn.columns import Table, as_table, stacked
-from fastnn.sklearn.targets import as_columns
+from fastnn.sklearn.reading import Table, as_columns, as_table, stacked
 
 
 class Labelled(NamedTuple):

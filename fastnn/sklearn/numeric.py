@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from fastnn.cpu import tables
-from fastnn.sklearn.columns import Matrix
+from fastnn.sklearn.reading import Matrix
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 1 << 14, 1 << 22  # what quantiles are taken from, at most
 _TAILS = (0.25, 0.05, 0.01)  # the first of these ranges that has a width gives the scale
