@@ -13,8 +13,8 @@ from fastnn.formulas.optimizers import *  # noqa: F403
 from fastnn.migration import paths as _paths
 from fastnn.nn import fixed_layers as _fixed_layers
 from fastnn.nn.checkpoints import Checkpoint, load
-from fastnn.nn.fitting import History
 from fastnn.nn.fixed_layers import *  # noqa: F403
+from fastnn.nn.history import History
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
 from fastnn.nn.recorder import Recorder

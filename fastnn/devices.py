@@ -49,6 +49,16 @@ def on_gpu(data: object) -> bool:
     return getattr(data, "is_cuda", None) is True or hasattr(data, "__cuda_array_interface__")
 
 
+def _is_tensor(data: object) -> bool:
+    """Whether it is PyTorch's."""
+    return hasattr(type(data), "bfloat16")
+
+
+def as_host_array(name: str, data: Any) -> np.ndarray:
+    """`as_array`, on the host. PyTorch brings its own tensors there, which needs no back end."""
+    return to_host(as_array(name, data.detach().cpu() if _is_tensor(data) else data))
+
+
 def as_array(name: str, data: Any) -> Array:
     """`data` as real numbers that kernels can read: on its own device, and uncopied if possible."""
     if type(data) is np.ndarray and data.dtype in _NATIVE and data.flags.aligned:
@@ -57,7 +67,9 @@ def as_array(name: str, data: Any) -> Array:
         data = data.detach()
     if on_gpu(data):
         return _cuda().adopt(data)
-    if hasattr(type(data), "bfloat16") and data.is_floating_point() and data.itemsize < 4:
+    if _is_tensor(data):  # perhaps on another kind of accelerator
+        data = data.cpu()
+    if _is_tensor(data) and data.is_floating_point() and data.itemsize < 4:
         data = data.float()  # NumPy lacks most of PyTorch's narrow types
     if hasattr(type(data), "toarray"):
         raise TypeError(f"{name} must be dense, got a sparse matrix; convert it with .toarray()")

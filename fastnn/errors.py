@@ -2,10 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 
 class DivergenceError(ArithmeticError):
-    """Training reached NaN or infinity. The model is back at a recent finite state."""
+    """Training reached NaN or infinity. The message says which finite state the model is in.
+
+    From `fit`, it has the `History` so far as `history`.
+    """
+
+    history: Any = None
 
 
 class DeviceError(RuntimeError):

@@ -38,7 +38,8 @@ class Picklable:
 
     def _set_plain(self, state: PlainState) -> None:
         """A field that is newer than the state gets its default."""
-        for field in dataclasses.fields(self) if dataclasses.is_dataclass(self) else ():
+        described: Any = self
+        for field in dataclasses.fields(described) if dataclasses.is_dataclass(described) else ():
             if field.default_factory is not dataclasses.MISSING:
                 vars(self)[field.name] = field.default_factory()
             elif field.default is not dataclasses.MISSING:

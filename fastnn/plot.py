@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fastnn.errors import needing_extra
-from fastnn.nn.fitting import History
+from fastnn.nn.history import History
 from fastnn.nn.recorder import Recorder
 
 with needing_extra("plot", "Matplotlib"):

@@ -66,3 +66,19 @@ def output_of(process):
 def run_python(code, **environment):
     """What `code` prints in a fresh process."""
     return output_of(start_python(code, **environment))
+
+
+def wave(rows=4000, seed=0):
+    """Ten normal columns, and a smooth target of the first four."""
+    x = np.random.default_rng(seed).standard_normal((rows, 10), np.float32)
+    return x, np.sin(x[:, :3].sum(1)) + x[:, 3]
+
+
+def python_calls_in(action):
+    calls = []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return calls

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from fastnn.cpu import host, op_routines, recycling
+from fastnn.cpu import host, op_routines, recycling, transfer
 from fastnn.cpu.pointers import aligned_zeros
 from fastnn.cpu.program import Program
 from fastnn.cpu.templates import Arrays, Builder, run
@@ -11,6 +11,7 @@ from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.backend import NormArrays
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+_SHORT_SCAN = 1 << 16  # values, which one thread scans sooner than a routine is found or built
 
 
 class CpuBackend:
@@ -46,7 +47,10 @@ class CpuBackend:
         if not contiguous and x.flags.f_contiguous and self.find_invalid(x.T, low, high, whole) < 0:
             return -1  # in the order that it lies, which is several times as fast
         found = np.array(size, np.int64)
-        run(op_routines.scan, (x, found), contiguous, low, high, whole)
+        if size < _SHORT_SCAN:
+            transfer.scan_now(x, found, low, high, whole)
+        else:
+            run(op_routines.scan, (x, found), contiguous, low, high, whole)
         return first if (first := found.item()) < size else -1
 
     def matmul(

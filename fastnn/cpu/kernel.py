@@ -5,6 +5,7 @@ object code is stored here instead, under a name that covers all that went into 
 """
 
 import contextlib
+import os
 import pickle
 import struct
 import sys
@@ -22,6 +23,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from fastnn import cache
 from fastnn.cpu import host
+from fastnn.formulas.jit import compiling
 
 Ref = Any  # a pointer to a NamedTuple; `ref[0]` reads it
 OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "boundscheck": False, "_nrt": False}
@@ -107,7 +109,7 @@ def _loops_as_written() -> Iterator[None]:
     the optimizer gets the host's instructions on a core with none. The host's own model still
     picks the machine code.
     """
-    with global_compiler_lock:
+    with compiling():
         machine = host.CODEGEN._tm
         if host.X86:
             target = llvm.Target.from_triple(host.TRIPLE)
@@ -127,3 +129,11 @@ def _name(thing: Any) -> str:
 def folder() -> Path:
     versions = (numba.__version__, llvmlite.__version__, sys.version, int(numba.config.OPT))
     return cache.folder("cpu", host.TRIPLE, host.MODEL, host.FEATURES, *versions)
+
+
+if sys.platform != "win32":  # a child that was forked in mid-compilation could never compile
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )

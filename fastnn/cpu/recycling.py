@@ -23,10 +23,11 @@ _spare = collections.deque[np.ndarray](maxlen=4)  # its methods are atomic, so i
 
 @functools.cache
 def _lease(size: int) -> Any:
-    """A type of buffer, for the base of an array and its views. Once gone, its block is spare."""
-    give_back = _spare.appendleft  # the module's names may be gone at exit
-    members = {"__del__": lambda self: give_back(self.block)}
-    return type("Lease", (ctypes.c_char * size,), members)
+    """A type of buffer, for the base of an array and its views. Each has a `__del__` of its own.
+
+    That is built in, since Ctrl-C would be lost in one that is written in Python.
+    """
+    return type("Lease", (ctypes.c_char * size,), {"__slots__": ("__del__",)})
 
 
 def _block(size: int) -> np.ndarray:
@@ -47,7 +48,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = -(-size // unit) * unit + CACHE_LINE
     block = _block(size)
     lease = _lease(size).from_address(start := address(block))
-    lease.block = block
+    lease.__del__ = functools.partial(_spare.appendleft, block)
     return np.ndarray(shape, dtype, lease, -start % CACHE_LINE)
 
 

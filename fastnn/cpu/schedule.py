@@ -149,8 +149,8 @@ class Schedule:
         by_columns = tensor in self._by_columns
         if by_columns:
             special = self._space.columns(self._rows, width)
-        elif width == 1 and not tensor.wide:
-            special = self._space.run(self._rows)
+        elif width == 1 and (step.source == "weight" or not tensor.wide):
+            special = self._space.run(self._rows, self._dtype(tensor))
         source, out = (
             ports.source(step.source, self._dtype(tensor)),
             self._matrices.define(tensor, special),
@@ -198,18 +198,19 @@ class Schedule:
         else:
             assert isinstance(function, ElementwiseLoss)
             kernel, smoothing, tiles = loss.elementwise(type(function)), 0.0, [ABSENT] * 3
+        dtype = self._dtype(step.prediction)
         record = loss.Score(
             matrices[step.prediction],
             matrices[step.target],
             matrices[step.weight] if step.weight else ABSENT,
-            matrices.define(step.gradient or Tensor(width)),
-            self._space.constant(function.constants(width)),
+            matrices.define(step.gradient or Tensor(width, step.prediction.wide)),
+            self._space.constant(function.constants(width), dtype),
             width,
             step.labels,
             smoothing,
             *tiles,
         )
-        routine.add(kernel, record)
+        routine.add(kernel, record, dtype=dtype)
 
     def _finish_gradients(self, routine: Routine) -> None:
         routine.resume()

@@ -15,7 +15,7 @@ from fastnn.cpu import native, team
 from fastnn.cpu.pointers import Matrix, Strided, address
 from fastnn.cpu.routine import Routine
 
-_KEPT = 128
+_KEPT, _ALL_BYTES = 8192, 1 << 28  # forms, and all their workspaces; past those, it starts afresh
 _KEPT_BYTES = 1 << 21  # of workspace; an op that needs more has time to build its routine
 # Array i stands at this address while a routine is built. No pointer, size or float64 is so large
 # and yet so small: as a float64 it would be under 1e-280.
@@ -69,12 +69,24 @@ class Template:
         self.packed_places = native.packed(self.places)
         self.job, self.parts = self._routine.sweeping(0, 1, 1), space.parts
         self.worth_keeping = space.bytes < _KEPT_BYTES
+        _count(space.bytes * self.worth_keeping)
 
 
 @functools.lru_cache(_KEPT)
 def idle(*key: Hashable) -> list[Any]:
     """What is kept under a key and not in use. A thread pops one, and appends it afterwards."""
     return []
+
+
+_bytes_kept = 0
+
+
+def _count(size: int) -> None:
+    global _bytes_kept
+    _bytes_kept += size
+    if _bytes_kept > _ALL_BYTES:
+        idle.cache_clear()
+        _bytes_kept = size
 
 
 # While there is a tape, it gets each template that runs with its arrays, to keep for itself.

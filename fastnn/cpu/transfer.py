@@ -1,10 +1,13 @@
 """Kernels that touch the user's arrays, in any dtype and strides. Items are rows."""
 
 import functools
+import struct
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from fastnn.cpu import native
 from fastnn.cpu.host import CACHE_LINE, UNIT
 from fastnn.cpu.kernel import Kernel, Ref
 from fastnn.cpu.pointers import (
@@ -13,6 +16,7 @@ from fastnn.cpu.pointers import (
     Strided,
     Views,
     Words,
+    address,
     advance,
     copy_run,
     pointer_like,
@@ -23,7 +27,7 @@ from fastnn.cpu.pointers import (
 )
 from fastnn.cpu.processor import invoke, lower
 from fastnn.cpu.simd import fourfold, lanes, lanewise, load, ramp, splat, store
-from fastnn.cpu.walker import kernel
+from fastnn.cpu.walker import Part, kernel
 from fastnn.formulas import random
 from fastnn.formulas.elementary import formula
 
@@ -193,6 +197,24 @@ def scan(source: np.dtype) -> Kernel:
                 return
 
     return run
+
+
+_SCAN = struct.Struct("7q2d")
+_PART = struct.Struct(f"4q{8 * (len(Part._fields) - 4)}x")
+
+
+@functools.cache
+def _scanner(source: np.dtype) -> Callable[[bytes, bytes], object]:
+    return native.without_gil(scan(source)[np.dtype(np.float64)])
+
+
+def scan_now(x: np.ndarray, found: np.ndarray, low: float, high: float, whole: bool) -> None:
+    """Calls the `scan` kernel for a whole matrix, in this thread."""
+    (rows, width), (down, across), size = x.shape, x.strides, x.itemsize
+    if down == width * across:
+        rows, width = 1, rows * width
+    where = address(x), down // size, across // size, address(found)
+    _scanner(x.dtype)(_SCAN.pack(*where, width, 0, whole, low, high), _PART.pack(0, 1, 0, rows))
 
 
 class Scatter(NamedTuple):

@@ -54,9 +54,9 @@ class Workspace:
         gap = self._gap(0)
         return self._private(rows, padded(width + self.parts * gap) | ALIGNMENT, gap, self.dtype)
 
-    def run(self, rows: int) -> Matrix:
+    def run(self, rows: int, dtype: np.dtype) -> Matrix:
         """A matrix of one column, with no padding."""
-        return self._private(rows, 1, self._gap(0), self.dtype)
+        return self._private(rows, 1, self._gap(0), dtype)
 
     def _private(self, rows: int, pitch: int, gap: int, dtype: np.dtype) -> Matrix:
         start = self.allocate(rows * pitch + self.parts * gap, dtype)

@@ -175,7 +175,7 @@ class DeviceArray:
         if stream not in DEFAULT_STREAMS:
             self.backend.device.lead(stream)
             if isinstance(self.owner, Memory):
-                self.owner.escaped = True
+                self.owner.escape()
 
     def _view(
         self, address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None

@@ -71,7 +71,8 @@ class Device:
         self._recording: _Recording | None = None
         self._tape: Tape | None = None
         self._followers: collections.deque[weakref.ref[Follower]] = collections.deque()
-        self._retired: collections.deque[tuple[Callable[[Any], None], Any]] = collections.deque()
+        self._owners: dict[int, tuple[weakref.ref[Any], Callable[[Any], None], Any]] = {}
+        self._retired: collections.deque[weakref.ref[Any]] = collections.deque()
         with self:
             self._streams = [driver.new_stream() for _ in range(_LANES + 1)]  # for capturing
 
@@ -111,7 +112,7 @@ class Device:
                     self._followers.append(reference)
                     self.driver.order(self.driver.default_stream, follower.stream)
             while self._retired:
-                destroy, handle = self._retired.popleft()
+                _, destroy, handle = self._owners.pop(id(self._retired.popleft()))
                 destroy(handle)
             self.pool.tidy()
         finally:
@@ -211,7 +212,10 @@ class Device:
 
     def retire_with(self, owner: object, destroy: Callable[[Any], None], handle: Any) -> None:
         """Calls `destroy(handle)` at the first safe moment after `owner` is gone."""
-        weakref.finalize(owner, self._retired.append, (destroy, handle))
+        reference = weakref.ref(
+            owner, self._retired.append
+        )  # built in, so Ctrl-C is not lost there
+        self._owners[id(reference)] = reference, destroy, handle
 
     def event(self) -> "Event":
         """The moment when the work queued so far is done."""
@@ -228,6 +232,10 @@ class Device:
             self.driver.order(stream, self.driver.default_stream)
             self._followers.append(weakref.ref(follower))
         return follower
+
+    def keep_for_queue(self, owner: object, kept: object) -> None:
+        """Keeps something alive until the work queued while `owner` lived is done."""
+        self.retire_with(owner, lambda _: self.driver.await_all_streams(), kept)
 
     def lead(self, stream: int) -> None:
         """Makes a caller's stream wait for the work queued so far."""

@@ -13,6 +13,7 @@ from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.device import Device
 
 _backends: dict[int, CudaBackend] = {}
+_LEGACY_STREAM = 1
 _opening = threading.Lock()
 
 
@@ -51,6 +52,13 @@ def adopt(array: Any) -> DeviceArray:
     return view
 
 
+class _Borrowed:
+    """Lives as long as the views of another library's array do."""
+
+    def __init__(self, array: object) -> None:
+        self.array = array
+
+
 def _described_by_interface(array: Any) -> tuple[DeviceArray, int]:
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
@@ -65,6 +73,11 @@ def _described_by_interface(array: Any) -> tuple[DeviceArray, int]:
     view = DeviceArray(backend(index), array, address or 0, shape, dtype, strides, readonly)
     if any(offset % dtype.itemsize for offset in (view.address, *view.strides)):
         raise ValueError(f"a device array of {dtype} must be aligned to {dtype.itemsize} bytes")
+    if interface.get("stream") is None and address and hasattr(array, "__dlpack__"):
+        # JAX names no stream, and works on its own. DLPack has it order that before ours. Nothing
+        # orders it after ours, so it must not get the memory back until we are done.
+        device, view.owner = view.backend.device, _Borrowed(array)
+        device.keep_for_queue(view.owner, (array, array.__dlpack__(stream=_LEGACY_STREAM)))
     return view, interface.get("stream") or 0
 
 

@@ -22,7 +22,7 @@ from fastnn.plan.steps import Plan, Score, Update
 if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
 
-_KEPT_GRAPHS = 32
+_KEPT_GRAPHS = 128  # as many as the sizes that share a program, up to batches of 512 rows
 _SWEEP_VALUES = 1 << 24  # in one layer's activations: enough to fill any card
 
 

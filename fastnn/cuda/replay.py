@@ -53,7 +53,7 @@ def call(op: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     return result(blocks)
 
 
-@functools.lru_cache(512)
+@functools.lru_cache(8192)
 def _kept(*key: object) -> list[_Recording | None]:
     """Empty until a call was taped, and then its recording if it can be repeated."""
     return []

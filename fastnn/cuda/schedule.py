@@ -104,7 +104,7 @@ class GeneralSchedule:
                 case Scale(constants=constants) | Mix(constants=constants):
                     self._constants[operation] = maps.table(backend, constants)
                 case Score(loss, prediction):
-                    width, dtype = prediction.width, buffers.parameters.dtype
+                    width, dtype = prediction.width, self._matrices[prediction].form.real
                     self._constants[operation] = losses.constants(backend, loss, width, dtype)
                 case Update():
                     learns = (op for op in everything if isinstance(op, Learn))

@@ -20,6 +20,7 @@ import numpy as np
 from llvmlite import ir
 
 from fastnn.errors import DeviceError
+from fastnn.formulas.jit import compiling
 
 INSTALL = (
     'pip install "fastnn-numba[cu13]", or "fastnn-numba[cu12]" if nvidia-smi shows a CUDA version '
@@ -291,6 +292,7 @@ def to_ptx(
     signature = types.void(*map(_numba_type, parameters))
     target = (*capability, "a") if capability == (9, 0) else capability
     with (
+        compiling(),
         global_compiler_lock,
         _compiler_libraries(),
         _row_stack(),

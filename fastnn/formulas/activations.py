@@ -56,7 +56,7 @@ class ActivationLayer(Picklable):
 
     @property
     def parameter(self) -> float:
-        """The layer's one option, if it has any."""
+        """The layer's first option, if it has any. No other changes its values."""
         return next((float(getattr(self, field.name)) for field in fields(self)), 0.0)
 
     @property
@@ -225,9 +225,17 @@ class Softplus(ActivationLayer, name="softplus"):
 
 @dataclass(frozen=True)
 class Sine(ActivationLayer, name="sine"):
-    """Elementwise `sin(frequency * x)`. In a model, the `Linear` before it starts as in a SIREN."""
+    """Elementwise `sin(frequency * x)`. In a model, the `Linear` before it starts as in a SIREN.
+
+    A first such `Linear` starts by spanning about `bandwidth` radians over inputs in [-1, 1].
+    """
 
     frequency: float = 1.0
+    bandwidth: float = 30.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arguments.number("bandwidth", self.bandwidth, "(0, inf)")
 
     @property
     def reach(self) -> float:

@@ -4,6 +4,7 @@ Kernels specialize on a class's `evaluate`, so each distinct pair of functions g
 """
 
 import itertools
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.capture import capture, digest
 from fastnn.formulas.elementary import Formula, Real, formula, is_single
+from fastnn.formulas.jit import compiling
 from fastnn.formulas.losses import ElementwiseLoss
 from fastnn.pickles import PlainState
 
@@ -28,6 +30,7 @@ _POINTS = np.outer([1, -1], np.geomspace(0.0137, 7.31, 16)).ravel()
 _TARGETS = (0.0, 1.0, 0.37, 2.0, -1.0)
 _STEPS = (1e-3, 1e-5, 1e-7)
 _TOLERANCE = 1e-3
+_SAMPLE_POINTS = (-37.3, -6.1, -1.7, -0.3, 0.0, 0.011, 0.6, 2.3, 7.9, 41.7)
 
 _OBSTACLE = re.compile(
     r"\s(load|switch|[su]div|[suf]rem|store(?!.*%retptr)"
@@ -51,6 +54,7 @@ class _Compiled:
         self._arguments = arguments
         self.digest = digest([copy.digest for copy in self._copies])
 
+    @compiling()
     def build(self) -> None:
         """Compiles for the host, so that whatever Numba cannot do shows now and not in `fit`."""
         self.single, self.double = (
@@ -192,6 +196,9 @@ class _Custom:
     def _from_plain(cls, state: PlainState) -> Self:
         return cls(**state, check=False)
 
+    def _plain(self) -> PlainState:
+        return {"function": self.function, "derivative": self.derivative, "name": self.name}
+
     def __deepcopy__(self, _: Any = None) -> Self:
         return self
 
@@ -242,13 +249,41 @@ class Activation(_Custom, ActivationLayer):
         """The function's float64 values at `x`, as it was captured."""
         return self._compiled[0](x, 0.0)
 
+    def samples(self) -> list[list[float]]:
+        """A few `[x, function(x)]`, by which a stored model knows it again."""
+        pairs = zip(_SAMPLE_POINTS, self(_SAMPLE_POINTS).tolist())
+        return [[x, y] for x, y in pairs if math.isfinite(y)]
+
+    def mismatch(self, samples: ArrayLike) -> str | None:
+        """How it differs from the activation that gave `samples`, if it does."""
+        x, y = np.reshape(samples, (-1, 2)).T
+        if (same := np.isclose(given := self(x), y, rtol=1e-6, atol=1e-12)).all():
+            return None
+        i = np.argmin(same)
+        return (
+            f"the activation {self.name!r} is not the one that was saved: at x={x[i]:g} it gives "
+            f"{given[i]:.9g}, and that one gave {y[i]:.9g}"
+        )
+
+    def _plain(self) -> PlainState:
+        return super()._plain() | {"samples": self.samples()}
+
+    @classmethod
+    def _from_plain(cls, state: PlainState) -> Self:
+        self = cls(state["function"], state["derivative"], name=state["name"], check=False)
+        if mismatch := self.mismatch(state["samples"]):
+            raise ValueError(f"{mismatch}; the function, or a value that it reads, has changed")
+        return self
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Loss(_Custom, ElementwiseLoss):
     """The mean of `function(prediction, target)` over `(rows, outputs)`.
 
-    `derivative(prediction, target)` is its slope in the prediction. See `Activation`.
+    `derivative(prediction, target)` is its slope in the prediction. See `Activation`. Behind
+    `Unstandardize` too, both get what `predict` gives, and the targets as they were given.
     """
 
     name: str
+    in_user_units = True
     _arguments = 2

@@ -22,6 +22,7 @@ class LossFunction(Picklable):
     """A loss. Targets must lie within `target_range`."""
 
     target_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+    in_user_units: ClassVar[bool] = False  # behind `Unstandardize`; or else in standardized ones
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:

@@ -10,7 +10,7 @@ import fastnn
 from fastnn import arguments
 from fastnn.formulas.activations import SELU_ALPHA, SELU_SCALE, ActivationLayer
 from fastnn.formulas.elementary import NORMAL_TAIL
-from fastnn.plan.primitives import Bypass, Frozen, Normalize, Primitive, Product, Rescale
+from fastnn.plan.primitives import Bypass, Frozen, Mix, Normalize, Primitive, Product, Rescale
 
 OPSET = 17
 _IR_VERSION = 8  # that opset's; the onnx package's default is often newer than runtimes take
@@ -79,6 +79,13 @@ class _Graph:
         match step:
             case Product(matrix, bias):
                 return self.op("Gemm", x, matrix, bias)
+            case Mix(blocks, bias):
+                (count, size, _), op = blocks.shape, self.op
+                x = op("Pad", x, [0, 0, 0, count * size - len(bias)])
+                x = op("Transpose", op("Reshape", x, [0, count, size]), perm=[1, 0, 2])
+                x = op("Transpose", op("MatMul", x, blocks), perm=[1, 0, 2])
+                x = op("Slice", op("Reshape", x, [0, count * size]), [0], [len(bias)], [1])
+                return op("Add", x, bias)
             case Rescale(center, scale, shift):
                 x = self.op("Sub", x, center) if center.any() else x
                 x = self.op("Mul", x, scale) if (scale != 1).any() else x

@@ -1,7 +1,8 @@
 """Copies a `torch.nn.Sequential`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,9 +28,22 @@ def convert(
     _check_parameters(module)
     double = any(tensor.dtype == torch.float64 for tensor in state.values())
     precision = precision or ("float64" if double else "float32")
+    if double != (precision == "float64"):
+        layers = _with_epsilon(layers, torch.finfo(torch.float64 if double else torch.float32).eps)
     model = fastnn.Sequential(*layers, seed=seed, device=device, precision=precision)
     model.load_state_dict(state)
     return model
+
+
+def _with_epsilon(layers: Iterable[Layer], eps: float) -> list[Layer]:
+    """An `RMSNorm`'s None means the epsilon of the module's dtype, whatever the copy's is."""
+
+    def resolved(layer: Layer) -> Layer:
+        if isinstance(layer, fastnn.Residual):
+            return fastnn.Residual(*_with_epsilon(layer.layers, eps))
+        return replace(layer, eps=layer.eps or eps) if isinstance(layer, fastnn.RMSNorm) else layer
+
+    return [resolved(layer) for layer in layers]
 
 
 def _children(name: str, module: nn.Module) -> list[tuple[str, Any]]:

@@ -17,11 +17,13 @@ class Residual(nn.Sequential):
 
 
 class Sine(nn.Module):
-    """`sin(frequency * x)`."""
+    """`sin(frequency * x)`. It keeps `bandwidth` for the way back to fastnn."""
 
-    def __init__(self, frequency: float = 1.0) -> None:
+    bandwidth = fastnn.Sine.bandwidth
+
+    def __init__(self, frequency: float = 1.0, bandwidth: float = bandwidth) -> None:
         super().__init__()
-        self.frequency = frequency
+        self.frequency, self.bandwidth = frequency, bandwidth
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.sin(self.frequency * x)
@@ -81,7 +83,7 @@ TWINS: dict[type, tuple[Any, dict[str, str]]] = {
     fastnn.SELU: (nn.SELU, {}),
     fastnn.Mish: (nn.Mish, {}),
     fastnn.Softplus: (nn.Softplus, _same("beta")),
-    fastnn.Sine: (Sine, _same("frequency")),
+    fastnn.Sine: (Sine, _same("frequency", "bandwidth")),
     fastnn.BatchNorm: (nn.BatchNorm1d, _same("num_features", "eps", "momentum", "affine")),
     fastnn.LayerNorm: (
         nn.LayerNorm,

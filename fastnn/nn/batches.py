@@ -10,10 +10,18 @@ from fastnn.formulas.random import IN_ORDER
 from fastnn.nn import streams
 from fastnn.nn.data import Dataset
 from fastnn.nn.group import RANK_STRIDE
-from fastnn.nn.trainer import batch_table
-from fastnn.plan.backend import Backend, Feed
+from fastnn.plan.backend import BATCH, Backend, Feed
 
 _WINDOW_STRIDE = 1 << 24  # as `RANK_STRIDE`, for the shuffle within a window
+
+
+def batch_table(
+    start: int | np.ndarray, rows: int | np.ndarray, order: int | np.ndarray = IN_ORDER
+) -> np.ndarray:
+    """Batches with no optimizer's coefficients yet."""
+    table = np.zeros(getattr(start, "size", 1), BATCH)
+    table["start"], table["rows"], table["order"] = start, rows, order
+    return table
 
 
 def share(data: Dataset, edges: np.ndarray) -> np.ndarray:

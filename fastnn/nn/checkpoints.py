@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from fastnn import arguments, atomic, devices
 from fastnn.formulas.custom import Activation
 from fastnn.nn import files
-from fastnn.nn.fitting import History
+from fastnn.nn.files import architecture
+from fastnn.nn.fitting import Callback
+from fastnn.nn.history import History
 from fastnn.nn.model import Sequential
 
 
@@ -24,24 +26,24 @@ def load(
     if not all(isinstance(each, Activation) for each in activations):
         raise TypeError(f"custom must be a list of fastnn.Activation, got {custom!r}")
     layers, precision, snapshot = files.read(path, activations)
-    model = Sequential.__new__(Sequential)
-    model.__setstate__((layers, backend.name, precision, snapshot))
-    return model
+    return Sequential._of(layers, backend, precision, snapshot)
 
 
-class Checkpoint:
-    """A callback that saves the model after every `every` epochs of a call of `fit`.
+class Checkpoint(Callback):
+    """A callback that saves the model after every `every` epochs.
 
-    In the file's name, `{epoch}` stands for the epoch of this call, from 1, and `{step}` for all
-    the steps that the model has taken; `{epoch:03d}` pads. With `best_only`, it saves only when the
-    validation loss is the least that this callback has saved, which is kept as `best`. With `comm`,
-    only rank 0 saves.
+    In the file's name, `{epoch}` and `{step}` stand for all the epochs and steps that the model has
+    had; `{epoch:03d}` pads. With `best_only`, it saves only when the validation loss is less than
+    `best`, the least that it has saved, and less than that of the model it would replace. With
+    `comm`, only rank 0 saves.
     """
+
+    _compared: str | None = None  # the path of a file whose loss is known to be no less than `best`
 
     def __init__(self, path: atomic.PathLike, *, every: int = 1, best_only: bool = False) -> None:
         self._folder, self._name = os.path.split(path)
-        self.every, self.best_only = arguments.integer("every", every), best_only
-        self.best = math.inf
+        self.every = arguments.integer("every", every)
+        self.best_only, self.best = arguments.flag("best_only", best_only), math.inf
         try:
             atomic.destination(self._path(1, 0))
         except (KeyError, IndexError):
@@ -50,13 +52,46 @@ class Checkpoint:
     def _path(self, epoch: int, step: int) -> str:
         return os.path.join(self._folder, self._name.format(epoch=epoch, step=step))
 
-    def __call__(self, model: Sequential, history: History) -> None:
-        if self.best_only and not history.val_loss:
+    def _check(self, model: Sequential, validated: bool, rank: int) -> None:
+        if self.best_only and not validated:
             raise ValueError("best_only needs validation_data, to tell which epoch is best")
-        epoch = len(history.loss)
+        architecture.encode(model.layers)
+        if not rank:
+            atomic.check_writable(self._path(1, 0))
+        self._compared = None
+
+    def __call__(self, model: Sequential, history: History) -> None:
+        if self.best_only and not history.val_loss:  # it was called by another callback
+            self._check(model, False, history.rank)
+        epoch = model._state.counters.epochs or len(history.loss)
         if history.rank or epoch % self.every:
             return
-        if self.best_only and not history.val_loss[-1] < self.best:
+        path = self._path(epoch, model.steps)
+        if self.best_only and not self._improves(model, history.val_loss[-1], path):
             return
-        model.save(self._path(epoch, model.steps))
-        self.best = min([self.best, *history.val_loss[-1:]])
+        model.save(path)
+        self.best, self._compared = min([self.best, *history.val_loss[-1:]]), path
+
+    def _improves(self, model: Sequential, loss: float, path: str) -> bool:
+        if loss < self.best and path != self._compared and atomic.destination(path).exists():
+            self.best, self._compared = min(self.best, loss + _handicap(path, model)), path
+        return loss < self.best
+
+
+def _handicap(path: str, model: Sequential) -> float:
+    """How much more validation loss than `model` the one in a file has, on this process's rows.
+
+    It is infinite for a file that holds no model for these rows.
+    """
+    if not model._validation:
+        return math.inf
+    loss, (x, y, *weight) = model._validation
+    options = {"loss": loss, "sample_weight": weight[0] if weight else None}
+    own = model.evaluate(x, y, **options)
+    custom = [
+        each.layer for each in model._state.network.layers if isinstance(each.layer, Activation)
+    ]
+    try:
+        return load(path, model.device, custom=custom).evaluate(x, y, **options) - own
+    except ValueError:
+        return math.inf

@@ -2,21 +2,22 @@
 
 import contextlib
 import math
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fastnn.errors import DivergenceError
 from fastnn.formulas.optimizers import Optimizer
-from fastnn.nn import calibration, streams
+from fastnn.nn import journal, statistics, streams
 from fastnn.nn.batches import Batches
 from fastnn.nn.data import Dataset
-from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import FEW_ROWS, Trainer, check_batch_rows, update_of
+from fastnn.nn.history import History, progress_bar
+from fastnn.nn.interrupts import Interrupts
+from fastnn.nn.state import Counters, Snapshot, State
+from fastnn.nn.trainer import Trainer, check_batch_rows, diverged, update_of
 from fastnn.pickles import Picklable
 from fastnn.plan import lowering
 from fastnn.plan.backend import Feed
@@ -25,19 +26,12 @@ _CALL_SECONDS = 0.05  # Python sees Ctrl-C only between compiled calls
 _CALL_STEPS = 4096
 
 
-@dataclass
-class History(Picklable):
-    """What one call of `fit` did, with a float for each epoch.
+class Callback(Picklable):
+    """One of fastnn's own callbacks."""
 
-    `loss` is the mean over the epoch's rows, as each batch had it before its update. `val_loss` is
-    empty with no validation data. `best_epoch` is the index of the least `val_loss`. `rank` is this
-    process's in `comm`, so that a callback can act on one rank only.
-    """
-
-    loss: list[float] = field(default_factory=list)
-    val_loss: list[float] = field(default_factory=list)
-    best_epoch: int | None = None
-    rank: int = field(default=0, compare=False, repr=False)
+    def _check(self, model: Any, validated: bool, rank: int) -> None:
+        """Raises before the first step whatever error the first call would."""
+        raise NotImplementedError
 
 
 def checked_callbacks(callbacks: Any) -> list[Callable[..., object]]:
@@ -56,14 +50,18 @@ def check_validation(validation_data: object, patience: object) -> None:
 
 
 def mean_loss(state: State, data: Dataset) -> float:
-    with data.group.together(), state.program(None, lowering.evaluation, data.objective) as program:
-        total = sum(map(program.sweep, streams.in_order(data.feed, state.backend)))
-    return sum(data.group.gather(total)) / data.all_rows
+    def total() -> float:
+        with state.program(None, lowering.evaluation, data.objective) as program:
+            return sum(map(program.sweep, streams.in_order(data.feed, state.backend)))
+
+    with data.group.together():
+        own = state.read(total)
+    return sum(data.group.gather(own)) / data.all_rows
 
 
 @dataclass
 class Fit:
-    """One call of `fit`, on checked arguments. Making it changes nothing in the model."""
+    """One call of `fit`, on checked arguments. Making it only gives a model rank 0's state."""
 
     trainer: Trainer
     data: Dataset
@@ -80,82 +78,140 @@ class Fit:
     def __post_init__(self) -> None:
         state = self.state = self.trainer.state
         rows, self.group = self.data.all_rows, self.data.group
-        if self.freeze_statistics is None:
-            fitted_rows = self.group.gather(state.counters.fitted_rows)[0]
-            self.freeze_statistics = rows < min(FEW_ROWS, fitted_rows)
-        self.tracks = bool(state.network.norms) and not self.freeze_statistics
-        size = min(self.batch_size, rows)
+        self.history, self.size = History(rank=self.group.rank), min(self.batch_size, rows)
+        self._sample: statistics.Sample | None = None
+        self.group.broadcast(state)
+        self._checksum: int | None = None  # of the data, if that decides about the statistics
+        self._first_statistics: np.ndarray | None = None
+        self.tracks = bool(state.network.norms) and not self._keeps_statistics()
         if self.tracks:
-            check_batch_rows(state, size)
+            check_batch_rows(state, self.size)
         # A last batch of one row has no statistics, so that row joins the batch before it.
-        joins = self.tracks and rows % size == 1
-        self.batches = Batches(self.data, size, joins, self.shuffle, state.backend)
+        joins = self.tracks and rows % self.size == 1
+        self.batches = Batches(self.data, self.size, joins, self.shuffle, state.backend)
         self.epoch_steps, self.update = self.batches.epoch_steps, update_of(self.optimizer)
         frozen = bool(state.network.norms) and not self.tracks
         plan = lowering.training, self.data.objective, self.update, frozen, self.group.peers
         self.kind = self.batches.most_rows, *plan
         self._has_callbacks = any(self.group.gather(bool(self.callbacks)))
-        with self.group.together():
-            if (
-                self.patience is None
-                and not self._has_callbacks
-                and self.epochs
-                and not self.group.rank
-            ):
-                self.trainer.rates(self.optimizer, np.array([self.epochs * self.epoch_steps - 1]))
-        self.history = History(rank=self.group.rank)
+        if self.epochs:  # a training that may stop early also stops where its schedule ends
+            open_ended = self.patience is not None or self._has_callbacks
+            steps = 1 if open_ended else self.epochs * self.epoch_steps
+            self.trainer.check_schedule(self.optimizer, steps)
         self._done, self._epoch_sum = 0, 0.0
-        self._sample: tuple[Feed, np.ndarray] | None = None
+        self._marked = 0  # the steps that a divergence cannot undo
         self._best: Snapshot | None = None
-        self._calibrated = -1  # the state's version when it last was
+        self._calibrated = 0  # the state's stamp when it last was
+        self._interrupts = Interrupts()
+
+    def _keeps_statistics(self) -> bool:
+        """The same data gets the same answer as before, so that two calls are one long run."""
+        state, counters = self.state, self.state.counters
+        if self.freeze_statistics is not None or not self.epochs:
+            return bool(self.freeze_statistics)
+        if self.size == 1:
+            return counters.fitted_rows > 1
+        self._checksum = statistics.checksum(self.data)
+        if self._checksum == counters.fitted_data:
+            return counters.keeps_statistics
+        if counters.fitted_rows <= 1:
+            return False
+        measured = statistics.measure(state, self._sampled(), tuple(state.network.norms))
+        choice = statistics.choose(state, self._sampled(), measured)
+        if choice is statistics.Choice.REPLACE and self.recalibrate:
+            self._first_statistics = measured
+        return choice is statistics.Choice.KEEP
+
+    def _sampled(self) -> statistics.Sample:
+        if self._sample is None:
+            with self.group.together():
+                self._sample = statistics.sample_of(self.data, self.state.backend)
+        return self._sample
 
     def run(self, progress: bool | None) -> History:
+        if not self.epochs:
+            return self.history
         state, total = self.state, self.epochs * self.epoch_steps
-        watched = bool(self.validation) or self._has_callbacks
-        self.group.broadcast(state)
         state.reserve(self.update.rule.moments)
-        self.trainer.settle()
-        bar = _progress_bar(False if self.group.rank else progress, total, self.history)
+        self._mark()
+        bar = progress_bar(False if self.group.rank else progress, total, self.history)
         try:
-            with bar as show, contextlib.closing(self.batches):
-                while self._done < total:
-                    # With nobody to look at each epoch, one compiled call may run many.
-                    goal = self._done + self.epoch_steps if watched else total
-                    while self._done < goal:
-                        self._train(goal)
-                        show(self._done)
-                    if watched and self._review():
-                        break
-        except DivergenceError:
-            self._best = None  # the error says where the model is
+            with bar as show, contextlib.closing(self.batches), self._interrupts.installed():
+                self._loop(total, show)
+        except BaseException as error:
+            vars(error)["history"] = self.history
             raise
+        return self.history
+
+    def _loop(self, total: int, show: Callable[[int], object]) -> None:
+        watched = bool(self.validation) or self._has_callbacks
+        try:
+            while self._done < total:
+                # With nobody to look at each epoch, one compiled call may run many.
+                goal = self._done + self.epoch_steps if watched else total
+                while self._done < goal:
+                    self._train(goal)
+                    show(self._done)
+                if watched and (self._review() or self.trainer.is_spent(self.optimizer)):
+                    break
+                if watched and self._done < total:
+                    self._mark()  # this epoch has been reported
         finally:
             if self._best:
-                state.restore(self._best)
-                self.trainer.settle()
-        if self.tracks and self.recalibrate and self._done:
+                self.state.restore(self._best)
+        if self.tracks and self.recalibrate and not self._best:  # that one has its statistics
             self._calibrate()
-        self.trainer.settle()
-        return self.history
+
+    def _mark(self) -> None:
+        self.trainer.journal.mark()
+        self._marked = self._done
+
+    def _go_back(self) -> None:
+        self.trainer.journal.undo()
+        del self.history.loss[self._marked // self.epoch_steps :]
+
+    def _diverged(self, what: str, step: int, epoch: int) -> DivergenceError:
+        self._go_back()
+        outcome = f"The model is back where it was after step {self.state.counters.steps}"
+        if self._best and (best := self.history.best_epoch) is not None:
+            outcome = f"The model is back where it was after its best epoch, {best + 1}"
+        return diverged(what, step, outcome, epoch)
 
     def _train(self, goal: int) -> None:
         """One compiled call, of as many steps toward `goal` as take a short while."""
-        trainer, group, rows = self.trainer, self.group, self.data.all_rows
-        affordable = int(_CALL_SECONDS / trainer.step_seconds.get(self.kind, _CALL_SECONDS))
+        group, seconds = self.group, self.trainer.step_seconds.get(self.kind)
+        affordable = int(_CALL_SECONDS / (seconds or _CALL_SECONDS))
         wanted = min(goal - self._done, max(1, affordable), _CALL_STEPS)
         count = min(group.gather(self.batches.available(self._done, wanted)))
         with group.together():
             feed, table = self.batches.take(
                 self._done, count, self.state.counters.order_key, self.epochs
             )
+        if self._done - self._marked >= journal.MOST_STEPS:
+            self._mark()
+        # The first call compiles, which is too long to wait for; it has no steps to lose.
+        with self._interrupts if seconds else contextlib.nullcontext():
+            self.state.change(self._take_steps, feed, table)
+
+    def _take_steps(self, feed: Feed, table: np.ndarray) -> None:
+        state, trainer, rows, count = self.state, self.trainer, self.data.all_rows, len(table)
         epochs = np.arange(self._done, self._done + count) // self.epoch_steps
-        with self.state.program(*self.kind) as program:
-            start = time.perf_counter()
-            results = trainer.run(
-                program, feed, table, self.optimizer, rows * self.tracks, epochs, group
-            )
-            whole_steps = table["all_rows"].sum() / min(self.batch_size, rows)
-            trainer.step_seconds[self.kind] = (time.perf_counter() - start) / whole_steps
+        try:
+            if not self._done:
+                self._begin()
+            with state.program(*self.kind) as program:
+                start = time.perf_counter()
+                results = trainer.run(program, feed, table, self.optimizer, self.tracks, self.group)
+                seconds = time.perf_counter() - start
+        except BaseException:
+            self._go_back()
+            raise
+        counters = state.counters
+        if not math.isfinite(np.add.reduce(results)):
+            failed = int(np.argmin(np.isfinite(results)))
+            step = counters.steps - count + failed + 1
+            raise self._diverged("the loss or a weight", step, int(epochs[failed]))
+        trainer.step_seconds[self.kind] = seconds * self.size / table["all_rows"].sum()
         self._done += count
         finished = self._done // self.epoch_steps - int(epochs[0])
         sums = np.zeros(finished + 1)
@@ -163,33 +219,55 @@ class Fit:
         np.add.at(sums, epochs - epochs[0], results)  # one by one, so that `count` changes no bits
         self.history.loss += (sums[:-1] / rows).tolist()
         self._epoch_sum = sums[-1]
-        self.state.counters.order_key += finished
+        counters.order_key += finished
+        counters.epochs = (counters.epochs or 0) + finished
+        if self.tracks:
+            statistics.count_rows(state, rows)
+        elif state.network.norms:  # the weights now rest on these statistics, whatever they are
+            counters.fitted_rows = max(counters.fitted_rows, rows)
+
+    def _begin(self) -> None:
+        state, counters = self.state, self.state.counters
+        counters.fitted_data, counters.keeps_statistics = self._checksum, not self.tracks
+        if counters.epochs is None:
+            counters.epochs = counters.steps // self.epoch_steps
+        if self._first_statistics is not None:  # Batch Renorm would take long to follow the data
+            state.write(self._first_statistics, state.buffers.statistics)
+            counters.running = None
 
     def _calibrate(self) -> None:
-        if any(self.group.gather(self._calibrated != self.state.buffers.version)):
-            with self.group.together():
-                self._sample = self._sample or calibration.sample_of(self.data, self.state.backend)
-            calibration.recalibrate(self.state, *self._sample, self.group.peers)
-            self.trainer.check_statistics(len(self.history.loss) - 1)
-            self._calibrated = self.state.buffers.version
+        """Stores measured statistics. Without `recalibrate`, they only stand in for a while."""
+        state = self.state
+        if not any(self.group.gather(self._calibrated != state.stamp)):
+            return
+        found = statistics.measure(state, self._sampled(), lowering.measured(state.network))
+        if not np.isfinite(found).all():
+            epoch = len(self.history.loss) - 1
+            raise self._diverged("a stored statistic", state.counters.steps, epoch)
+        counters = state.counters.copy()
+        if self.recalibrate:
+            counters.fitted_rows = self.data.all_rows
+        else:  # in the counters, so that a copy made now resumes from them too
+            counters.running = state.backend.to_host(state.buffers.statistics).copy()
+        state.change(self._store, found, counters)
+        self._calibrated = state.stamp
+
+    def _store(self, found: np.ndarray, counters: Counters) -> None:
+        self.state.write(found, self.state.buffers.statistics)
+        self.state.counters = counters
 
     def _review(self) -> bool:
         """Validates, calls back, and says whether to stop. Both see the data's own statistics."""
-        state, running = self.state, None
-        if self.tracks and (self.recalibrate or calibration.remembers_start(state)):
-            if not self.recalibrate:
-                running = state.backend.to_host(state.buffers.statistics).copy()
+        state = self.state
+        if self.tracks and (self.recalibrate or statistics.remembers_start(state)):
             self._calibrate()
-            state.counters.running = running  # so that a copy made now resumes from them too
         try:
             stalled = self._validate()
             with self.group.together():
                 answers = [callback(self.history) for callback in self.callbacks]
         finally:
-            if running is not None:
-                state.counters.running = None
-            if running is not None and state.buffers.version == self._calibrated:
-                state.write(running, state.buffers.statistics)
+            if self.tracks and (running := state.counters.running) is not None:
+                state.change(self._store, running, replace(state.counters, running=None))
         stops = any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
         return any(self.group.gather(stalled or stops))
 
@@ -200,34 +278,11 @@ class Fit:
         history, loss = self.history, mean_loss(self.state, self.validation)
         best = -1 if history.best_epoch is None else history.best_epoch
         epoch = len(history.val_loss)
-        history.val_loss.append(loss)
-        if loss < (history.val_loss[best] if best >= 0 else math.inf):
-            history.best_epoch = epoch
-            if self.patience is not None:
-                self._best = self.state.snapshot(self._best)
-            return False
+        with self._interrupts:
+            history.val_loss.append(loss)
+            if loss < (history.val_loss[best] if best >= 0 else math.inf):
+                history.best_epoch = epoch
+                if self.patience is not None:
+                    self._best = self.state.snapshot(self._best)
+                return False
         return self.patience is not None and epoch - best >= self.patience
-
-
-@contextlib.contextmanager
-def _progress_bar(
-    wanted: bool | None, total: int, history: History
-) -> Iterator[Callable[[int], Any]]:
-    """Gives a function that shows how many steps are done."""
-    if wanted is None:
-        wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not wanted:
-        yield lambda done: None
-        return
-    from tqdm import tqdm
-
-    def show(done: int) -> None:
-        latest = {
-            name: values[-1] for name in ("loss", "val_loss") if (values := getattr(history, name))
-        }
-        bar.set_postfix({"epoch": len(history.loss), **latest}, refresh=False)
-        bar.update(done - bar.n)
-
-    with tqdm(total=total, unit="step") as bar:
-        yield show
-        show(int(bar.n))

@@ -29,8 +29,8 @@ class Standardize(FirstLayer):
 class Unstandardize(LastLayer):
     """`y = x * std + mean` on `(rows, features)`, as a model's last layer.
 
-    The loss is taken in standardized units. With `double` the model's results are float64 in any
-    precision, which keeps a small spread about a large mean.
+    A built-in loss is taken in standardized units, and a `Loss` in the user's. With `double` the
+    model's results are float64 in any precision, which keeps a small spread about a large mean.
     """
 
     @classmethod

@@ -4,19 +4,16 @@ A batch norm right after a `Linear` is no reason to make a folded copy of a mode
 apply it in the activation's pass, for free.
 """
 
-import threading
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from fastnn.formulas import norms
-from fastnn.nn import tensors
-from fastnn.nn.initial import blank
-from fastnn.nn.state import State
 from fastnn.plan.fixed_layers import FirstLayer, LastLayer
 from fastnn.plan.layers import Dropout, Layer, Linear, Residual
 from fastnn.plan.network import DIRECTION, MAGNITUDE, PROJECTION, Network, RowNorm, Whitening
-from fastnn.plan.norm_layers import BatchLayer, BatchWhitening
+from fastnn.plan.norm_layers import BatchLayer, BatchNorm, BatchWhitening, RowLayer
 
 Tensors = dict[str, np.ndarray]
 
@@ -32,8 +29,12 @@ class _Item(NamedTuple):
     tensors: Tensors
 
 
-class _Affine(NamedTuple):
-    """`(x - center) @ matrix + shift`. A diagonal matrix is kept as a vector."""
+class Affine(NamedTuple):
+    """`(x - center) @ matrix + shift`.
+
+    A diagonal matrix is kept as a vector. One of blocks along its diagonal is kept as
+    `(blocks, size, size)`, where the last block is padded with zeros.
+    """
 
     center: np.ndarray
     matrix: np.ndarray
@@ -41,7 +42,15 @@ class _Affine(NamedTuple):
     spread: np.ndarray | None = None  # of x, if it is known
 
     def times(self, x: np.ndarray) -> np.ndarray:
-        return x * self.matrix if self.matrix.ndim == 1 else x @ self.matrix
+        if self.matrix.ndim < 3:
+            return x * self.matrix if self.matrix.ndim == 1 else x @ self.matrix
+        (blocks, size, _), width = self.matrix.shape, x.shape[-1]
+        rows = np.pad(x.reshape(-1, width), [(0, 0), (0, blocks * size - width)])
+        product = rows.reshape(-1, blocks, size).swapaxes(0, 1) @ self.matrix
+        return product.swapaxes(0, 1).reshape(rows.shape)[:, :width].reshape(x.shape)
+
+    def transposed(self) -> "Affine":
+        return self._replace(matrix=self.matrix.mT) if self.matrix.ndim > 1 else self
 
     def growth(self) -> float:
         """How many times the rounding errors of a centered `x` those of `x` itself would be."""
@@ -51,29 +60,25 @@ class _Affine(NamedTuple):
         return float(self._replace(matrix=abs(self.matrix)).times(abs(self.center) + spread).max())
 
 
-def _as_affine(item: _Item) -> _Affine | None:
+def _as_affine(item: _Item) -> Affine | None:
     layer, own = item
     if isinstance(layer, FirstLayer):
-        return _Affine(layer.mean, layer.factor, 0.0, layer.std)
+        return Affine(layer.mean, layer.factor, 0.0, layer.std)
     if isinstance(layer, LastLayer) and not layer.double:
-        return _Affine(np.zeros(layer.width), layer.std, layer.mean)
+        return Affine(np.zeros(layer.width), layer.std, layer.mean)
     if not isinstance(layer, BatchLayer):
         return None
+    weight = own.get("weight", np.ones(layer.width))
     if isinstance(layer, BatchWhitening):
-        rows = np.arange(layer.width)[:, None]
-        size, matrix = own[PROJECTION].shape[1], np.zeros((layer.width, layer.width))
-        columns = rows // size * size + np.arange(size)
-        inside = columns < layer.width
-        matrix[columns[inside], np.broadcast_to(rows, inside.shape)[inside]] = own[PROJECTION][
-            inside
-        ]
+        columns, size = own[PROJECTION] * weight[:, None], own[PROJECTION].shape[1]
+        matrix = np.pad(columns, [(0, -layer.width % size), (0, 0)]).reshape(-1, size, size).mT
     else:
-        matrix = 1 / np.sqrt(own["running_var"] + layer.eps)
-    return _Affine(own["running_mean"], matrix * own.get("weight", 1), own.get("bias", 0.0))
+        matrix = weight / np.sqrt(own["running_var"] + layer.eps)
+    return Affine(own["running_mean"], matrix, own.get("bias", 0.0))
 
 
 def affine_of(layer: Layer, own: Tensors) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
-    """A norm with stored statistics as `(x - center) @ matrix + shift`; see `_Affine`."""
+    """A norm with stored statistics as `(x - center) @ matrix + shift`; see `Affine`."""
     affine = _as_affine(_Item(layer, own))
     assert affine
     return affine[:3]
@@ -85,11 +90,8 @@ def _linear(weight: np.ndarray, bias: np.ndarray) -> _Item:
 
 def _fold(layers: tuple[Layer, ...], state: Tensors, most_growth: float) -> list[_Item]:
     items: list[_Item] = []
-    for position, layer in enumerate(layers):
-        prefix = f"{position}."
-        item = _Item(
-            layer, {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-        )
+    for item in _items(layers, state):
+        layer = item.layer
         if isinstance(layer, Residual):
             inner = _fold(layer.layers, item.tensors, most_growth) or [_Item(Dropout(0.0), {})]
             item = _Item(Residual(*(each.layer for each in inner)), _joined(inner))
@@ -112,10 +114,19 @@ def _fold(layers: tuple[Layer, ...], state: Tensors, most_growth: float) -> list
         affine = _as_affine(items[i]) if isinstance(items[i + 1].layer, Linear) else None
         if affine and affine.growth() <= most_growth:
             weight, bias = items.pop(i + 1).tensors.values()
-            through = affine._replace(matrix=affine.matrix.T).times(weight)
+            through = affine.transposed().times(weight)
             items[i] = _linear(
                 through, bias + weight @ (affine.shift - affine.times(affine.center))
             )
+    return items
+
+
+def _items(layers: tuple[Layer, ...], state: Tensors) -> list[_Item]:
+    items = [_Item(layer, {}) for layer in layers]
+    for key, value in state.items():
+        position, _, name = key.partition(".")
+        if int(position) < len(items):
+            items[int(position)].tensors[name] = value
     return items
 
 
@@ -134,45 +145,42 @@ def fold(
     return tuple(item.layer for item in items), _joined(items)
 
 
-def _gains(network: Network) -> bool:
+def separate(layers: tuple[Layer, ...], state: Tensors) -> tuple[tuple[Layer, ...], Tensors]:
+    """The same function, with all that a norm does to each value alone in layers of its own.
+
+    What is left of a row norm has a symmetric Jacobian, and what is left of a whitening is linear.
+    """
+    items: list[_Item] = []
+    for layer, own in _items(layers, state):
+        if isinstance(layer, Residual):
+            inner, own = separate(layer.layers, own)
+            items.append(_Item(Residual(*inner), own))
+        elif isinstance(layer, RowLayer):
+            flag = "affine" if hasattr(layer, "affine") else "elementwise_affine"
+            items.append(_Item(replace(layer, **{flag: False}), {}))  # type: ignore[arg-type]
+            items.append(_rescaling(layer.width, own))
+        elif isinstance(layer, BatchWhitening):
+            bare = {"running_mean": np.zeros(layer.width), PROJECTION: own[PROJECTION]}
+            items.append(_rescaling(layer.width, {"running_mean": own["running_mean"]}))
+            items.append(_Item(replace(layer, affine=False), bare))
+            items.append(_rescaling(layer.width, {k: own[k] for k in own.keys() - bare.keys()}))
+        else:
+            items.append(_Item(layer, own))
+    return tuple(item.layer for item in items), _joined(items)
+
+
+def _rescaling(width: int, own: Tensors) -> _Item:
+    """`(x - running_mean) * weight + bias`, with those of the three that are given."""
+    neutral = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 0.5}
+    values = {name: np.atleast_1d(own.get(name, value)) for name, value in neutral.items()}
+    return _Item(BatchNorm(width, 0.5), {k: v.repeat(width // len(v)) for k, v in values.items()})
+
+
+def gains(network: Network) -> bool:
+    """Whether folding saves it any work."""
     return bool(network.first or (network.last and not network.last.double)) or any(
         (block.affine and block.affine.magnitude)
         or isinstance(block.norm, Whitening)
         or (block.norm and not block.affine and not isinstance(block.norm, RowNorm))
         for block in network.blocks
     )
-
-
-class Inference:
-    """The state that a model predicts with: its own, or a folded copy that follows it."""
-
-    def __init__(self, layers: tuple[Layer, ...], source: State) -> None:
-        self._layers, self._source, self._state = layers, source, source
-        self._folds, self._version = _gains(source.network), -1
-        self._folded: tuple[Layer, ...] = ()
-        self._lock = threading.Lock()
-
-    def state(self) -> State:
-        if self._folds and self._version != self._source.buffers.version:
-            with self._lock:
-                self._refresh()
-        return self._state
-
-    def _refresh(self) -> None:
-        source, version = self._source, self._source.buffers.version
-        if self._version == version:
-            return
-        with np.errstate(all="ignore"):
-            layers, values = fold(self._layers, tensors.export(source), source.buffers.precision)
-        if not all(abs(value).max() <= np.finfo(source.dtype).max for value in values.values()):
-            self._folded, self._state, self._version = (), source, version  # it would overflow
-            return
-        if layers != self._folded:
-            network = Network(layers, source.dtype)
-            start = blank(network, source.dtype)
-            self._folded, self._state = (
-                layers,
-                State(network, source.backend, source.buffers.precision, start),
-            )
-        tensors.load(self._state, values)
-        self._version = version

@@ -9,7 +9,7 @@ from fastnn.nn import folding, tensors
 from fastnn.nn.state import State
 from fastnn.plan.layers import Layer
 from fastnn.plan.network import Network, Node, RowNorm, Skip
-from fastnn.plan.primitives import Bypass, Frozen, Normalize, Primitive, Product, Rescale
+from fastnn.plan.primitives import Bypass, Frozen, Mix, Normalize, Primitive, Product, Rescale
 
 
 def freeze(layers: tuple[Layer, ...], state: State) -> Frozen:
@@ -65,4 +65,5 @@ def _affine(
     center, zeros = mean.astype(dtype).astype(np.float64), np.zeros(len(mean))
     if factor.ndim == 1:
         return (Rescale(center, factor, norms.normalize(center, mean, factor, shift)),)
-    return Rescale(center, zeros + 1, zeros), Product(factor, (center - mean) @ factor + shift)
+    bias = folding.Affine(mean, factor, shift).times(center - mean) + shift
+    return Rescale(center, zeros + 1, zeros), (Product if factor.ndim == 2 else Mix)(factor, bias)

@@ -1,45 +1,90 @@
-"""Runs a plan that maps rows to rows, on data from any device or from disk."""
+"""Runs `predict` and `jacobian`, on data from any device or from disk."""
 
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fastnn import devices
-from fastnn.nn import data, streams
+from fastnn.nn import data, folding, streams, tensors
+from fastnn.nn.initial import blank
 from fastnn.nn.state import State
+from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Backend, Feed, Program
-from fastnn.plan.steps import Plan
+from fastnn.plan.layers import Layer
+from fastnn.plan.network import Network, RowNorm, Whitening
 
 
-def infer(state: State, idle: list[Program], lower: Callable[..., Plan], X: Any, width: int) -> Any:
-    """`(rows, width)` on the device of `X`, by one of the `idle` programs of `lower`."""
-    if (out := _again(idle, X)) is not None:
-        return out
-    x = data.matrix("X", X, state.network.inputs, True)
-    if isinstance(x, streams.Sliced):
-        out, done = devices.CPU.empty((len(x), width), state.result_dtype), 0
-        for window in streams.in_order(Feed(len(x), x), devices.CPU):
-            out[done : done + window.rows] = infer(state, idle, lower, window.x, width)
-            done += window.rows
-        return out
-    home, rows = devices.backend_of(x), x.shape[0]
-    at_home = home is state.backend
-    out = output(state, home, (rows, width))
-    if rows:
-        program = state.take(idle, None, lower)
-        program.sweep(Feed(rows, x if at_home else data.staged(state, x), None, None, None, out))
-        idle.append(program)
-    return out if at_home else devices.move(out, home)
+class Inference:
+    """One of the two, on the model's own state or on a folded copy that follows it."""
 
+    def __init__(self, layers: tuple[Layer, ...], source: State, jacobian: bool) -> None:
+        network, self._layers, self._source = source.network, layers, source
+        self._width = network.outputs * (network.inputs if jacobian else 1)
+        forward = jacobian and network.inputs < network.outputs
+        backward = lowering.jacobian if jacobian else lowering.prediction
+        self._lower = lowering.tangents if forward else backward
+        mixes = any(isinstance(block.norm, RowNorm | Whitening) for block in network.blocks)
+        self._separates = forward and mixes
+        self._follows = self._separates or folding.gains(network)
+        self._stamp = 0  # of the source, when the copy was made
+        self._copied: tuple[Layer, ...] = ()
+        self._current: tuple[State, list[Program]] = source, []  # with its idle programs
 
-def _again(idle: list[Program], X: Any) -> Any:
-    """The checks depend on the form of `X` alone, so one like the last needs none."""
-    try:
-        program = idle.pop()
-    except IndexError:
-        return None
-    out = program.again(X)
-    idle.append(program)
-    return out
+    def run(self, X: Any) -> Any:
+        """`(rows, width)` on the device of `X`."""
+        source, (_, idle) = self._source, self._current
+        stamp = source.stamp
+        # The checks depend on the form of `X` alone, so one like the last needs none.
+        if stamp and idle and (stamp == self._stamp or not self._follows):
+            try:
+                program = idle.pop()
+            except IndexError:  # another thread took it
+                pass
+            else:
+                out = program.again(X)
+                idle.append(program)
+                if out is not None and source.stamp == stamp:
+                    return out
+        return source.read(self._checked, data.matrix("X", X, source.network.inputs, True))
+
+    def _checked(self, x: Any) -> Any:
+        if self._follows and self._stamp != self._source.stamp:
+            self._source.hold(self._refresh)
+        state, idle = self._current
+        if isinstance(x, streams.Sliced):
+            out, done = devices.CPU.empty((len(x), self._width), state.result_dtype), 0
+            for window in streams.in_order(Feed(len(x), x), devices.CPU):
+                out[done : done + window.rows] = self._checked(window.x)
+                done += window.rows
+            return out
+        home, rows = devices.backend_of(x), x.shape[0]
+        at_home = home is state.backend
+        out = output(state, home, (rows, self._width))
+        if rows:
+            program = state.take(idle, None, self._lower)
+            program.sweep(Feed(rows, x if at_home else data.staged(state, x), out=out))
+            idle.append(program)
+        return out if at_home else devices.move(out, home)
+
+    def _refresh(self) -> None:
+        source, precision = self._source, self._source.buffers.precision
+        if self._stamp == source.stamp:
+            return
+        layers, values = self._layers, tensors.export(source)
+        with np.errstate(all="ignore"):
+            folded = folding.fold(layers, values, precision)
+        if all(abs(value).max() <= np.finfo(source.dtype).max for value in folded[1].values()):
+            layers, values = folded
+        if self._separates:
+            layers, values = folding.separate(layers, values)
+        if layers != self._copied:
+            network = Network(layers, source.dtype)
+            state = State(
+                network, source.backend, precision, blank(network, source.dtype), source.locks
+            )
+            self._copied, self._current = layers, (state, [])
+        tensors.load(self._current[0], values)
+        self._stamp = source.stamp
 
 
 def output(state: State, home: Backend, shape: tuple[int, int]) -> Array:

@@ -6,8 +6,6 @@ from fastnn.formulas.activations import Sine
 from fastnn.nn.state import Counters, Snapshot
 from fastnn.plan.network import Block, Network, Norm
 
-_FIRST_FREQUENCY = 30  # SIREN's: the first layer spans this many radians over inputs in [-1, 1]
-
 
 def blank(network: Network, dtype: np.dtype) -> Snapshot:
     arrays = [np.zeros(network.size, dtype), np.zeros(network.statistics_size)]
@@ -48,4 +46,5 @@ def _bounds(block: Block, after_sine: bool) -> tuple[float, float]:
     frequency = abs(block.activation.frequency)
     if after_sine:  # keeps the variance of each sine's argument at 1, at any depth
         return 6**0.5 * usual / frequency, usual / frequency
-    return _FIRST_FREQUENCY / frequency / block.inputs, _FIRST_FREQUENCY / frequency * usual
+    span = block.activation.bandwidth / frequency
+    return span / block.inputs, span * usual

@@ -1,10 +1,11 @@
 """The model that users hold."""
 
+import copy
 import functools
-import threading
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,15 +16,17 @@ from fastnn.errors import DeviceError
 from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Adam, Optimizer
 from fastnn.nn import data, files, tensors
-from fastnn.nn.fitting import Fit, History, check_validation, checked_callbacks, mean_loss
-from fastnn.nn.folding import Inference
+from fastnn.nn.files.contents import Contents
+from fastnn.nn.fitting import Callback, Fit, check_validation, checked_callbacks, mean_loss
 from fastnn.nn.freezing import freeze
 from fastnn.nn.group import Group
-from fastnn.nn.inference import infer, output
+from fastnn.nn.history import History
+from fastnn.nn.inference import Inference, output
 from fastnn.nn.initial import initial
+from fastnn.nn.locks import Locks
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import Trainer, batch_table, check_batch_rows, rows_so_far, update_of
-from fastnn.plan import lowering
+from fastnn.nn.trainer import Trainer, check_batch_rows, update_of
+from fastnn.pickles import Picklable, PlainState
 from fastnn.plan.backend import DTYPES, Backend, Feed, Precision, Program
 from fastnn.plan.fixed_layers import FixedLayer
 from fastnn.plan.layers import Layer, checked
@@ -38,16 +41,18 @@ class _Pending(NamedTuple):
 
     program: Program
     table: np.ndarray
-    version: int
+    stamp: int
 
 
-class Sequential:
+class Sequential(Picklable):
     """A stack of layers from `(rows, inputs)` to `(rows, outputs)`, with all its state.
 
     `seed` fixes the initial weights, the shuffles and the dropout masks. `device` is "cpu", "cuda"
     or "cuda:N". `precision` is "float32", "float64" or "bfloat16". There is no training mode:
     `fit`, `train_step` and `forward` train, and `predict` and `evaluate` change nothing.
     """
+
+    _validation: Any = None  # during `fit`, its loss and its `validation_data`
 
     def __init__(
         self,
@@ -59,17 +64,31 @@ class Sequential:
         dtype = DTYPES[arguments.choice("precision", precision, DTYPES)]
         seed = None if seed is None else arguments.integer("seed", seed, 0)
         network, backend = Network(checked(layers), dtype), devices.backend_named(device)
-        self._layers, self._lock = layers, threading.RLock()
+        self._layers, self._locks = layers, Locks()
         self._install(network, backend, precision, initial(network, dtype, seed))
+
+    @classmethod
+    def _of(
+        cls, layers: tuple[Layer, ...], backend: Backend, precision: Precision, start: Snapshot
+    ) -> Self:
+        self = object.__new__(cls)
+        self._layers, self._locks = layers, Locks()
+        self._install(Network(layers, DTYPES[precision]), backend, precision, start)
+        return self
 
     def _install(
         self, network: Network, backend: Backend, precision: Precision, start: Snapshot
     ) -> None:
-        self._state = State(network, backend, precision, start)
-        self._trainer = Trainer(self._state)
-        self._inference = Inference(self._layers, self._state)
+        state = State(network, backend, precision, start, self._locks)
+        layers, trainer = self._layers, Trainer(state)
+        readers = Inference(layers, state, jacobian=False), Inference(layers, state, jacobian=True)
+        self._state, self._trainer, (self._predictor, self._differentiator) = (
+            state,
+            trainer,
+            readers,
+        )
         self._pending: _Pending | None = None
-        self._has_gradients = False
+        self._gradient_rows = 0  # of the `backward` whose gradients the buffer holds, if any
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -94,39 +113,41 @@ class Sequential:
     def to(self, device: str) -> Self:
         """Moves all state to `device`, and returns the model."""
         backend = devices.backend_named(device)
-        with self._lock:
-            old, has_gradients = self._state, self._has_gradients
+        with self._locks.training:
+            old, gradient_rows = self._state, self._gradient_rows
             if backend is not old.backend:
                 self._install(old.network, backend, self.precision, old.view())
-                if has_gradients:
+                if gradient_rows:
                     self._state.reserve(0)
                     self._state.write(old.buffers.gradients, self._state.buffers.gradients)
-                    self._has_gradients = True
+                    self._gradient_rows = gradient_rows
         return self
 
     def predict(self, X: Any) -> Any:
         """The last layer's `(rows, outputs)` for `X` of `(rows, inputs)`, in inference mode.
 
-        The result is on the device of `X`. Any number of threads may call this at once.
+        The result is on the device of `X`. Any number of threads may call this at once, also while
+        one trains the model: all rows get the same state, from between two steps.
         """
-        state = self._inference.state()
-        return infer(state, state.predictors, lowering.prediction, X, state.network.outputs)
+        return self._predictor.run(X)
 
     def jacobian(self, X: Any) -> Any:
         """The `(rows, outputs, inputs)` derivatives of `predict` for `X` of `(rows, inputs)`.
 
         It costs a forward pass, and one more pass for each input or each output, whichever are
-        fewer. With layer norm or its relatives, it is always one for each output.
+        fewer.
         """
-        state = self._inference.state()
-        outputs, inputs = state.network.outputs, state.network.inputs
-        flat = infer(state, state.differentiators, lowering.jacobian, X, outputs * inputs)
-        return flat.reshape((flat.shape[0], outputs, inputs))
+        flat, network = self._differentiator.run(X), self._state.network
+        return flat.reshape((flat.shape[0], network.outputs, network.inputs))
 
     def evaluate(
         self, X: Any, y: Any, *, loss: str | LossFunction, sample_weight: Any = None
     ) -> float:
-        """The mean loss in inference mode. `X` is `(rows, inputs)`; the rest is as for `fit`."""
+        """The mean loss in inference mode. `X` is `(rows, inputs)`; the rest is as for `fit`.
+
+        Behind `Unstandardize`, a built-in loss is in standardized units, and a `Loss` in those of
+        `y`.
+        """
         state = self._state
         loss = data.loss_function(loss)
         return mean_loss(state, data.dataset(state, loss, X, y, sample_weight, streamed=True))
@@ -156,19 +177,19 @@ class Sequential:
             y: `(rows, outputs)`; or `(rows,)` for one output, or for the classes of cross-entropy.
             sample_weight: `(rows,)`, divided by its mean. Rows of weight 0 are left out.
             validation_data: `(X, y)` or `(X, y, sample_weight)`, evaluated after each epoch.
-            patience: stop after this many epochs with no better validation loss. Unless it
-                diverges, the model is then as it was after the best epoch.
+            patience: stop after this many epochs with no better validation loss. However the
+                training ends, the model is then as it was after the best epoch.
             callbacks: each is called as `callback(model, history)` after each epoch, and stops the
                 training by returning True.
             recalibrate: end by measuring batch norm's statistics on a sample of `X`.
             freeze_statistics: train with batch norm's stored statistics, and keep them. None does
-                so when a model that was fitted on more rows gets fewer than 256.
+                so if they serve `X` better than statistics measured on it would.
             progress: show a bar. None does so on a terminal or in a notebook.
             comm: an mpi4py communicator. Each rank passes its own rows, `batch_size` is that of
                 all together, and all end with the same model.
         """
         group = Group(comm)
-        with self._lock, group.running():
+        with self._locks.training, group.running():
             with group.together():
                 loss, callbacks = data.loss_function(loss), checked_callbacks(callbacks)
                 check_validation(validation_data, patience)
@@ -182,22 +203,34 @@ class Sequential:
                     if patience is None
                     else arguments.integer("patience", patience, 0),
                     "recalibrate": arguments.flag("recalibrate", recalibrate),
-                    "freeze_statistics": freeze_statistics,
+                    "freeze_statistics": None
+                    if freeze_statistics is None
+                    else arguments.flag("freeze_statistics", freeze_statistics),
                 }
             if group.peers:
                 self._join(
                     group, loss=loss, use_of_validation_data=bool(validation_data), **options
                 )
             prepare = functools.partial(data.dataset, self._state, loss, group=group, streamed=True)
+            training = prepare(X, y, sample_weight)
+            validation = prepare(*validation_data, role="validation ") if validation_data else None
+            with group.together():
+                for callback in callbacks:
+                    if isinstance(callback, Callback):
+                        callback._check(self, validation is not None, group.rank)
             fit = Fit(
                 self._trainer,
-                prepare(X, y, sample_weight),
-                prepare(*validation_data, role="validation ") if validation_data else None,
+                training,
+                validation,
                 callbacks=[functools.partial(self._call_back, callback) for callback in callbacks],
                 **options,
             )
-            self._has_gradients = False
-            return fit.run(progress)
+            self._gradient_rows = 0
+            self._validation = validation_data and (loss, validation_data)
+            try:
+                return fit.run(progress)
+            finally:
+                self._validation = None
 
     def _join(self, group: Group, **options: object) -> None:
         """Checks that all ranks train one model alike, and gives each its own GPU if it can."""
@@ -229,37 +262,33 @@ class Sequential:
         optimizer: Optimizer = _DEFAULT_OPTIMIZER,
         sample_weight: Any = None,
     ) -> float:
-        """One update on one batch, with shapes as for `fit`. Returns the loss before the update."""
+        """One update on one batch, with shapes as for `fit`. Returns the loss before the update.
+
+        If it raises, the model is as it was before the call.
+        """
         update = update_of(optimizer)
-        with self._lock:
+        with self._locks.training:
             state = self._state
             feed, objective, *_ = data.dataset(state, data.loss_function(loss), x, y, sample_weight)
             check_batch_rows(state, feed.rows)
+            self._trainer.check_schedule(optimizer, 1)
             state.reserve(update.rule.moments)
-            self._has_gradients = False
-            with state.program(feed.rows, lowering.training, objective, update, False) as program:
-                table, tracked = batch_table(0, feed.rows), rows_so_far(state, feed.rows)
-                (total,) = self._trainer.run(program, feed, table, optimizer, tracked).tolist()
-            return total / feed.rows
+            self._gradient_rows, trainer = 0, self._trainer
+            return trainer.journal.run(trainer.train_step, feed, objective, optimizer, update)
 
     def forward(self, x: Any) -> Any:
         """A training-mode pass from `(rows, inputs)` to `(rows, outputs)`, for your own loss."""
-        with self._lock:
+        with self._locks.training:
             state = self._state
             x = data.matrix("x", x, state.network.inputs)
             home, rows, x = devices.backend_of(x), x.shape[0], data.staged(state, x)
             check_batch_rows(state, arguments.integer("the number of rows", rows))
             data.check_inputs("x", x, state)
             state.reserve(0)
-            self._pending, table = None, batch_table(0, rows)
+            self._pending, trainer = None, self._trainer
             out = output(state, home, (rows, state.network.outputs))
-            with state.program(rows, lowering.differentiation) as program:
-                self._trainer.keep_snapshot()
-                self._trainer.count_passes(table, rows_so_far(state, rows))
-                program.run(Feed(rows, x, out=out), table)
-            state.changed()
-            self._trainer.check_statistics()
-            self._pending = _Pending(program, table, state.buffers.version)
+            program, table = trainer.journal.run(trainer.forward, Feed(rows, x, out=out))
+            self._pending = _Pending(program, table, state.stamp)
             return devices.move(out, home)
 
     def backward(self, dy: Any) -> Any:
@@ -267,12 +296,12 @@ class Sequential:
 
         It uses up the latest `forward`, and overwrites what `gradients` and `step` read.
         """
-        with self._lock:
+        with self._locks.training:
             state = self._state
             if not self._pending:
                 raise RuntimeError("backward needs a forward before it, and uses each one up")
-            program, table, version = self._pending
-            if version != state.buffers.version:
+            program, table, stamp = self._pending
+            if stamp != state.stamp:
                 raise RuntimeError("the model has changed since forward; call forward again")
             dy, rows = data.matrix("dy", dy, state.network.outputs), int(table["rows"][0])
             if dy.shape[0] != rows:
@@ -282,14 +311,14 @@ class Sequential:
             home, dy = devices.backend_of(dy), data.staged(state, dy)
             data.check_values("dy", dy, state.result_dtype)
             out = output(state, home, (rows, state.network.inputs))
-            self._pending = None
+            self._pending, self._gradient_rows = None, 0
             program.run(Feed(rows, dy, out=out), table, 1)
-            self._has_gradients = True
+            self._gradient_rows = rows
             return devices.move(out, home)
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Copies of the gradients from `backward`, with the keys and shapes of `state_dict`."""
-        with self._lock:
+        with self._locks.training:
             self._expect_gradients()
             network, flat = self._state.network, devices.to_host(self._state.buffers.gradients)
             return {
@@ -299,43 +328,43 @@ class Sequential:
     def step(self, optimizer: Optimizer = _DEFAULT_OPTIMIZER) -> None:
         """Updates the parameters with the gradients from `backward`."""
         update = update_of(optimizer)
-        with self._lock:
+        with self._locks.training:
             self._expect_gradients()
-            self._state.reserve(update.rule.moments)
-            with self._state.program(1, lowering.updating, update) as program:
-                self._trainer.run(program, Feed(1, None), batch_table(0, 1), optimizer)
+            state, trainer = self._state, self._trainer
+            trainer.check_schedule(optimizer, 1)
+            state.reserve(update.rule.moments)
+            gradients = Feed(self._gradient_rows, state.buffers.gradients)
+            trainer.journal.run(trainer.step, gradients, optimizer, update)
 
     def _expect_gradients(self) -> None:
-        if not self._has_gradients:
+        if not self._gradient_rows:
             raise RuntimeError("there are no gradients; call forward and backward first")
 
     def reset_optimizer(self) -> None:
         """Forgets the optimizer's moments and step count, and restarts every schedule."""
-        with self._lock:
-            counters = self._state.counters
-            counters.optimizer, counters.optimizer_steps, counters.schedules = None, 0, {}
-            self._state.clear_moments()
-            self._trainer.settle()
+        with self._locks.training:
+            counters, arrays = self._state.view()
+            fresh = replace(counters, optimizer=None, optimizer_steps=0, schedules={})
+            self._state.restore(Snapshot(fresh, arrays[:2]))
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """NumPy copies of the parameters and statistics, under `torch.nn.Sequential`'s keys.
 
         A `Linear` weight is `(out, in)`. Statistics are float64.
         """
-        return tensors.export(self._state)
+        return self._state.read(tensors.export, self._state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces all parameters and statistics. The optimizer's moments stay as they are."""
-        with self._lock:
+        with self._locks.training:
             tensors.load(self._state, state_dict)
-            self._trainer.settle()
 
     def save(self, path: atomic.PathLike) -> None:
         """Writes one safetensors file with all that `fastnn.load` needs to predict or to resume.
 
         A failure leaves an older file at `path` whole.
         """
-        with self._lock:
+        with self._locks.training:
             files.save(path, self._layers, self._state)
 
     def as_njit(self, *, jacobian: bool = False) -> Callable[..., None]:
@@ -347,7 +376,7 @@ class Sequential:
         return embedded.compiled(self._frozen(), jacobian)
 
     def _frozen(self) -> Frozen:
-        with self._lock:
+        with self._locks.training:
             return freeze(self._layers, self._state)
 
     def __repr__(self) -> str:
@@ -355,18 +384,35 @@ class Sequential:
             self._state.network, f"Sequential on {self.device}, {self.precision}"
         )
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        with self._lock:
-            return self._layers, self.device, self.precision, self._state.view().on_host()
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        with self._locks.training:
+            twin = self._of(self._layers, self._state.backend, self.precision, self._state.view())
+        vars(twin).update(copy.deepcopy(self._attributes(), (memo or {}) | {id(self): twin}))
+        return twin
 
-    def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        self._layers, device, precision, snapshot = saved
-        self._lock = threading.RLock()
+    __copy__ = __deepcopy__
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those that the user has set."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _plain(self) -> PlainState:
+        with self._locks.training:
+            training, arrays = files.encode_state(self._state)
+            arrays = {key: np.array(array) for key, array in arrays.items()}  # some are views
+        description = {"layers": self._layers, "device": self.device, "precision": self.precision}
+        return description | {"training": training, "tensors": arrays, "own": self._attributes()}
+
+    def _set_plain(self, state: PlainState) -> None:
+        self._layers, self._locks, precision = state["layers"], Locks(), state["precision"]
         try:
-            backend = devices.backend_named(device)
+            backend = devices.backend_named(state["device"])
         except DeviceError as error:
-            warnings.warn(
-                f"this model was on {device}, and opens on the CPU: {error}", stacklevel=2
-            )
+            message = f"this model was on {state['device']}, and opens on the CPU: {error}"
+            warnings.warn(message, stacklevel=2)
             backend = devices.CPU
-        self._install(Network(self._layers, DTYPES[precision]), backend, precision, snapshot)
+        network = Network(self._layers, DTYPES[precision])
+        contents = Contents.of_arrays(state["tensors"])
+        snapshot = files.decode_state(network, precision, state["training"], contents)
+        self._install(network, backend, precision, snapshot)
+        vars(self).update(state["own"])

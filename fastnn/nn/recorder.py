@@ -9,12 +9,15 @@ from fastnn import arguments, devices
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.losses import LossFunction
 from fastnn.nn import data
-from fastnn.nn.fitting import History
+from fastnn.nn.batches import batch_table
+from fastnn.nn.fitting import Callback
+from fastnn.nn.history import History
 from fastnn.nn.model import Sequential
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import batch_table, check_batch_rows
+from fastnn.nn.trainer import check_batch_rows
 from fastnn.plan import lowering
 from fastnn.plan.backend import Feed
+from fastnn.plan.lowering import Objective
 from fastnn.plan.network import LayerInfo, Network
 
 
@@ -22,7 +25,7 @@ def _many(values: Any) -> list[Any]:
     return [values] if np.isscalar(values) else list(values)
 
 
-class Recorder:
+class Recorder(Callback):
     """After each epoch, records some layers' inputs and gradients for `X` of `(rows, inputs)`.
 
     The rows go through a copy of the model as one training batch with dropout off, so the training
@@ -62,19 +65,31 @@ class Recorder:
         """
         return {key: np.array(records) for key, records in self._gradient_norms.items()}
 
+    def _check(self, model: Sequential, validated: bool, rank: int) -> None:
+        self._chosen(model._state.network.layers, len(model.layers))
+        self._rows(model._state)
+
+    def _rows(self, state: State) -> tuple[Feed, Objective | None]:
+        if self._loss:
+            feed, objective, *_ = data.dataset(state, self._loss, self._x, self._y)
+        else:
+            x = data.staged(state, data.matrix("X", self._x, state.network.inputs))
+            feed, objective = Feed(arguments.integer("the number of rows", x.shape[0]), x), None
+        check_batch_rows(state, feed.rows)
+        return feed, objective
+
     def __call__(self, model: Sequential, history: History | None = None) -> None:
         """Makes one record. Call it before `fit` to have the untrained model as the first."""
         source = model._state
         keys = [info.key for info in self._chosen(source.network.layers, len(model.layers))]
         network = Network(model.layers, source.dtype, breaks=keys)
-        start = Snapshot(source.counters, source.view().arrays[:2])
-        state = State(network, source.backend, model.precision, start)
-        if self._loss:
-            feed, objective, *_ = data.dataset(state, self._loss, self._x, self._y)
-        else:
-            x = data.staged(state, data.matrix("X", self._x, network.inputs))
-            feed, objective = Feed(arguments.integer("the number of rows", x.shape[0]), x), None
-        check_batch_rows(state, feed.rows)
+
+        def copy() -> State:
+            start = Snapshot(source.counters, source.view().arrays[:2])
+            return State(network, source.backend, model.precision, start, source.locks)
+
+        state = source.hold(copy)
+        feed, objective = self._rows(state)
         index = {info.key: info.block or 0 for info in network.layers}
         blocks = [network.blocks[index[key]] for key in keys]
         edges = np.cumsum([block.inputs for block in blocks] * (2 if objective else 1))
@@ -88,7 +103,7 @@ class Recorder:
         ) as program:
             program.run(feed._replace(out=out), table)
         found = np.split(out.astype(np.float64), edges[:-1], axis=1)
-        self.steps.append(source.counters.steps)
+        self.steps.append(state.counters.steps)
         for key, inputs in zip(keys, found):
             self._percentiles.setdefault(key, []).append(np.percentile(inputs, self.q, axis=0))
         for key, gradient in zip(keys, found[len(keys) :]):  # they are those of the mean loss

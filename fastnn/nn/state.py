@@ -1,19 +1,24 @@
 """All that a model holds on its device, and the programs that work on it."""
 
+import collections
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastnn import devices
+from fastnn.nn.locks import Locks
 from fastnn.plan.backend import DTYPES, Array, Backend, Buffers, Precision, Program
 from fastnn.plan.lowering import output_is_wide
 from fastnn.plan.network import Network
 from fastnn.plan.steps import Plan
 
-_KEPT_PROGRAMS = 8  # each has a workspace, so those used longest ago are dropped
+T = TypeVar("T")
+
+_KEPT_PLANS = 16  # their programs have workspaces, so those used longest ago are dropped
+_MOST_SHARED_ROWS = 16384  # a larger batch takes far longer than building its own program does
 
 
 @dataclass
@@ -23,11 +28,14 @@ class Counters:
     order_key: int  # of the next epoch's shuffle
     noise_key: int  # of the next batch's dropout
     batches_tracked: tuple[int, ...]  # by each norm
-    fitted_rows: int = 0  # the most rows that the stored statistics were trained on
     steps: int = 0
+    epochs: int | None = 0  # None for a model from 0.2.0, which did not count them
     optimizer: str | None = None  # the kind that the moments belong to
     optimizer_steps: int = 0
     schedules: dict[str, int] = field(default_factory=dict)  # the step each was first used at
+    fitted_rows: int = 0  # how many rows the stored statistics are worth
+    fitted_data: int | None = None  # a checksum of the data that `keeps_statistics` was chosen for
+    keeps_statistics: bool = False
     # The statistics that training goes on from, while measured ones stand in for them.
     running: np.ndarray | None = None
 
@@ -59,20 +67,54 @@ class _Loan:
 
 
 class State:
+    """Whatever writes to it goes through `change`, and other threads read it through `read`.
+
+    `stamp` is 0 during a change, and has a new value after each.
+    """
+
     def __init__(
-        self, network: Network, backend: Backend, precision: Precision, start: Snapshot
+        self,
+        network: Network,
+        backend: Backend,
+        precision: Precision,
+        start: Snapshot,
+        locks: Locks | None = None,
     ) -> None:
         self.network, self.backend, self.dtype = network, backend, DTYPES[precision]
         statistics = backend.zeros(network.statistics_size, DTYPES["float64"])
         self.buffers = Buffers(precision, self._flat(), statistics)
-        self._idle: Callable[..., list[Program]] = functools.lru_cache(_KEPT_PROGRAMS)(
-            lambda *_: []
-        )
+        self.locks, self.stamp = locks or Locks(), -1
+        self._idle: Callable[..., dict[int | None, list[Program]]]
+        self._idle = functools.lru_cache(_KEPT_PLANS)(lambda *_: collections.defaultdict(list))
         self.result_dtype = DTYPES["float64"] if output_is_wide(network) else self.dtype
-        # The idle programs of `predict` and `jacobian`, which have no time to look them up.
-        self.predictors: list[Program] = []
-        self.differentiators: list[Program] = []
         self.restore(start)
+
+    def change(self, action: Callable[..., T], *args: Any) -> T:
+        """Calls `action`, whose writes readers see all or none of. Changes may nest."""
+        buffers, locks, outermost = self.buffers, self.locks, self.stamp
+        if outermost:
+            with locks.turn:
+                pass
+        with locks.changing:
+            try:
+                self.stamp = 0
+                return action(*args)
+            finally:
+                buffers.version += 1
+                self.stamp = outermost and buffers.version
+
+    def read(self, action: Callable[..., T], *args: Any) -> T:
+        """What `action` gives for a whole state. It takes a lock only if a change is in its way."""
+        if stamp := self.stamp:
+            result = action(*args)
+            if self.stamp == stamp:
+                return result
+        return self.hold(action, *args)
+
+    def hold(self, action: Callable[..., T], *args: Any) -> T:
+        """Calls `action` between two changes."""
+        with self.locks.turn, self.locks.changing:
+            return action(*args)
 
     def _flat(self) -> Array:
         return self.backend.zeros(self.network.size, self.dtype)
@@ -80,14 +122,9 @@ class State:
     def _arrays(self) -> list[Array]:
         return [self.buffers.parameters, self.buffers.statistics, *self.buffers.moments]
 
-    def changed(self) -> None:
-        """Call it whenever the parameters or statistics change."""
-        self.buffers.version += 1
-
     def write(self, source: Array, target: Array) -> None:
         """Overwrites one of the buffers, from any device."""
-        self.backend.copy(devices.move(source, self.backend), target)
-        self.changed()
+        self.change(self.backend.copy, devices.move(source, self.backend), target)
 
     def reserve(self, moments: int) -> None:
         """Makes room for gradients, and for this many of an optimizer's moments."""
@@ -113,18 +150,31 @@ class State:
             self.backend.copy(source, target)
         return Snapshot(self.counters.copy(), arrays)
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: Snapshot, keep_moments: bool = False) -> None:
+        """Moments that `snapshot` lacks become 0, unless they are kept."""
         moments = len(snapshot.arrays) - 2
-        if moments:
-            self.reserve(moments)
-        for source, target in zip(snapshot.arrays, self._arrays()):
-            self.write(source, target)
-        self.clear_moments(moments)
-        self.counters = snapshot.counters.copy()
+
+        def write_all() -> None:
+            if moments:
+                self.reserve(moments)
+            for source, target in zip(snapshot.arrays, self._arrays()):
+                self.write(source, target)
+            if not keep_moments:
+                self.clear_moments(moments)
+            self.counters = snapshot.counters.copy()
+
+        self.change(despite_interrupt, write_all)
 
     def program(self, rows: int | None, lower: Callable[..., Plan], *args: object) -> _Loan:
-        """Lends out a program of `lower(network, *args)` that no other thread is using."""
-        idle = self._idle(rows, lower, *args)
+        """Lends out a program of `lower(network, *args)` that no other thread is using.
+
+        Batches of about one size share a program, so any number of sizes need only a few.
+        """
+        if rows and rows <= _MOST_SHARED_ROWS:
+            unit = 1 << (rows >> 2).bit_length()  # 1, 2, 3, 4, 6, 8, 12, 16, 24...
+            idle = self._idle(None, lower, *args)[rows := rows + -rows % unit]
+        else:
+            idle = self._idle(rows, lower, *args)[rows]
         return _Loan(self.take(idle, rows, lower, *args), idle)
 
     def take(
@@ -135,3 +185,12 @@ class State:
             return idle.pop()
         except IndexError:
             return self.backend.build(lower(self.network, *args), self.buffers, rows)
+
+
+def despite_interrupt(action: Callable[[], object]) -> None:
+    """Calls an action that is safe to repeat. Ctrl-C takes effect only once it is complete."""
+    try:
+        action()
+    except KeyboardInterrupt:
+        action()
+        raise

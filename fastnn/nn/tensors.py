@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastnn import devices
-from fastnn.nn.state import State
-from fastnn.nn.trainer import FEW_ROWS
+from fastnn.nn.state import Snapshot, State
+from fastnn.nn.statistics import SAMPLE_ROWS, worth
 from fastnn.plan.fixed_layers import FixedLayer
 from fastnn.plan.layers import Layer, Residual
 from fastnn.plan.network import MAGNITUDE, PROJECTION, Network, Slot
@@ -71,7 +71,7 @@ def load(state: State, tensors: Mapping[str, Any]) -> None:
     """Checks every tensor, and only then changes the state."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"a state dict must map names to arrays, got {type(tensors).__name__}")
-    network, counters = state.network, state.counters
+    network, counters = state.network, state.counters.copy()
     parameters, statistics = np.zeros(network.size, state.dtype), np.zeros(network.statistics_size)
     counts = np.array(counters.batches_tracked, np.int64)
     targets = _named(network, parameters, statistics, counts)
@@ -80,7 +80,7 @@ def load(state: State, tensors: Mapping[str, Any]) -> None:
     if missing or unexpected:
         raise ValueError(f"the state dict does not fit: missing {missing}, unexpected {unexpected}")
     for key, data in tensors.items():
-        value, target = devices.to_host(devices.as_array(key, data)), targets[key]
+        value, target = devices.as_host_array(key, data), targets[key]
         if value.shape != target.shape:
             raise ValueError(f"{key} must have shape {target.shape}, got {value.shape}")
         largest = np.iinfo(np.int64).max if key.endswith(_COUNT) else np.finfo(target.dtype).max
@@ -91,12 +91,12 @@ def load(state: State, tensors: Mapping[str, Any]) -> None:
             rule = f"finite in {target.dtype}" + (" and not negative" if least == 0 else "")
             raise ValueError(f"{key} must be {rule}, got {value[where]} at index {where}")
         target[...] = value
-    state.write(parameters, state.buffers.parameters)
-    state.write(statistics, state.buffers.statistics)
-    counters.batches_tracked, counters.running = tuple(counts.tolist()), None
-    # Statistics that were trained elsewhere are taken to rest on many rows.
-    trained = any(norm.mean.view(statistics).any() for norm in network.norms)
-    counters.fitted_rows = max(counters.fitted_rows, FEW_ROWS) if trained else 0
+    counters.batches_tracked = tuple(counts.tolist())
+    counters.fitted_rows, counters.fitted_data, counters.running = 0, None, None
+    if any(norm.mean.view(statistics).any() for norm in network.norms):  # they have been trained
+        counted = all(counters.batches_tracked)
+        counters.fitted_rows = worth(network, counters.batches_tracked) if counted else SAMPLE_ROWS
+    state.restore(Snapshot(counters, [parameters, statistics]), keep_moments=True)
 
 
 def _brief(layer: Layer) -> str:

@@ -1,5 +1,6 @@
-"""Takes optimizer steps, keeps the counters in step with them, and rolls back when they diverge."""
+"""Takes optimizer steps, and keeps the counters in step with them."""
 
+import bisect
 import math
 import sys
 from typing import Any
@@ -8,34 +9,23 @@ import numpy as np
 
 from fastnn.errors import DivergenceError
 from fastnn.formulas.optimizers import Optimizer
-from fastnn.formulas.random import IN_ORDER
+from fastnn.nn import statistics
+from fastnn.nn.batches import batch_table
 from fastnn.nn.group import ALONE, RANK_STRIDE, Group
-from fastnn.nn.state import Snapshot, State
-from fastnn.plan.backend import BATCH, Array, Feed, Program
+from fastnn.nn.journal import Journal
+from fastnn.nn.state import State
+from fastnn.plan import lowering
+from fastnn.plan.backend import Array, Feed, Program
+from fastnn.plan.lowering import Objective
 from fastnn.plan.steps import Update
 from fastnn.schedules import Schedule
 
-FEW_ROWS = 256  # too few to measure statistics that were trained on more
-_SNAPSHOT_STEPS = 128  # a snapshot costs about one update, so this keeps it under 1%
-
-
-def batch_table(
-    start: int | np.ndarray, rows: int | np.ndarray, order: int | np.ndarray = IN_ORDER
-) -> np.ndarray:
-    """Batches with no optimizer's coefficients yet."""
-    table = np.zeros(getattr(start, "size", 1), BATCH)
-    table["start"], table["rows"], table["order"] = start, rows, order
-    return table
+_UNDONE = "The model is as it was before this call"
 
 
 def _numbers(table: np.ndarray) -> Any:
     """0, 1, 2... for its batches. For one it is a plain 0, since arrays take long to work on."""
     return np.arange(len(table)) if len(table) > 1 else 0
-
-
-def rows_so_far(state: State, rows: int) -> int:
-    """The size of the data after one more batch of a loop of the user's own, if it may matter."""
-    return max(rows, min(state.counters.fitted_rows + rows, FEW_ROWS))
 
 
 def update_of(optimizer: object) -> Update:
@@ -52,46 +42,65 @@ def check_batch_rows(state: State, rows: int) -> None:
         )
 
 
-class Trainer:
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self.step_seconds: dict[object, float] = {}  # how long a step took last time, by its kind
-        self._snapshot: Snapshot | None = None
-        self._age = _SNAPSHOT_STEPS
+def diverged(what: str, step: int, outcome: str, epoch: int | None = None) -> DivergenceError:
+    where = "" if epoch is None else f" in epoch {epoch + 1}"
+    return DivergenceError(
+        f"training diverged{where}: {what} was not finite at step {step}. {outcome}. Lower the "
+        "learning rate, set clip_norm on the optimizer, or scale the inputs and targets."
+    )
 
-    def settle(self) -> None:
-        """No rollback goes back past the state as it is when the next step starts."""
-        self._age = _SNAPSHOT_STEPS
+
+class Trainer:
+    """`train_step`, `forward` and `step` are actions for its `journal`."""
+
+    def __init__(self, state: State) -> None:
+        self.state, self.journal = state, Journal(state)
+        self.step_seconds: dict[object, float] = {}  # how long a step took last time, by its kind
 
     def rates(self, optimizer: Optimizer, ahead: int | np.ndarray) -> float | np.ndarray:
         """The learning rates that many steps from now."""
         if not isinstance(optimizer.lr, Schedule):
             return optimizer.lr
-        counters = self.state.counters
-        start = counters.schedules.get(optimizer.lr.identity, counters.steps)
-        steps = np.asarray(counters.steps - start + ahead)
+        steps = np.asarray(self._position(optimizer.lr) + ahead)
         rates = np.broadcast_to(optimizer.lr(steps), steps.shape)
-        if not (rates > 0).all():
-            spent = steps.flat[np.argmin(rates > 0)] + 1
+        if not (valid := (rates >= 0) & (rates < math.inf)).all():
+            bad = np.argmin(valid)
             raise ValueError(
-                f"{optimizer.lr} has decayed to zero by its step {spent}, "
-                "which this training reaches; use a longer schedule or another one, or restart it "
-                "with model.reset_optimizer()"
+                f"a learning rate must be finite and not negative, but {optimizer.lr} gives "
+                f"{rates.flat[bad]} at its step {steps.flat[bad] + 1}"
             )
         return rates
 
-    def count_passes(self, table: np.ndarray, tracked_rows: int) -> None:
-        """Gives each batch its dropout key. `tracked_rows` is the data's size, or 0 if frozen."""
+    def _position(self, schedule: Schedule) -> int:
+        counters = self.state.counters
+        return counters.steps - counters.schedules.get(schedule.identity, counters.steps)
+
+    def is_spent(self, optimizer: Optimizer, ahead: int = 0) -> bool:
+        """Whether its schedule has decayed to zero that many steps from now."""
+        return isinstance(optimizer.lr, Schedule) and not self.rates(optimizer, ahead)
+
+    def check_schedule(self, optimizer: Optimizer, steps: int) -> None:
+        """Raises unless its schedule lasts for so many more steps."""
+        if isinstance(optimizer.lr, Schedule) and self.is_spent(optimizer, steps - 1):
+            left = bisect.bisect(range(steps), False, key=lambda i: self.is_spent(optimizer, i))
+            position = self._position(optimizer.lr)
+            raise ValueError(
+                f"{optimizer.lr} has decayed to zero after {position + left} steps, and this "
+                f"training would take it to {position + steps}; use a longer schedule or another "
+                "one, or restart it with model.reset_optimizer()"
+            )
+
+    def count_passes(self, table: np.ndarray, tracks: bool) -> None:
+        """Gives each batch its dropout key, and counts those that move the stored statistics."""
         counters, count, ahead = self.state.counters, len(table), _numbers(table)
         table["noise"] = counters.noise_key + ahead
         counters.noise_key += count
-        if tracked_rows and counters.batches_tracked:
+        if tracks and counters.batches_tracked:
             if counters.running is not None:
                 self.state.write(counters.running, self.state.buffers.statistics)
                 counters.running = None
             table["tracked"] = max(counters.batches_tracked) + ahead
             counters.batches_tracked = tuple([n + count for n in counters.batches_tracked])
-            counters.fitted_rows = max(counters.fitted_rows, tracked_rows)
 
     def run(
         self,
@@ -99,77 +108,69 @@ class Trainer:
         feed: Feed,
         table: np.ndarray,
         optimizer: Optimizer,
-        tracked_rows: int = 0,
-        epochs: np.ndarray | None = None,
+        tracks: bool,
         group: Group = ALONE,
     ) -> np.ndarray:
-        """One update for each batch; returns their summed losses. `epochs` is for errors."""
+        """Within a change, one update for each batch. Returns their summed losses."""
         state, count, ahead = self.state, len(table), _numbers(table)
-        rates = self.rates(optimizer, ahead)
-        self.keep_snapshot()
-        counters = state.counters
+        rates, counters = self.rates(optimizer, ahead), state.counters
         if counters.optimizer != type(optimizer).__name__:
             if counters.optimizer:
                 state.clear_moments()
             counters.optimizer, counters.optimizer_steps = type(optimizer).__name__, 0
         if isinstance(optimizer.lr, Schedule):
             counters.schedules.setdefault(optimizer.lr.identity, counters.steps)
-        columns = table["coefficients"].T if count > 1 else table["coefficients"][0]
         coefficients = optimizer.coefficients(rates, ahead + (counters.optimizer_steps + 1))
-        for i, value in enumerate(coefficients):
-            columns[i] = value
+        if count == 1:
+            table["coefficients"][0, : len(coefficients)] = coefficients
+        else:
+            for column, values in zip(table["coefficients"].T, coefficients):
+                column[:] = values
         if optimizer.clip_norm:
             table["clip_norm"] = optimizer.clip_norm
-        # The counters move first: Ctrl-C is raised only once the compiled steps are done.
         if feed.x is not None:
-            self.count_passes(table, tracked_rows)
+            self.count_passes(table, tracks)
         if group.rank:
             table["noise"] += group.rank * RANK_STRIDE
         counters.steps += count
         counters.optimizer_steps += count
-        self._age += count
-        try:
-            results = group.total(program.run(feed, table))
-        except BaseException:
-            # The first run of a program compiles it, so there the steps may not have been taken.
-            if self._age == count or not self._finite(state.view().arrays):
-                self._roll_back()
-            self.settle()
-            raise
-        finally:
-            state.changed()
-        if not math.isfinite(np.add.reduce(results) if count > 1 else results[0]):
-            failed = int(np.argmin(np.isfinite(results)))
-            epoch = None if epochs is None else int(epochs[failed])
-            raise self._diverged("the loss or a weight", counters.steps - count + failed + 1, epoch)
-        return results
+        return group.total(program.run(feed, table))
 
-    def keep_snapshot(self) -> None:
-        """Makes sure that there is a recent state to go back to."""
-        if self._age >= _SNAPSHOT_STEPS:
-            self._snapshot, self._age = self.state.snapshot(self._snapshot), 0
+    def train_step(
+        self, feed: Feed, objective: Objective, optimizer: Optimizer, update: Update
+    ) -> float:
+        with self.state.program(feed.rows, lowering.training, objective, update, False) as program:
+            return self._one_update(program, feed, optimizer, feed.rows) / feed.rows
 
-    def check_statistics(self, epoch: int | None = None) -> None:
-        """For a pass that has written the statistics, and has no loss that would show a fault."""
-        if self.state.network.norms and not self._finite([self.state.buffers.statistics]):
-            raise self._diverged("a stored statistic", self.state.counters.steps, epoch)
+    def step(self, feed: Feed, optimizer: Optimizer, update: Update) -> None:
+        """`feed.x` holds the gradients of `feed.rows` rows."""
+        if feed.x is not self.state.buffers.gradients:
+            self.state.write(feed.x, self.state.buffers.gradients)
+        with self.state.program(1, lowering.updating, update) as program:
+            self._one_update(program, Feed(1, None), optimizer, feed.rows)
 
-    def _diverged(self, what: str, step: int, epoch: int | None) -> DivergenceError:
-        where = "" if epoch is None else f" in epoch {epoch + 1}"
-        return DivergenceError(
-            f"training diverged{where}: {what} was not finite at step {step}. "
-            f"The model is back where it was after step {self._roll_back()}. Lower the "
-            "learning rate, set clip_norm on the optimizer, or scale the inputs and targets."
-        )
+    def _one_update(self, program: Program, feed: Feed, optimizer: Optimizer, rows: int) -> float:
+        state = self.state
+        total = self.run(program, feed, batch_table(0, feed.rows), optimizer, True).item()
+        if not math.isfinite(total):
+            raise diverged("the loss or a weight", state.counters.steps, _UNDONE)
+        if state.counters.batches_tracked:
+            statistics.count_rows(state, state.counters.fitted_rows + rows)
+        return total
 
-    def _finite(self, arrays: list[Array]) -> bool:
-        find, limit = self.state.backend.find_invalid, sys.float_info.max
-        return all(
-            find(array.reshape((1, array.size)), -limit, limit, False) < 0 for array in arrays
-        )
+    def forward(self, feed: Feed) -> tuple[Program, np.ndarray]:
+        """Gives the program that now holds what `backward` needs, and its batch."""
+        state, table = self.state, batch_table(0, feed.rows)
+        if feed.out is None:
+            shape = feed.rows, state.network.outputs
+            feed = feed._replace(out=state.backend.empty(shape, state.result_dtype))
+        with state.program(feed.rows, lowering.differentiation) as program:
+            self.count_passes(table, True)
+            program.run(feed, table)
+        if state.network.norms and not self._is_finite(state.buffers.statistics):
+            raise diverged("a stored statistic", state.counters.steps, _UNDONE)
+        return program, table
 
-    def _roll_back(self) -> int:
-        assert self._snapshot
-        self.state.restore(self._snapshot)
-        self._age = 0
-        return self.state.counters.steps
+    def _is_finite(self, array: Array) -> bool:
+        row, limit = array.reshape((1, array.size)), sys.float_info.max
+        return self.state.backend.find_invalid(row, -limit, limit, False) < 0

@@ -35,7 +35,7 @@ def _pair(kind: type[ActivationLayer]) -> dict[str, Callable[..., Any]]:
     functions: dict[str, Any] = {kind.name: forward, f"{kind.name}_backward": backward}
     for name, function in functions.items():
         *arrays, _, out, _ = inspect.signature(function).parameters.values()
-        options = inspect.signature(kind).parameters.values()
+        options = list(inspect.signature(kind).parameters.values())[:1]  # see `parameter`
         function.__signature__ = inspect.Signature([*arrays, *options, out])
         function.__name__ = function.__qualname__ = name
         function.__module__ = "fastnn.ops"

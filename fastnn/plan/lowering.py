@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.formulas.losses import LossFunction
-from fastnn.plan.network import Block, Network, Node, Norm, RowNorm, Skip, Whitening
+from fastnn.plan.network import Block, Network, Node, Norm, Skip, Whitening
 from fastnn.plan.steps import (
     Add,
     AllReduce,
@@ -61,18 +61,18 @@ def prediction(network: Network) -> Plan:
 def evaluation(network: Network, objective: Objective) -> Plan:
     """The loss, in inference mode."""
     trace = _Trace(network, Statistics.STORED, training=False)
-    trace.score(objective, None)
+    trace.score(objective, needs_gradient=False)
     return Plan(network, (tuple(trace.steps),))
 
 
-def measured(network: Network) -> list[Norm | Whitening]:
+def measured(network: Network) -> tuple[Norm | Whitening, ...]:
     """The norms whose statistics are measured again after training: all but Batch Renorm."""
-    return [norm for norm in network.norms if not (isinstance(norm, Norm) and norm.renorm)]
+    return tuple(norm for norm in network.norms if not (isinstance(norm, Norm) and norm.renorm))
 
 
-def measurement(network: Network, peers: Peers | None = None) -> Plan:
-    """Replaces the statistics of the `measured` norms with one batch's, with dropout off."""
-    steps, norms = _Trace(network, Statistics.STORED, training=False).steps, measured(network)
+def measurement(network: Network, norms: tuple[Norm | Whitening, ...], peers: Peers | None) -> Plan:
+    """Replaces the statistics of these norms with one batch's, with dropout off."""
+    steps = _Trace(network, Statistics.STORED, training=False).steps
     for i, step in enumerate(steps):
         if isinstance(step, Forward) and step.block.norm in norms:
             steps[i], last = replace(step, statistics=Statistics.MEASURE), i
@@ -84,9 +84,7 @@ def training(
 ) -> Plan:
     """One whole optimizer step."""
     trace = _Trace(network, Statistics.STORED if frozen else Statistics.TRACK, training=True)
-    gradient = Tensor(network.outputs)
-    trace.score(objective, gradient)
-    trace.backward(trace.tape, gradient, needs_dx=False)
+    trace.backward(trace.tape, trace.score(objective), needs_dx=False)
     exchange = [AllReduce()] if peers else []
     return Plan(network, ((*trace.steps, *exchange, update),), peers)
 
@@ -107,13 +105,7 @@ def updating(network: Network, update: Update) -> Plan:
 
 
 def jacobian(network: Network) -> Plan:
-    """`Feed.x` to `(rows, outputs * inputs)`, in inference mode: a backward pass an output.
-
-    With fewer inputs, it is a forward pass an input, if every norm acts on each value alone.
-    """
-    mixes = any(isinstance(block.norm, RowNorm | Whitening) for block in network.blocks)
-    if network.inputs < network.outputs and not mixes:
-        return _tangents(network)
+    """`Feed.x` to `(rows, outputs * inputs)`, in inference mode: a backward pass an output."""
     trace = _Trace(network, Statistics.STORED, training=True, learns=False)
     for column in range(network.outputs):
         seed = Tensor(network.outputs)
@@ -124,14 +116,17 @@ def jacobian(network: Network) -> Plan:
     return Plan(network, (tuple(trace.steps),))
 
 
-def _tangents(network: Network) -> Plan:
+def tangents(network: Network) -> Plan:
+    """As `jacobian`, by a forward pass an input. Its norms must be those of `folding.separate`."""
     trace = _Trace(network, Statistics.STORED, True, learns=False, nodes=_apart(network.nodes))
     first, last = network.first, network.last
     for column in range(network.inputs):
         tangent = Tensor(network.inputs)
         trace.steps.append(Seed(column, tangent))
-        if first:
+        if first and first.factor.ndim == 1:
             tangent = trace.map(tangent, 0, first.factor, 0, wide=False)
+        elif first:  # one row of the matrix is all that counts
+            tangent = trace.map(tangent, 0, 0, first.factor[column], wide=False)
         tangent = trace.push(trace.tape, tangent)
         if last:
             tangent = trace.map(tangent, 0, last.std, 0, last.double)
@@ -159,9 +154,7 @@ def probing(network: Network, objective: Objective | None, blocks: tuple[int, ..
     trace = _Trace(network, Statistics.TRACK, training=True, learns=False)
     probed = [trace.inputs[block] for block in blocks]
     if objective:
-        gradient = Tensor(network.outputs)
-        trace.score(objective, gradient)
-        trace.gradients[trace.output] = gradient
+        gradient = trace.gradients[trace.output] = trace.score(objective)
         trace.backward(trace.tape, gradient, needs_dx=True)
         probed += [trace.gradients[tensor] for tensor in probed]
     columns = itertools.accumulate((tensor.width for tensor in probed), initial=0)
@@ -232,12 +225,30 @@ class _Trace:
                 x = step.y
         return x, tape
 
-    def score(self, objective: Objective, gradient: Tensor | None) -> None:
-        (loss, labels, weighted), last = objective, self.network.last
-        width = 1 if labels else self.output.width
-        target = self.load("y", width, (last.mean, 1 / last.std) if last else None)
-        weight = self.load("weight", 1) if weighted else None
-        self.steps.append(Score(loss, self.output, target, labels, weight, gradient))
+    def score(self, objective: Objective, needs_gradient: bool = True) -> Tensor:
+        """Returns the output's gradient, which is written only if it is needed."""
+        (loss, labels, weighted), last, output = objective, self.network.last, self.output
+        # A loss in the user's units is taken in float64, as `Unstandardize` itself is.
+        if last and (wide := loss.in_user_units):
+            output, target = (
+                self.map(output, 0, last.std, last.mean, wide),
+                Tensor(last.width, wide),
+            )
+            self.steps.append(Load("y", target))
+        else:
+            change = (last.mean, 1 / last.std) if last else None
+            target = self.load("y", 1 if labels else output.width, change)
+        weight, gradient = (
+            Tensor(1, output.wide) if weighted else None,
+            Tensor(output.width, output.wide),
+        )
+        self.steps += [Load("weight", weight)] if weight else []
+        self.steps.append(
+            Score(loss, output, target, labels, weight, gradient if needs_gradient else None)
+        )
+        if last and output.wide and needs_gradient:
+            return self.map(gradient, 0, last.std, 0, wide=False)
+        return gradient
 
     def backward(self, tape: Tape, dy: Tensor, needs_dx: bool) -> Tensor:
         """Goes back through `tape` to its input's gradient, or only as far as something learns."""
@@ -265,7 +276,9 @@ class _Trace:
             if affine:
                 linear = replace(entry.block, affine=affine._replace(bias=None))
                 self.steps.append(Forward(linear, tangent, out, self.statistics, False))
-            else:  # this block's Jacobian is diagonal, and so its own transpose
+            elif isinstance(entry.block.norm, Whitening):  # which is linear
+                self.steps.append(Forward(entry.block, tangent, out, self.statistics, False))
+            else:  # this block's Jacobian is symmetric
                 self.steps.append(Backward(entry, tangent, out, learns=False))
             tangent = out
         return tangent

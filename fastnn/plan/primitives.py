@@ -1,4 +1,4 @@
-"""A trained network reduced to five kinds of step, with its numbers in them, for use elsewhere.
+"""A trained network reduced to a few kinds of step, with its numbers in them, for use elsewhere.
 
 Each step maps a row to a row. Arrays are float64, whatever dtype the step is to run in.
 """
@@ -14,6 +14,13 @@ class Product(NamedTuple):
     """`x @ matrix + bias`."""
 
     matrix: np.ndarray
+    bias: np.ndarray
+
+
+class Mix(NamedTuple):
+    """A `Product` whose matrix is `(blocks, size, size)` along its diagonal, and cut to the row."""
+
+    blocks: np.ndarray
     bias: np.ndarray
 
 
@@ -43,7 +50,7 @@ class Bypass(NamedTuple):
     steps: tuple["Primitive", ...]
 
 
-Primitive = Product | Rescale | Normalize | ActivationLayer | Bypass
+Primitive = Product | Mix | Rescale | Normalize | ActivationLayer | Bypass
 
 
 class Frozen(NamedTuple):

@@ -22,7 +22,7 @@ class Tensor:
     """A `(batch rows, width)` matrix. Two tensors are the same only if they are one object."""
 
     width: int
-    wide: bool = False  # float64 in any model; only `Load`, `Map` and `Store` touch such a tensor
+    wide: bool = False  # float64 in any model; only `Load`, `Map`, `Score` and `Store` take one
 
 
 class Statistics(Enum):

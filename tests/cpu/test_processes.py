@@ -157,3 +157,15 @@ def test_the_command_prints_the_setup():
         "GPU",
         "cache",
     ]
+
+
+def test_kernels_compile_while_the_users_own_code_runs_as_python(tmp_path):
+    code = """
+        import numba, numpy as np, fastnn
+        square = fastnn.Activation(lambda x: x * x, lambda x: 2 * x)
+        model, out = fastnn.Sequential(fastnn.Linear(1, 1), square), np.empty(1)
+        model.load_state_dict({"0.weight": [[2]], "0.bias": [1]})
+        model.as_njit()(np.ones(1), out)
+        print(out[0], type(numba.njit(lambda: 0)).__name__)
+    """
+    assert run_python(code, NUMBA_DISABLE_JIT="1", FASTNN_CACHE_DIR=str(tmp_path)) == "9.0 function"

@@ -1,6 +1,8 @@
 """The memory pool, graphs, and the order of work among streams."""
 
 import ctypes
+import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +15,7 @@ from fastnn.cuda.device import Device
 from fastnn.cuda.kernel import kernel
 from fastnn.cuda.toolchain import cuda, pointer
 from tests.cuda.harness import simulated_backend
+from tests.helpers import python_calls_in
 
 SIDE = 0x5150  # a stream of the caller's
 
@@ -135,3 +138,22 @@ def test_dlpack_names_the_gpu_and_makes_the_takers_stream_wait(simulated):
     assert tuple((ctypes.c_int32 * 2).from_address(tensor + 8)) == x.__dlpack_device__() == (2, 0)
     assert simulated.device.driver.orders == [(1, SIDE)]
     assert x.owner.escaped
+
+
+def test_an_array_that_names_no_stream_is_ordered_by_dlpack_and_outlives_the_work(
+    simulated, foreign
+):
+    asked, waits, array = [], [], foreign()
+    simulated.device.driver.await_all_streams = lambda: waits.append(kept())
+    capsule = threading.Event()  # as a real one does, it holds the memory
+    array.__dlpack__, kept = lambda stream: asked.append(stream) or kept(), weakref.ref(capsule)
+    view = fastnn.cuda.adopt(array)[1:]
+    del capsule
+    assert asked == [1] and view.numpy().tolist() == [1] * 3 and not waits
+    del view
+    simulated.zeros(1, np.float32)
+    assert waits.pop() and not kept()
+
+
+def test_dropping_a_block_or_an_event_runs_no_python_that_could_swallow_ctrl_c(device):
+    assert python_calls_in([device.allocate(10_000), device.event()].clear) == []

@@ -261,3 +261,26 @@ def test_large_steps_replay_as_they_first_ran(gpu, monkeypatch, sizes, rows, pre
             model.fit(x, y.argmax(1), epochs=epochs, **options)
     np.testing.assert_equal(first.state_dict(), second.state_dict())
     assert_close(first.state_dict(), exact.state_dict(), precision)
+
+
+def test_a_users_loss_in_the_users_units(card):
+    x, y = data(9)
+    loss = fastnn.Loss(lambda p, t: (p - t) ** 2, lambda p, t: 2 * (p - t))
+    models = twins((Linear(5, 3), fastnn.Unstandardize.from_data(y + 1e9)))
+    options = {"loss": loss, "sample_weight": np.arange(1, 10)}
+    assert_close(*(m.train_step(x, y + 1e9, optimizer=fastnn.SGD(1), **options) for m in models))
+    assert_close(*(m.evaluate(x, y + 1e9, **options) for m in models))
+    assert_close(*(m.state_dict() for m in models))
+
+
+def test_a_refused_step_and_the_choice_of_statistics(card):
+    x, y = data(6)
+    models = twins((Linear(5, 3, bias=False), BatchNorm(3)))
+    for model in models:
+        model.fit(x, y, loss="mse", epochs=1)
+        model.train_step(x, y, loss="mse")
+        with pytest.raises(fastnn.DivergenceError):
+            model.train_step(x, 1e30 * y, loss="mse")
+        model.fit(x[:4] + 50, y[:4], loss="mse", epochs=1, optimizer=fastnn.SGD(0.1))
+    assert_close(*(model.predict(x + 50) for model in models))
+    assert [model.steps for model in models] == [3, 3]

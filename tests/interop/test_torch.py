@@ -1,5 +1,6 @@
 """Models to and from PyTorch."""
 
+import numpy as np
 import pytest
 
 import fastnn
@@ -125,3 +126,36 @@ def test_swapped_arguments():
         to_torch(nn.Sequential())
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Sequential"):
         from_torch(fastnn.mlp([2, 1]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [(torch.float32, "float64"), (torch.float64, "float32")]
+)
+def test_an_rms_norm_keeps_the_epsilon_of_its_module(dtype, precision):
+    module = torch.nn.Sequential(torch.nn.RMSNorm(4)).to(dtype)
+    x = 1e-4 * torch.linspace(-1, 2, 12, dtype=dtype).reshape(3, 4)
+    copy = from_torch(module, precision=precision)
+    assert_close(copy.predict(x), module(x).detach().numpy(), 1e-6)
+
+
+class Elsewhere(torch.Tensor):
+    """Behaves as a tensor on an accelerator that fastnn cannot reach."""
+
+    is_cuda = False
+
+    def __array__(self, *_, **__):
+        raise TypeError("can't convert mps:0 device type tensor to numpy")
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+@pytest.mark.parametrize("is_cuda", [False, True])
+def test_weights_come_from_any_accelerator(is_cuda, monkeypatch):
+    source, model = fastnn.mlp([3, 4, 1], norm="batch"), fastnn.mlp([3, 4, 1], norm="batch")
+    x = torch.ones(2, 3).as_subclass(Elsewhere)
+    expected = source.predict(x)
+    monkeypatch.setattr(Elsewhere, "is_cuda", is_cuda)
+    state = source.state_dict()
+    model.load_state_dict({k: torch.tensor(v).as_subclass(Elsewhere) for k, v in state.items()})
+    np.testing.assert_array_equal(model.predict(x.cpu()), expected)

@@ -98,11 +98,18 @@ def test_it_is_frozen_and_outlives_the_model_in_prange():
         before = rtsys.get_allocation_stats().alloc
         every(x, out)
         print(abs(out - expected).max() < 1e-5, rtsys.get_allocation_stats().alloc - before < 10)
-        try:
-            every(np.ones((3, 4)), out[:3])
-            print(np.isnan(out[:3]).all())
-        except (ValueError, SystemError) as error:
-            print("x must have 5 values" in f"{error} {error.__cause__}")
+
+        with_jacobian = fastnn.mlp([5, 3]).as_njit(jacobian=True)
+
+        @numba.njit(parallel=True)
+        def with_short_rows(x, out, jac):
+            for i in numba.prange(len(x)):
+                with_jacobian(x[i, : 5 - (i % 100 == 1)], out[i], jac[i])
+
+        out, jac = np.full((900, 3), np.inf), np.full((900, 3, 5), np.inf)
+        with_short_rows(x[:900], out, jac)
+        both, short = np.hstack([out, jac.reshape(900, -1)]), np.arange(900) % 100 == 1
+        print(np.isnan(both[short]).all() and np.isfinite(both[~short]).all())
     """
     settings = {"NRT_STATS": "1", "NUM_THREADS": "3", "THREADING_LAYER": "workqueue"}
     output = run_python(code, **{f"NUMBA_{key}": value for key, value in settings.items()})

@@ -124,14 +124,6 @@ def test_an_update_that_overflows_is_caught_at_once(device):
     assert_same_state(model.state_dict(), before)
 
 
-def test_late_divergence_loses_little(device):
-    model = nn.mlp([5, 8, 5], seed=0, device=device)
-    for _ in range(200):
-        model.train_step(X[:32], X[:32], loss="mse")
-    with pytest.raises(nn.DivergenceError, match="after step 128"):
-        model.train_step(X[:32], 1e30 * X[:32], loss="mse")
-
-
 def nested(depth):
     layer = nn.Linear(2, 2)
     for _ in range(depth):

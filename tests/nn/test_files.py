@@ -170,7 +170,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda d, t: d.update(version=2, new=1), "format version 2.*newer"),
+        (lambda d, t: d.update(version=3, new=1), "format version 3.*newer"),
         (lambda d, t: d.update(precision="int8"), "precision must be one of"),
         (lambda d, t: d.pop("training"), "must have the keys"),
         (lambda d, t: d.update(layers=[]), "empty"),

@@ -159,3 +159,27 @@ def test_they_are_immutable_values_made_from_any_data():
 def test_misuse_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def relative_error():
+    return nn.Loss(lambda p, t: (p / t - 1) ** 2, lambda p, t: 2 * (p / t - 1) / t)
+
+
+@pytest.mark.parametrize(("outputs", "weighted"), [(1, False), (1, True), (19, True)])
+def test_a_users_loss_gets_the_users_units(device, outputs, weighted):
+    rng, loss = np.random.default_rng(0), relative_error()
+    x, y = rng.normal(size=(50, 3)), 1e9 + 10 * rng.normal(size=(50, outputs))
+    weight = rng.uniform(0.5, 2, 50) if weighted else np.ones(50)
+    options = {"loss": loss, "sample_weight": weight if weighted else None}
+    layers = nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, outputs), nn.Unstandardize.from_data(y)
+    model, twin = (nn.Sequential(*layers, seed=0, device=device) for _ in "ab")
+    errors = model.predict(x) / y - 1
+    expected = np.average(np.square(errors).mean(1), weights=weight)
+    assert model.evaluate(x, y, **options) == pytest.approx(expected, rel=1e-5, abs=0)
+    found = model.train_step(x, y, optimizer=nn.SGD(1e15), **options)
+    assert found == pytest.approx(expected, rel=1e-5, abs=0)
+    twin.forward(x)
+    twin.backward(2 * errors / y * (weight / weight.sum() / outputs)[:, None])
+    twin.step(nn.SGD(1e15))
+    for key, value in twin.state_dict().items():
+        assert_close(model.state_dict()[key], value, 1e-5)

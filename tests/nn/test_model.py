@@ -169,10 +169,10 @@ def test_moving_takes_all_state_along(trained):
 
 
 def test_a_gpu_models_pickle_opens_without_that_gpu():
-    model, opened = nn.mlp([5, 3]), nn.Sequential.__new__(nn.Sequential)
-    layers, _, *rest = model.__getstate__()
+    model = nn.mlp([5, 3])
+    restore, (kind, version, state) = model.__reduce__()
     with pytest.warns(UserWarning, match="was on cuda:99, and opens on the CPU"):
-        opened.__setstate__((layers, "cuda:99", *rest))
+        opened = restore(kind, version, state | {"device": "cuda:99"})
     assert_same_state(opened.state_dict(), model.state_dict())
     with pytest.raises(nn.DeviceError):
         model.to("cuda:99")
@@ -201,3 +201,21 @@ def test_rows_are_read_where_they_lie(device, rows):
     twin, views = reference.Model(model), [x[:rows, :70], x[::-2, 20:], x[::2, 69::-1]]
     for view in [*views, np.broadcast_to(x[0, :70], (rows, 70))]:
         assert_close(model.predict(view), twin.predict(view), 1e-5)
+
+
+def test_bandwidth_sets_how_wiggly_a_first_sine_starts():
+    def start(*options):
+        return nn.mlp([2, 64, 64, 1], activation=nn.Sine(*options), seed=0)
+
+    x = np.random.default_rng(0).uniform(-1, 1, (2500, 2))
+    y = np.sin(np.pi * x).prod(1)
+    assert_close(10 * start(5, 3).state_dict()["0.weight"], start(5).state_dict()["0.weight"], 1e-6)
+    model = start(1, 3)
+    model.fit(
+        x[:2000],
+        y[:2000],
+        loss="mse",
+        epochs=100,
+        optimizer=nn.Adam(nn.schedules.Cosine(3e-3, 1600)),
+    )
+    assert model.evaluate(x[2000:], y[2000:], loss="mse") < 0.02**2 * y.var()

@@ -21,31 +21,55 @@ from fastnn.cpu.embedded.program import Pass, RowProgram
 from fastnn.cpu.host import CACHE_LINE
 from fastnn.cpu.simd import Context, Type, Typed
 from fastnn.cpu.vector_ir import I8, I64, Builder, Value
+from fastnn.formulas.jit import compiling
 from fastnn.plan.primitives import Frozen
 
 # Numba never frees machine code, and any of it may hold the addresses of one of these.
 _compiled_in: set[RowProgram] = set()
-_python_thread = types.ExternalFunction("PyGILState_GetThisThreadState", types.intp())
+_holds_gil = types.ExternalFunction("PyGILState_Check", types.intc())
 
 
 def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
     """`f(x, out)`, or `f(x, out, jac)`."""
+    with compiling():
+        function = _shell(network, jacobian)
+    # Where the user's own code runs as Python, this still compiles at its first call.
+    return compiling()(function) if numba.config.DISABLE_JIT else function
+
+
+def _shell(network: Frozen, jacobian: bool) -> Callable[..., None]:
     program, inputs, outputs = RowProgram(network, jacobian), network.inputs, network.outputs
     new_frame, (source, run, target) = _frames(program), _entries(program, lambda p: p.values)
     wrong_x, wrong_out = f"x must have {inputs} values", f"out must have {outputs} values"
     wrong_jac = f"jac must have the shape ({outputs}, {inputs})"
 
     # With no reference counts, threads that read the same array do not contend for its count.
-    jit = numba.njit(nogil=True, **kernel.OPTIONS)
+    jit = numba.njit(**kernel.OPTIONS)
+
+    @jit
+    def fits(x: Any, out: Any, jac: Any) -> bool:
+        """An exception would end a thread of a `prange` loop, so with no GIL an error is NaN."""
+        wrong = 1 if len(x) != inputs else 2 if len(out) != outputs else 0
+        if jac is not None:
+            wrong = wrong or 3 * (jac.shape != (outputs, inputs))
+        if not wrong:
+            return True
+        if _holds_gil():
+            if wrong == 1:
+                raise ValueError(wrong_x)
+            if wrong == 2:
+                raise ValueError(wrong_out)
+            raise ValueError(wrong_jac)
+        for j in range(len(out)):
+            out[j] = np.nan
+        if jac is not None:
+            for j in range(jac.shape[0]):
+                for i in range(jac.shape[1]):
+                    jac[j, i] = np.nan
+        return False
 
     @jit
     def evaluate(frame: int, x: Any, out: Any) -> None:
-        if len(x) != inputs:
-            _spoil(out)
-            raise ValueError(wrong_x)
-        if len(out) != outputs:
-            _spoil(out)
-            raise ValueError(wrong_out)
         for i in range(inputs):
             source(frame)[i] = x[i]
         run(frame)
@@ -53,7 +77,9 @@ def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
             out[j] = target(frame)[j]
 
     def network_of_row(x: Any, out: Any) -> None:
-        evaluate(new_frame(), _checked(x, out, None), out)
+        row = _checked(x, out, None)
+        if fits(row, out, None):
+            evaluate(new_frame(), row, out)
 
     if not jacobian:
         return jit(network_of_row)
@@ -63,9 +89,8 @@ def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
 
     def network_and_jacobian(x: Any, out: Any, jac: Any) -> None:
         row = _checked(x, out, jac)
-        if jac.shape != (outputs, inputs):
-            _spoil(out)
-            raise ValueError(wrong_jac)
+        if not fits(row, out, jac):
+            return
         frame = new_frame()
         evaluate(frame, row, out)
         for k in range(seeds):
@@ -76,14 +101,6 @@ def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
                 jac[(k, i) if backward else (i, k)] = slopes(frame)[i]
 
     return jit(network_and_jacobian)
-
-
-@numba.njit(**kernel.OPTIONS)
-def _spoil(out: Any) -> None:
-    """Numba loses an exception in a thread of its own pool, so there an error also leaves NaN."""
-    if not _python_thread():
-        for j in range(len(out)):
-            out[j] = np.nan
 
 
 @intrinsic

@@ -15,7 +15,8 @@ STEP_HEADER = 2
 class RowProduct(NamedTuple):
     """`out = x @ matrix + bias`. The matrix is in panels of a vector's columns, one after another.
 
-    It, `bias` and `out` are padded to whole vectors.
+    It, `bias` and `out` are padded to whole vectors. A panel has `inputs` rows, from the start of
+    the `block` that its first column is in, but no later than from `last_top`.
     """
 
     x: Reals
@@ -24,6 +25,8 @@ class RowProduct(NamedTuple):
     bias: Reals
     inputs: int
     outputs: int
+    block: int
+    last_top: int
 
 
 @kernel(RowProduct)
@@ -32,6 +35,8 @@ def product(step: Ref, _: Ref) -> None:
     n, x, whole = lanes(s.x), s.x, s.inputs & -4
     for j in range(0, s.outputs, n):
         panel = advance(s.panels, j * s.inputs)
+        if s.last_top:
+            x = advance(s.x, min(j // s.block * s.block, s.last_top))
         # Four sums, so that a multiply-add need not wait for the one before it.
         a, b, c, d = load(s.bias, j, n), splat(x, 0), splat(x, 0), splat(x, 0)
         for i in range(0, whole, 4):

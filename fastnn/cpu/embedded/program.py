@@ -18,7 +18,7 @@ from fastnn.cpu.pointers import ABSENT, Matrix, address, aligned_zeros
 from fastnn.cpu.walker import Part
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.network import padded
-from fastnn.plan.primitives import Bypass, Frozen, Normalize, Primitive, Product, Rescale
+from fastnn.plan.primitives import Bypass, Frozen, Mix, Normalize, Primitive, Product, Rescale
 
 MAX_FRAME = 256 * 1024  # bytes; some systems give a thread only 512 KiB of stack
 _DOUBLE = np.dtype(np.float64)
@@ -108,6 +108,9 @@ class RowProgram:
             case Product(matrix, bias):
                 linear = matrix.T if self.backward else matrix
                 return self._product(x, matrix, bias), lambda v: self._product(v, linear, 0.0)
+            case Mix(blocks, bias):
+                linear = blocks.mT if self.backward else blocks
+                return self._mix(x, blocks, bias), lambda v: self._mix(v, linear, 0.0)
             case Rescale(center, scale, shift):
                 y = self._rescale(x, x.dtype, center, scale, shift)
                 return y, lambda v: self._rescale(v, v.dtype, 0.0, scale, 0.0)
@@ -120,13 +123,23 @@ class RowProgram:
                 return self._combine(x, y), lambda v: self._combine(inner(self._hold(v)), v)
         assert_never(step)
 
-    def _product(self, x: Place, matrix: np.ndarray, bias: Any) -> Place:
+    def _product(self, x: Place, matrix: np.ndarray, bias: Any, block: int = 1) -> Place:
         inputs, outputs = matrix.shape
         vector, out = UNIT.size // x.dtype.itemsize, self._place(outputs, x.dtype)
         panels = np.pad(matrix, [(0, 0), (0, -outputs % vector)]).reshape(inputs, -1, vector)
         constants = self._keep(panels.swapaxes(0, 1), x.dtype), self._row(bias, outputs, x.dtype)
-        record = kernels.RowProduct(x.address, out.address, *constants, inputs, outputs)
+        band = block, x.width - inputs
+        record = kernels.RowProduct(x.address, out.address, *constants, inputs, outputs, *band)
         return self._add(kernels.product, record, out, x)
+
+    def _mix(self, x: Place, blocks: np.ndarray, bias: Any) -> Place:
+        """A product with only the band of rows that each vector of columns needs."""
+        size, vector, columns = blocks.shape[1], UNIT.size // x.dtype.itemsize, np.arange(x.width)
+        height = min(x.width, vector + 2 * size)
+        tops = np.minimum(columns // vector * vector // size * size, x.width - height)
+        rows = tops + np.arange(height)[:, None]
+        band = blocks[columns // size, rows % size, columns % size]
+        return self._product(x, np.where(rows // size == columns // size, band, 0), bias, size)
 
     def _rescale(self, x: Place, dtype: np.dtype, *terms: Any) -> Place:
         out, narrower = self._place(x.width, dtype), min(x.dtype, dtype)

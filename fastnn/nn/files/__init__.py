@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from fastnn import arguments, atomic, devices
 from fastnn.formulas.custom import Activation
+from fastnn.migration import models as migration
 from fastnn.nn import tensors
 from fastnn.nn.files import architecture, progress
 from fastnn.nn.files.contents import Contents, expect, fields_of
@@ -21,7 +22,7 @@ from fastnn.plan.backend import DTYPES, Precision
 from fastnn.plan.layers import Layer
 from fastnn.plan.network import Network
 
-VERSION = 1
+VERSION = 2
 _KEY = "fastnn"  # of the description, in the safetensors metadata
 _CHECKSUM = "crc32"  # a key of the description, which a file need not have
 _MAX_DESCRIPTION = 1 << 22  # characters
@@ -30,7 +31,7 @@ _MAX_CAUSE = 500  # likewise; an error may quote any part of the file
 
 def save(path: atomic.PathLike, layers: tuple[Layer, ...], state: State) -> None:
     described, fixed = architecture.encode(layers)
-    training, resumed = progress.encode(state)
+    training, trained = encode_state(state)
     description = {
         "version": VERSION,
         "precision": state.buffers.precision,
@@ -38,10 +39,7 @@ def save(path: atomic.PathLike, layers: tuple[Layer, ...], state: State) -> None
         "training": training,
     }
     # safetensors writes an array's memory as it lies, whatever its strides.
-    arrays = {
-        key: np.asarray(array, order="C")
-        for key, array in (tensors.export(state) | fixed | resumed).items()
-    }
+    arrays = {key: np.asarray(array, order="C") for key, array in (trained | fixed).items()}
     text = json.dumps(description | {_CHECKSUM: _checksum(description, arrays)}, allow_nan=False)
     _check_length(text)
     atomic.write(path, safetensors.numpy.save(arrays, {_KEY: text}))
@@ -54,7 +52,7 @@ def read(
     file.open("rb").close()  # for the usual errors about a missing file or a folder
     try:
         with safetensors.safe_open(file, "numpy") as opened:
-            return _model(_description(opened.metadata()), Contents(opened), list(custom))
+            return _model(_description(opened.metadata()), Contents.of_file(opened), list(custom))
     except safetensors.SafetensorError as error:
         cause = f"it is damaged, or is not a safetensors file ({error})"
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -103,21 +101,11 @@ def _description(metadata: dict[str, str] | None) -> dict[str, Any]:
 def _model(
     description: dict[str, Any], contents: Contents, custom: list[Activation]
 ) -> tuple[tuple[Layer, ...], Precision, Snapshot]:
-    precision = description["precision"]
+    current = migration.upgraded(description)
+    precision = current["precision"]
     dtype = DTYPES[arguments.choice("precision", precision, DTYPES)]
-    layers = architecture.decode(description["layers"], contents, custom)
-    network = Network(layers, dtype)
-    # Nothing has been allocated from the description's sizes, and they must first match the file's.
-    parameters = contents.take_slots("", network, network.parameters, dtype)
-    statistics = contents.take_slots("", network, network.statistics, DTYPES["float64"])
-    counts = {
-        key: progress.count(key, contents.take(key, (), np.dtype(np.int64)).item())
-        for key in tensors.count_keys(network)
-    }
-    saved = progress.decode(description["training"], contents, network, dtype)
-    contents.expect_no_more()
-    state = State(network, devices.CPU, precision, blank(network, dtype))
-    tensors.load(state, parameters | statistics | counts)
+    layers = architecture.decode(current["layers"], contents, custom)
+    snapshot = decode_state(Network(layers, dtype), precision, current["training"], contents)
     if _CHECKSUM in description and description[_CHECKSUM] != _checksum(
         description, contents.taken
     ):
@@ -125,5 +113,29 @@ def _model(
             "it has changed since it was saved, for its checksum does not match; if that was "
             f"meant, remove the key {_CHECKSUM!r} from its description"
         )
+    return layers, precision, snapshot
+
+
+def encode_state(state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """All that training changes, as a file and a pickle hold it: the counters, and the tensors."""
+    training, resumed = progress.encode(state)
+    return training, tensors.export(state) | resumed
+
+
+def decode_state(
+    network: Network, precision: Precision, training: Any, contents: Contents
+) -> Snapshot:
+    dtype = DTYPES[precision]
+    # Nothing has been allocated from the description's sizes, and they must first match the file's.
+    parameters = contents.take_slots("", network, network.parameters, dtype)
+    statistics = contents.take_slots("", network, network.statistics, DTYPES["float64"])
+    counts = {
+        key: progress.count(key, contents.take(key, (), np.dtype(np.int64)).item())
+        for key in tensors.count_keys(network)
+    }
+    saved = progress.decode(training, contents, network, dtype)
+    contents.expect_no_more()
+    state = State(network, devices.CPU, precision, blank(network, dtype))
+    tensors.load(state, parameters | statistics | counts)
     saved.counters.batches_tracked = state.counters.batches_tracked
-    return layers, precision, Snapshot(saved.counters, state.view().arrays + saved.arrays)
+    return Snapshot(saved.counters, state.view().arrays + saved.arrays)

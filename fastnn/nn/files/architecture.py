@@ -1,7 +1,6 @@
 """Layers as JSON. A layer's class name and field names are thereby part of the file format."""
 
 import dataclasses
-import math
 import reprlib
 import typing
 from collections.abc import Iterator
@@ -27,7 +26,6 @@ _KINDS: dict[str, Any] = {
     for kind in (*typing.get_args(Layer), *activations.ACTIVATIONS.values(), Activation, *_FIXED)
     if kind not in (activations.ActivationLayer, FixedLayer)
 }
-_SAMPLE_POINTS = (-37.3, -6.1, -1.7, -0.3, 0.0, 0.011, 0.6, 2.3, 7.9, 41.7)
 
 
 def encode(layers: tuple[Layer, ...]) -> tuple[list[Any], dict[str, np.ndarray]]:
@@ -68,9 +66,7 @@ def _option_fields(kind: Any) -> list[dataclasses.Field[Any]]:
 def _encode(layer: Layer) -> dict[str, Any]:
     name = type(layer).__name__
     if isinstance(layer, Activation):
-        pairs = zip(_SAMPLE_POINTS, layer(_SAMPLE_POINTS).tolist())
-        samples = [[x, y] for x, y in pairs if math.isfinite(y)]
-        return {"type": name, "name": layer.name, "samples": samples}
+        return {"type": name, "name": layer.name, "samples": layer.samples()}
     if _KINDS.get(name) is not type(layer):
         raise TypeError(f"a file cannot describe {layer}, which is not one of fastnn's own layers")
     if isinstance(layer, Residual):
@@ -150,23 +146,16 @@ def _resolve(entry: dict[str, Any], custom: list[Activation]) -> Activation:
             f"it uses a custom activation named {name!r}, and a file holds no code; pass "
             f"custom=[fastnn.Activation(function, derivative, name={name!r})] to load"
         )
-    x, y = _samples(entry["samples"], f"the samples of the activation {name!r}")
-    fitting = [layer for layer in named if np.allclose(layer(x), y, rtol=1e-6, atol=1e-12)]
+    samples = _samples(entry["samples"], f"the samples of the activation {name!r}")
+    fitting = [layer for layer in named if not layer.mismatch(samples)]
     if not fitting:
-        given = named.pop()(x)
-        i = np.argmax(abs(given - y))
-        raise ValueError(
-            f"the activation {name!r} is not the one that was saved: at x={x[i]:g} it gives "
-            f"{given[i]:.9g}, and that one gave {y[i]:.9g}"
-        )
+        raise ValueError(named.pop().mismatch(samples))
     if len(fitting) > 1:
         raise ValueError(f"several activations are named {name!r}; give each its own with name=")
     return fitting[0]
 
 
-def _samples(pairs: Any, title: str) -> np.ndarray:
-    """Their points, and their values."""
+def _samples(pairs: Any, title: str) -> list[float]:
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in expect(title, pairs, list)):
         raise ValueError(f"{title} must be pairs of numbers, got {reprlib.repr(pairs)}")
-    numbers = [arguments.number(f"each of {title}", value) for pair in pairs for value in pair]
-    return np.reshape(numbers, (-1, 2)).T
+    return [arguments.number(f"each of {title}", value) for pair in pairs for value in pair]

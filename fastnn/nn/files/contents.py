@@ -1,14 +1,15 @@
 """What a file holds, handed out only where it is what the reader expects."""
 
 import reprlib
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
 
 import numpy as np
 
 from fastnn.nn import tensors
 from fastnn.plan.network import Network, Slot
 
+Entry = tuple[str, tuple[int, ...]]
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 
 
@@ -25,19 +26,32 @@ def fields_of(name: str, value: Any, keys: Collection[str]) -> dict[str, Any]:
     return value
 
 
-class Contents:
-    """The tensors of an open safetensors file. Each is read only once its header entry fits."""
+def _entry(dtype: np.dtype, shape: tuple[int, ...]) -> Entry:
+    return f"{dtype.kind.upper()}{8 * dtype.itemsize}", shape
 
-    def __init__(self, file: Any) -> None:
-        self._file, self._left = file, set(file.keys())
+
+class Contents:
+    """Tensors by name. Each is `read` only once its entry, a dtype's code and a shape, fits."""
+
+    def __init__(self, entries: Mapping[str, Entry], read: Callable[[str], np.ndarray]) -> None:
+        self._entries, self._read, self._left = entries, read, set(entries)
         self.taken: dict[str, np.ndarray] = {}
+
+    @classmethod
+    def of_file(cls, file: Any) -> Self:
+        """Of an open safetensors file."""
+        slices = {key: file.get_slice(key) for key in file.keys()}
+        entries = {k: (each.get_dtype(), tuple(each.get_shape())) for k, each in slices.items()}
+        return cls(entries, file.get_tensor)
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        return cls({k: _entry(a.dtype, a.shape) for k, a in arrays.items()}, arrays.__getitem__)
 
     def take(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         if key not in self._left:
             raise ValueError(f"the description needs a tensor {key}, which is missing")
-        entry = self._file.get_slice(key)
-        found = entry.get_dtype(), tuple(entry.get_shape())
-        needed = f"{dtype.kind.upper()}{8 * dtype.itemsize}", shape
+        found, needed = self._entries[key], _entry(dtype, shape)
         if found != needed:
             raise ValueError(
                 "the description needs {} as {} of shape {}, but it is {} of shape {}".format(
@@ -45,7 +59,7 @@ class Contents:
                 )
             )
         self._left.remove(key)
-        self.taken[key] = self._file.get_tensor(key)
+        self.taken[key] = self._read(key)
         return self.taken[key]
 
     def take_slots(

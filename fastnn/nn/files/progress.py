@@ -12,6 +12,7 @@ from fastnn.nn.state import Counters, Snapshot, State
 from fastnn.plan.network import Network, Slot
 
 _NUMBERS = ("order_key", "noise_key", "fitted_rows", "steps", "optimizer_steps")
+_NUMBERS_OR_NULL = ("epochs", "fitted_data")
 _LARGEST = 2**62 + 2**61  # keys start below 2**62, and must have room to count on in 64 bits
 _MOST_MOMENTS = 2
 _MOMENT, _RUNNING = "training.moment{}.", "training.running."
@@ -24,9 +25,12 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if counters.running is not None:
         buffers.append((_RUNNING, network.statistics, counters.running))
     entry = {name: int(getattr(counters, name)) for name in _NUMBERS} | {
+        "epochs": counters.epochs,
+        "fitted_data": counters.fitted_data,
+        "keeps_statistics": counters.keeps_statistics,
         "optimizer": counters.optimizer,
         "moments": len(moments),
-        "schedules": counters.schedules,
+        "schedules": dict(counters.schedules),
         "running": counters.running is not None,
     }
     return entry, {
@@ -50,9 +54,12 @@ def decode(entry: Any, contents: Contents, network: Network, dtype: np.dtype) ->
             view[...] = values[key]
         return buffer
 
-    fields_of("training", entry, [*_NUMBERS, "optimizer", "moments", "schedules", "running"])
+    others = "keeps_statistics", "optimizer", "moments", "schedules", "running"
+    fields_of("training", entry, [*_NUMBERS, *_NUMBERS_OR_NULL, *others])
     numbers: dict[str, Any] = {name: count(name, entry[name]) for name in _NUMBERS}
+    numbers |= {k: None if entry[k] is None else count(k, entry[k]) for k in _NUMBERS_OR_NULL}
     counters = Counters(**numbers, batches_tracked=())
+    counters.keeps_statistics = expect("keeps_statistics", entry["keeps_statistics"], bool)
     if entry["optimizer"] is not None:
         counters.optimizer = expect("optimizer", entry["optimizer"], str)
     for identity, start in expect("schedules", entry["schedules"], dict).items():
