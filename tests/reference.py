@@ -41,7 +41,10 @@ ACTIVATIONS = {  # each gives the value and the slope
     "selu": lambda x: tuple(SELU_SCALE * part for part in _elu(x, SELU_ALPHA)),
     "mish": _mish,
     "softplus": lambda x, beta=1.0: (np.logaddexp(beta * x, 0) / beta, special.expit(beta * x)),
-    "sine": lambda x, frequency=1.0: (np.sin(frequency * x), frequency * np.cos(frequency * x)),
+    "sine": lambda x, frequency=1.0, **_: (
+        np.sin(frequency * x),
+        frequency * np.cos(frequency * x),
+    ),
 }
 
 

@@ -43,14 +43,14 @@ class CpuBackend:
             run(op_routines.convert, (source.ravel(), out.ravel()) if flat else (source, out))
 
     def find_invalid(self, x: ndarray, low: float, high: float, whole: bool) -> int:
-        contiguous, size = x.flags.c_contiguous, x.size
+        size = x.size
+        if size < _SHORT_SCAN:
+            first = transfer.scan_now(x, low, high, whole)
+            return first if first < size else -1
+        contiguous, found = x.flags.c_contiguous, np.array(size, np.int64)
         if not contiguous and x.flags.f_contiguous and self.find_invalid(x.T, low, high, whole) < 0:
             return -1  # in the order that it lies, which is several times as fast
-        found = np.array(size, np.int64)
-        if size < _SHORT_SCAN:
-            transfer.scan_now(x, found, low, high, whole)
-        else:
-            run(op_routines.scan, (x, found), contiguous, low, high, whole)
+        run(op_routines.scan, (x, found), contiguous, low, high, whole)
         return first if (first := found.item()) < size else -1
 
     def matmul(

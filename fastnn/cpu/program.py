@@ -38,7 +38,7 @@ class Program:
         self._plan, self._buffers, self._rows = plan, buffers, rows or 0
         self._schedules: dict[int, _Schedule] = {}
         self._prepared: tuple[_Schedule, int] | None = None
-        self._parts = 1
+        self._parts, self._threads = 1, 0
         self._last_sweep: _Sweep | None = None
         self._form = b""  # of all that `again` depends on
         self._fixed_work, self._row_work = sharing.plan_work(plan, buffers.parameters.itemsize)
@@ -53,9 +53,9 @@ class Program:
         self._part_rows = dense.MC * max(cached // dense.MC, least)
 
     def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
-        if part == 0:  # later passes read this one's workspace
-            work = self._fixed_work + self._rows * self._row_work
-            self._parts = sharing.parts_for(work, self._meetings)
+        if part == 0 and self._threads != (threads := team.get_num_threads()):
+            work = self._fixed_work + self._rows * self._row_work  # later passes keep the parts
+            self._parts, self._threads = sharing.parts_for(work, self._meetings), threads
         return self._routine(self._schedule(self._rows, self._parts), feed, part).run(batches)
 
     def sweep(self, feed: Feed) -> float:

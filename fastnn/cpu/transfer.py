@@ -1,7 +1,9 @@
 """Kernels that touch the user's arrays, in any dtype and strides. Items are rows."""
 
+import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
@@ -181,13 +183,21 @@ def gather(source: np.dtype) -> Kernel:
 
 @functools.cache
 def scan(source: np.dtype) -> Kernel:
-    number = source.type
+    number, is_float = source.type, source.kind == "f"
+    largest = float(np.finfo(source).max) if is_float else 0.0
 
     @kernel(Scan, source)
     def run(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
+        any_finite = is_float and s.low <= -largest and s.high >= largest and not s.whole
         for i in range(p.first, p.last):
             values, first = advance(pointer_to(number, s.data), i * s.down), s.width
+            if any_finite and s.across == 1:  # the usual case, with no conversions
+                finite = True
+                for j in range(s.width):
+                    finite &= abs(values[j]) <= number(largest)
+                if finite:
+                    continue
             for j in range(s.width):  # no early exit, so that it vectorizes
                 x = np.float64(values[j * s.across])
                 valid = (x >= s.low) & (x <= s.high) & ((s.whole == 0) | (x == np.floor(x)))
@@ -203,18 +213,30 @@ _SCAN = struct.Struct("7q2d")
 _PART = struct.Struct(f"4q{8 * (len(Part._fields) - 4)}x")
 
 
+class _Found(threading.local):
+    def __init__(self) -> None:
+        word = ctypes.c_int64()
+        self.word_and_address = word, ctypes.addressof(word)
+
+
+_found = _Found()
+
+
 @functools.cache
 def _scanner(source: np.dtype) -> Callable[[bytes, bytes], object]:
     return native.without_gil(scan(source)[np.dtype(np.float64)])
 
 
-def scan_now(x: np.ndarray, found: np.ndarray, low: float, high: float, whole: bool) -> None:
-    """Calls the `scan` kernel for a whole matrix, in this thread."""
+def scan_now(x: np.ndarray, low: float, high: float, whole: bool) -> int:
+    """Calls the `scan` kernel for a whole matrix in this thread; gives `x.size` if all is valid."""
     (rows, width), (down, across), size = x.shape, x.strides, x.itemsize
-    if down == width * across:
-        rows, width = 1, rows * width
-    where = address(x), down // size, across // size, address(found)
-    _scanner(x.dtype)(_SCAN.pack(*where, width, 0, whole, low, high), _PART.pack(0, 1, 0, rows))
+    if width == 1 or down == width * across:
+        rows, width, across = 1, rows * width, down if width == 1 else across
+    found, at = _found.word_and_address
+    found.value = x.size
+    record = _SCAN.pack(address(x), down // size, across // size, at, width, 0, whole, low, high)
+    _scanner(x.dtype)(record, _PART.pack(0, 1, 0, rows))
+    return found.value
 
 
 class Scatter(NamedTuple):

@@ -114,9 +114,13 @@ def _adam(
     return parameter - step_size * mean / (math.sqrt(square) + eps), mean, square
 
 
+_ADAM = Rule(_adam, 2)
+
+
 def _filled(beta: float, step: Floats) -> Floats:
     """`1 - beta**step`: how much of an average that starts at 0 is filled."""
-    return -np.expm1(step * (math.log(beta) if beta else -math.inf))
+    exponent = step * (math.log(beta) if beta else -math.inf)
+    return -np.expm1(exponent) if isinstance(step, np.ndarray) else -float(np.expm1(exponent))
 
 
 @dataclass(frozen=True)
@@ -139,12 +143,12 @@ class Adam(Optimizer):
 
     @property
     def rule(self) -> Rule:
-        return Rule(_adam, 2)
+        return _ADAM
 
     def coefficients(self, lr: Floats, step: Floats) -> tuple[Floats, ...]:
         first, second = self.betas
         # Both bias corrections move into the step size and eps, which saves a division.
-        root = np.sqrt(_filled(second, step))
+        root = (np.sqrt if isinstance(step, np.ndarray) else math.sqrt)(_filled(second, step))
         step_size = lr * root / _filled(first, step)
         decay = (0.0, lr * self.weight_decay) if self.decoupled else (self.weight_decay, 0.0)
         return step_size, self.eps * root, 1 - first, 1 - second, *decay

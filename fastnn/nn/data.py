@@ -93,16 +93,21 @@ def check_inputs(name: str, x: Array, state: State) -> None:
 
 
 def loss_function(loss: object) -> LossFunction:
-    if isinstance(loss, LossFunction):
-        return loss
-    if not isinstance(loss, str):
+    if isinstance(loss, str):
+        return _named_loss(loss)
+    if not isinstance(loss, LossFunction):
         raise TypeError(f"loss must be a name or a loss such as fastnn.Huber(), got {loss!r}")
-    return _named_loss(loss)
+    return loss
 
 
 @functools.cache
 def _named_loss(name: str) -> LossFunction:
     return LOSSES[arguments.choice("loss", name, LOSSES)]()
+
+
+@functools.lru_cache
+def _constants(loss: LossFunction, outputs: int) -> np.ndarray:
+    return loss.constants(outputs)
 
 
 def dataset(
@@ -119,7 +124,7 @@ def dataset(
     """The checked data, of which a rank may have none. `role` comes before its names in errors."""
     with group.together():
         x, y, labels = _checked(state, loss, x, y, role, streamed)
-        classes = loss.constants(state.network.outputs)
+        classes = _constants(loss, state.network.outputs)
         by_class = isinstance(loss, CrossEntropy) and loss.class_weight is not None
         rows, weight, index, mass = x.shape[0], None, None, (1.0, 0.0)
         if sample_weight is not None or by_class:
@@ -169,7 +174,7 @@ def _checked(
         )
     if network.last and loss.target_range != _ANY:
         raise ValueError(f"Unstandardize is for targets of any size, which {loss} does not take")
-    if streams.is_streamed(Feed(0, x, y)):
+    if streamed and streams.is_streamed(Feed(0, x, y)):
         x, y = _on_host(x), _on_host(y)
     else:
         x, y = staged(state, x), staged(state, y)

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fastnn import devices
+import numpy as np
+
 from fastnn.nn.state import Snapshot, State, despite_interrupt
 from fastnn.plan.backend import Array, Feed
 
@@ -25,6 +26,8 @@ class Journal:
         self._state = state
         self._snapshot: Snapshot | None = None
         self._calls: list[tuple[Callable[..., object], Feed, tuple[Any, ...]]] = []
+        self._copies: list[Array] = []  # of their batches
+        self._spare: list[Array] = []  # those from before the mark, whose memory is used again
         self._stamp = 0  # of the state that the snapshot and the calls lead to
         self._size, self._room, self._deadline = 0, 0, 0.0
 
@@ -33,6 +36,7 @@ class Journal:
         start, self._stamp = time.perf_counter(), 0
         recycled, self._snapshot = self._snapshot, None  # in case of Ctrl-C while it is overwritten
         self._calls.clear()
+        self._spare, self._copies = self._copies[::-1], []
         self._snapshot = self._state.snapshot(recycled)
         self._size = sum(array.nbytes for array in self._snapshot.arrays)
         self._room, end = max(_MOST_SNAPSHOTS * self._size, _SMALL_BYTES), time.perf_counter()
@@ -49,7 +53,7 @@ class Journal:
         self._room -= size
         if self._room > 0 and size < self._size and len(self._calls) < MOST_STEPS:
             # The weights and the index are no arrays of the caller's.
-            kept = Feed(rows, _copy(x), None if y is None else _copy(y), weight, index)
+            kept = Feed(rows, self._copy(x), None if y is None else self._copy(y), weight, index)
             self._calls.append((action, kept, args))
             self._stamp = state.stamp
         return result
@@ -64,7 +68,7 @@ class Journal:
     def undo(self) -> None:
         """Goes back to the mark, and repeats each `run` since. The gradients stay as they are."""
         state, snapshot, buffers = self._state, self._snapshot, self._state.buffers
-        gradients = _copy(buffers.gradients) if self._calls else None
+        gradients = self._copy(buffers.gradients) if self._calls else None
 
         def repeat() -> None:
             assert snapshot
@@ -76,7 +80,13 @@ class Journal:
 
         state.change(despite_interrupt, repeat)
 
-
-def _copy(array: Array) -> Array:
-    backend = devices.backend_of(array)
-    return array.copy("K") if backend is devices.CPU else array.backend.packed(array, copy=True)
+    def _copy(self, array: Array) -> Array:
+        if not isinstance(array, np.ndarray):
+            return array.backend.packed(array, copy=True)
+        copy = self._spare.pop() if self._spare else None
+        if copy is not None and copy.shape == array.shape and copy.dtype is array.dtype:
+            copy[...] = array
+        else:
+            copy = array.copy()
+        self._copies.append(copy)
+        return copy

@@ -25,6 +25,7 @@ _SAMPLE_KEY = 0  # a fixed shuffle, which leaves the training's random state alo
 _RUN_ROWS = 16  # a sample of streamed data is evenly spread runs of this many rows
 _FORGOTTEN = 1e-6
 _ENOUGH_ROWS = 1024  # statistics of so many are as good as any, for choosing between two sets
+_MOST_WITNESSES = 256  # rows; with more, a gap too small to matter would count as evidence
 _DECISIVE = 7  # log odds of about 1,000 to 1
 _GROUPS = 32  # of rows, whose losses show how much the loss varies
 _CHECKED_ROWS = 8  # in the checksum of some data
@@ -126,10 +127,14 @@ def checksum(data: Dataset) -> int:
     rows, x, _, _, index, _ = data.feed
     assert x is not None
     with data.group.together():
-        places = np.arange(_CHECKED_ROWS if rows else 0) * rows // _CHECKED_ROWS
-        places = places if index is None else devices.to_host(index)[places]
+        step = max(1, rows // _CHECKED_ROWS)
+        if index is None and not isinstance(x, streams.Sliced):
+            seen = devices.to_host(x[::step])
+        else:
+            places = range(0, rows, step) if index is None else devices.to_host(index[::step])
+            seen = np.array([devices.to_host(x[i : i + 1]) for i in places])
         with np.errstate(over="ignore"):
-            seen = np.array([devices.to_host(x[i : i + 1]) for i in places.tolist()], np.float32)
+            seen = seen.astype(np.float32)
     return zlib.crc32(repr(data.group.gather((rows, zlib.crc32(seen.tobytes())))).encode())
 
 
@@ -165,7 +170,7 @@ def choose(state: State, sample: Sample, measured: np.ndarray) -> Choice:
         return Choice.KEEP if math.isfinite(old) else Choice.REPLACE
     old_rows, new_rows = state.counters.fitted_rows, sample.data.all_rows
     effect = (new - old) * (new - old) / max(min(old_variance, new_variance), math.ulp(0))
-    degrees = min(old_rows, new_rows, _BATCH_ROWS) - 1
+    degrees = min(old_rows, new_rows, _MOST_WITNESSES) - 1
     evidence = math.copysign(degrees / 2 * math.log1p(min(effect, 1e300)), new - old)
     if evidence + 2 * math.log(min(old_rows, _ENOUGH_ROWS) / new_rows) > 1:
         return Choice.KEEP

@@ -80,15 +80,13 @@ def is_streamed(feed: Feed) -> bool:
     return isinstance(feed.x, Sliced) or isinstance(feed.y, Sliced)
 
 
-def pieces(array: Any) -> Iterator[tuple[int, Any]]:
+def pieces(array: Any) -> Iterable[tuple[int, Any]]:
     """The first row of each piece of an array, and that piece. One in memory is one piece."""
     if not isinstance(array, Sliced):
-        yield 0, array
-        return
+        return ((0, array),)
     rows = max(1, WINDOW_BYTES // 8 // (array.shape[1] * array.dtype.itemsize))
     rows = rows // array.chunk_rows * array.chunk_rows or rows
-    for start in range(0, len(array), rows):
-        yield start, array[start : start + rows]
+    return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
 
 
 class Windows:

@@ -1,6 +1,7 @@
 """Takes optimizer steps, and keeps the counters in step with them."""
 
 import bisect
+import functools
 import math
 import sys
 from typing import Any
@@ -20,6 +21,7 @@ from fastnn.plan.lowering import Objective
 from fastnn.plan.steps import Update
 from fastnn.schedules import Schedule
 
+_update = functools.cache(Update)
 _UNDONE = "The model is as it was before this call"
 
 
@@ -31,7 +33,7 @@ def _numbers(table: np.ndarray) -> Any:
 def update_of(optimizer: object) -> Update:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be one such as fastnn.Adam(), got {optimizer!r}")
-    return Update(optimizer.rule, optimizer.clip_norm is not None)
+    return _update(optimizer.rule, optimizer.clip_norm is not None)
 
 
 def check_batch_rows(state: State, rows: int) -> None:
@@ -55,6 +57,7 @@ class Trainer:
 
     def __init__(self, state: State) -> None:
         self.state, self.journal = state, Journal(state)
+        self._batch = batch_table(0, 1)  # for one step at a time
         self.step_seconds: dict[object, float] = {}  # how long a step took last time, by its kind
 
     def rates(self, optimizer: Optimizer, ahead: int | np.ndarray) -> float | np.ndarray:
@@ -151,7 +154,8 @@ class Trainer:
 
     def _one_update(self, program: Program, feed: Feed, optimizer: Optimizer, rows: int) -> float:
         state = self.state
-        total = self.run(program, feed, batch_table(0, feed.rows), optimizer, True).item()
+        self._batch["rows"] = feed.rows
+        total = self.run(program, feed, self._batch, optimizer, True).item()
         if not math.isfinite(total):
             raise diverged("the loss or a weight", state.counters.steps, _UNDONE)
         if state.counters.batches_tracked:

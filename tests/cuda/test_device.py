@@ -144,7 +144,7 @@ def test_an_array_that_names_no_stream_is_ordered_by_dlpack_and_outlives_the_wor
     simulated, foreign
 ):
     asked, waits, array = [], [], foreign()
-    simulated.device.driver.await_all_streams = lambda: waits.append(kept())
+    simulated.device.driver.await_all_streams = lambda: waits.append(bool(kept()))
     capsule = threading.Event()  # as a real one does, it holds the memory
     array.__dlpack__, kept = lambda stream: asked.append(stream) or kept(), weakref.ref(capsule)
     view = fastnn.cuda.adopt(array)[1:]
@@ -152,7 +152,7 @@ def test_an_array_that_names_no_stream_is_ordered_by_dlpack_and_outlives_the_wor
     assert asked == [1] and view.numpy().tolist() == [1] * 3 and not waits
     del view
     simulated.zeros(1, np.float32)
-    assert waits.pop() and not kept()
+    assert waits == [True] and not kept()
 
 
 def test_dropping_a_block_or_an_event_runs_no_python_that_could_swallow_ctrl_c(device):
