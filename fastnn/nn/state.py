@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -40,7 +40,7 @@ class Counters:
     running: np.ndarray | None = None
 
     def copy(self) -> "Counters":
-        return Counters(**vars(self) | {"schedules": dict(self.schedules)})
+        return replace(self, schedules=dict(self.schedules))
 
 
 class Snapshot(NamedTuple):
