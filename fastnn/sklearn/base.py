@@ -4,25 +4,27 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 
 from fastnn import Linear, Sequential
 from fastnn.nn.folding import fold
+from fastnn.pickles import PlainState
 from fastnn.plan.backend import DTYPES
 from fastnn.sklearn import parameters, training
+from fastnn.sklearn.described import TableEstimator
 from fastnn.sklearn.encoder import TableEncoder
 from fastnn.sklearn.ensemble import Ensemble
 from fastnn.sklearn.labelled import Labelled
 from fastnn.sklearn.parameters import Architecture, Parameters
+from fastnn.sklearn.reading import Reader
 from fastnn.sklearn.targets import Target
 from fastnn.sklearn.training import Curves, Examples, Features
 
 _SETTLING_ROWS = 128  # a power of two; fewer rows tell too little of each column
 
 
-class BaseMLP(Parameters, BaseEstimator):
+class BaseMLP(Parameters, TableEstimator):
     _ensemble: Ensemble
     _started_with: dict[str, Any]
     _early: Labelled | None  # all rows so far, while `partial_fit` has had only a few
@@ -172,6 +174,20 @@ class BaseMLP(Parameters, BaseEstimator):
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
             ) from None
+
+    def _fitted_reader(self) -> Reader:
+        return self.preprocessor_._fitted_reader()
+
+    def _plain(self) -> PlainState:
+        state = super()._plain()
+        if "_ensemble" in state:
+            state |= {"_ensemble": self._ensemble.plain(), "_early": None}
+        return state
+
+    def _set_plain(self, state: PlainState) -> None:
+        super()._set_plain(state)
+        if "_ensemble" in state:
+            self._ensemble = Ensemble.from_plain(state["_ensemble"])
 
     @property
     def networks_(self) -> list[Sequential]:

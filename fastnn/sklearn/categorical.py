@@ -4,17 +4,16 @@ One call of a scikit-learn transformer takes longer than a whole prediction may,
 is kept as tables to look up.
 """
 
-import contextlib
-from collections.abc import Hashable
-from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.model_selection import KFold
 from sklearn.preprocessing import TargetEncoder
 
+from fastnn.pickles import PlainState
 from fastnn.sklearn.reading import Labels
+from fastnn.sklearn.stored import Stored
 
 _MOST_LEVELS = 64  # that a column gives a feature each
 _FEWEST_ROWS = 3  # of a level in a column with more; rarer ones are pooled
@@ -30,7 +29,7 @@ class Categories(NamedTuple):
     means: np.ndarray
 
 
-class _Column:
+class _Column(Stored):
     """A code for each level, and a flag for each of the commonest codes.
 
     `shares` has the part of the training rows that set each flag.
@@ -42,8 +41,7 @@ class _Column:
         self.crowded, ranks = len(counts) > _MOST_LEVELS, np.argsort(-counts, kind="stable")
         kept = order[ranks[counts[ranks] >= _FEWEST_ROWS] if self.crowded else ranks]
         codes = {labels.levels[level]: code for code, level in enumerate(kept, _FIRST)}
-        spelled = {other: code for level, code in codes.items() for other in _spellings(level)}
-        self._codes, self.size = spelled | codes, _FIRST + len(kept)
+        self._codes, self.size = codes, _FIRST + len(kept)
         common = np.where(np.arange(self.size) < _FIRST + _MOST_LEVELS, range(self.size), _OTHER)
         counts = np.bincount(common[self.codes(labels)], minlength=self.size)
         self.flags = np.where(counts, np.cumsum(counts > 0) - 1, _NO_FLAG)[common].astype(np.int8)
@@ -54,17 +52,7 @@ class _Column:
         return np.array([*known, _MISSING])[labels.codes]
 
 
-def _spellings(level: Hashable) -> list[Hashable]:
-    """What else a level may come as: one "?" in a CSV file makes text of a column's numbers."""
-    if isinstance(level, Real | np.bool_):
-        return [str(level), str(level).removesuffix(".0")]
-    if isinstance(level, str):
-        with contextlib.suppress(ValueError):
-            return [level == "True" if level in ("True", "False") else float(level)]
-    return []
-
-
-class CategoryEncoder:
+class CategoryEncoder(Stored):
     """One-hot features for each column's commonest levels, and mean targets if it has more."""
 
     def fit_pack(self, columns: list[Labels], targets: np.ndarray | None) -> Categories:
@@ -79,6 +67,15 @@ class CategoryEncoder:
             means = np.hstack([means, *parts], dtype=means.dtype)
         self.width = int(self._starts[-1]) + len(self._means)
         return Categories(flags, means)
+
+    def plain(self) -> PlainState:
+        return super().plain() | {"_columns": [column.plain() for column in self._columns]}
+
+    @classmethod
+    def from_plain(cls, state: PlainState) -> Self:
+        return super().from_plain(
+            state | {"_columns": [*map(_Column.from_plain, state["_columns"])]}
+        )
 
     def _learn(self, crowded: list[int], codes: np.ndarray, target: np.ndarray) -> np.ndarray:
         folds = KFold(shuffle=True, random_state=0)

@@ -4,15 +4,22 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.base import TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 
+from fastnn.pickles import PlainState
 from fastnn.sklearn.categorical import Categories, CategoryEncoder
+from fastnn.sklearn.described import TableEstimator
 from fastnn.sklearn.numeric import NumberEncoder
-from fastnn.sklearn.reading import Matrix, Table, columns
+from fastnn.sklearn.reading import Matrix, Reader
 
 _BLOCK_VALUES = 1 << 18  # encoded at a time, so that the temporaries stay in the cache
+
+_PARTS: dict[str, Any] = {
+    "_reader": Reader,
+    "numbers_": NumberEncoder,
+    "categories_": CategoryEncoder,
+}
 
 
 class Packed(NamedTuple):
@@ -35,14 +42,13 @@ class Packed(NamedTuple):
             yield where, self.take(where) if self.rows > rows else self
 
 
-class TableEncoder(TransformerMixin, BaseEstimator):
+class TableEncoder(TransformerMixin, TableEstimator):
     """From a frame, an array or a sparse matrix to a dense matrix of features of about unit scale.
 
     `n_bins` is the number of quantile bins of each number; None chooses it from their count. The
     `y` of `fit` is optional: columns of about unit scale, whose means encode crowded categories.
 
     Attributes:
-        kinds_: how each column is read.
         n_features_out_: the width of the result.
     """
 
@@ -65,14 +71,7 @@ class TableEncoder(TransformerMixin, BaseEstimator):
 
     def fit_pack(self, X: Any, y: Any = None, rows: np.ndarray | None = None) -> Packed:
         """`fit`, then `pack`, on these `rows` of `X`. `y` has those rows only."""
-        table = columns.as_table(X)
-        validate_data(self, table, skip_check_array=True)
-        self.kinds_ = columns.kinds_of(table)
-        self._names = getattr(table, "columns", None)
-        self._plain = set(self.kinds_) == {columns.Kind.NUMBER}
-        read = columns.read(
-            table, None if self._plain else [columns.Kind(k.value) for k in self.kinds_]
-        )
+        self._reader, read = Reader.fitted(X)
         numbers, labels = read if rows is None else read.take(rows)
         self.numbers_ = NumberEncoder(numbers, self.n_bins)
         self.categories_, self.n_features_out_ = None, self.numbers_.width
@@ -86,18 +85,40 @@ class TableEncoder(TransformerMixin, BaseEstimator):
 
     def pack(self, X: Any) -> Packed:
         """The first half of `transform`, which makes nothing dense."""
-        table = columns.as_table(X)
-        if not self._is_as_fitted(table):  # this check would take most of one row's time
-            validate_data(self, table, reset=False, skip_check_array=True)
-        numbers, labels = columns.read(
-            table, None if self._plain else [columns.Kind(k.value) for k in self.kinds_]
-        )
+        numbers, labels = self._reader.read(X)
         return Packed(numbers, self.categories_.pack(labels) if self.categories_ else None)
 
-    def _is_as_fitted(self, table: Table) -> bool:
-        if isinstance(table, pd.DataFrame):
-            return self._names is not None and table.columns.equals(self._names)
-        return table.shape[1] == self.n_features_in_ and not hasattr(self, "feature_names_in_")
+    @property
+    def kinds_(self) -> list[Any]:
+        """What each column is read as."""
+        return list(self._fitted_reader().kinds)
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns that `fit` had."""
+        return self._fitted_reader().width
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The `(columns,)` names of the frame that `fit` had, if all were text."""
+        names = self._fitted_reader().names
+        if names is None or not all(isinstance(name, str) for name in names):
+            raise AttributeError("feature_names_in_ needs a table whose names are all text")
+        return np.array(names, object)
+
+    def _fitted_reader(self) -> Reader:
+        check_is_fitted(self)
+        return self._reader
+
+    def _plain(self) -> PlainState:
+        state = super()._plain()
+        return state | {name: state[name].plain() for name in _PARTS if state.get(name)}
+
+    def _set_plain(self, state: PlainState) -> None:
+        parts = {
+            name: cls.from_plain(state[name]) for name, cls in _PARTS.items() if state.get(name)
+        }
+        super()._set_plain(state | parts)
 
     def expand(self, packed: Packed, dtype: Any = np.float64) -> np.ndarray:
         """The dense features of what `pack` gave, or of some of its rows."""

@@ -1,15 +1,16 @@
 """The fitted networks, and their mean prediction."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from fastnn import Sequential
+from fastnn.pickles import PlainState
 from fastnn.plan.network import DIRECTION
 from fastnn.sklearn.doubles import Doubles
 from fastnn.sklearn.encoder import TableEncoder
 from fastnn.sklearn.parameters import Architecture
-from fastnn.sklearn.targets import Target
+from fastnn.sklearn.targets import Classes, Numbers, Target
 
 
 class Ensemble:
@@ -46,5 +47,18 @@ class Ensemble:
             np.divide(activated.sum(0), len(outputs), out=mean[where].T)
         return mean
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_doubles": None}
+    def plain(self) -> PlainState:
+        return {
+            "encoder": self.encoder,
+            "target": self.target.plain(),
+            "architecture": self.architecture._asdict(),
+            "seed": self.seed,
+            "networks": self.networks,
+        }
+
+    @classmethod
+    def from_plain(cls, state: PlainState) -> Self:
+        target = (Classes if "classes" in state["target"] else Numbers).from_plain(state["target"])
+        self = cls(state["encoder"], target, Architecture(**state["architecture"]), state["seed"])
+        self.networks = list(state["networks"])
+        return self

@@ -4,11 +4,15 @@ scikit-learn has no piecewise-linear encoding, and one call of any of its transf
 than a whole prediction may, so this part has kernels of its own.
 """
 
+from typing import Self
+
 import numpy as np
 from scipy import sparse
 
 from fastnn.cpu import tables
+from fastnn.pickles import PlainState
 from fastnn.sklearn.reading import Matrix
+from fastnn.sklearn.stored import Stored
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 1 << 14, 1 << 22  # what quantiles are taken from, at most
 _TAILS = (0.25, 0.05, 0.01)  # the first of these ranges that has a width gives the scale
@@ -55,7 +59,7 @@ class Distribution:
         return self._sorted[np.arange(len(self._last)), np.rint(q * self._last).astype(int)]
 
 
-class NumberEncoder:
+class NumberEncoder(Stored):
     """Gives three kinds of features, side by side.
 
     1. Each column, robustly scaled and softly clipped (Holzmüller et al., 2024).
@@ -78,6 +82,13 @@ class NumberEncoder:
         self._one_each = self.width == columns
         typical = np.zeros(columns) if self._one_each else spread.median
         self.typical = _features(typical[None], self._coding)[0]
+
+    def plain(self) -> PlainState:
+        return super().plain() | {"_coding": list(self._coding)}
+
+    @classmethod
+    def from_plain(cls, state: PlainState) -> Self:
+        return super().from_plain(state | {"_coding": tables.Coding(*state["_coding"])})
 
     def write(self, numbers: Matrix, out: np.ndarray) -> None:
         """Fills the start of each row. Only finished features are cast to the dtype of `out`."""

@@ -12,12 +12,13 @@ import fastnn
 from fastnn import arguments
 from fastnn.formulas.losses import LossFunction
 from fastnn.sklearn.numeric import Distribution
+from fastnn.sklearn.stored import Stored
 
 _GUIDES = 8  # the most target columns whose means encode a crowded category
 _LARGEST_EXPONENT = 80.0
 
 
-class Target:
+class Target(Stored):
     """The base of targets. `encode` gives what `loss` takes, for networks of `outputs` outputs."""
 
     loss: LossFunction
