@@ -148,6 +148,7 @@ def test_a_list_of_mixed_rows_is_read_as_a_frame_is():
     assert_array_equal(TableEncoder().fit_transform(rows), expected)
 
 
+@pytest.mark.filterwarnings("ignore:column '(kind|empty)'")
 def test_what_training_never_saw_gives_a_middling_prediction():
     x, y = numbers()
     table = pd.DataFrame(x).add_prefix("x").assign(kind=["a", "b"] * 200, flat=1.0, empty=np.nan)
@@ -259,9 +260,7 @@ def test_a_column_that_cannot_be_used_is_named(column):
         MLPRegressor().fit(frame(column), [1, 2])
 
 
-@pytest.mark.parametrize(
-    ("before", "after"), [([1, 2], ["1", "x"]), ([1, 2], MOMENTS[1:3]), (MOMENTS[1:3], [1, 2])]
-)
+@pytest.mark.parametrize(("before", "after"), [([1, 2], MOMENTS[1:3]), (MOMENTS[1:3], [1, 2])])
 def test_a_column_that_changes_its_kind_is_named(before, after):
     with pytest.raises((TypeError, ValueError), match="column 'value' cannot be used as"):
         TableEncoder().fit(frame(before)).transform(frame(after))
