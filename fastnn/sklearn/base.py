@@ -1,33 +1,28 @@
-"""What the classifier and the regressor share: fitting, and the fitted attributes."""
+"""What the classifier and the regressor share: fitting."""
 
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 
-from fastnn import Linear, Sequential
-from fastnn.nn.folding import fold
-from fastnn.pickles import PlainState
+from fastnn import DivergenceError
 from fastnn.plan.backend import DTYPES
 from fastnn.sklearn import parameters, training
-from fastnn.sklearn.described import TableEstimator
-from fastnn.sklearn.encoder import TableEncoder
+from fastnn.sklearn.encoder import Packed, TableEncoder
 from fastnn.sklearn.ensemble import Ensemble
+from fastnn.sklearn.fitted import FittedMLP
 from fastnn.sklearn.labelled import Labelled
-from fastnn.sklearn.parameters import Architecture, Parameters
-from fastnn.sklearn.reading import Reader
+from fastnn.sklearn.linear import blend, trend
+from fastnn.sklearn.parameters import Architecture, Job
 from fastnn.sklearn.targets import Target
-from fastnn.sklearn.training import Curves, Examples, Features
+from fastnn.sklearn.training import Curves, Examples, Features, Validation
 
-_SETTLING_ROWS = 128  # a power of two; fewer rows tell too little of each column
+_SETTLING_ROWS = 128  # a network that has been trained on fewer has learned nothing worth keeping
 
 
-class BaseMLP(Parameters, TableEstimator):
-    _ensemble: Ensemble
+class BaseMLP(FittedMLP):
     _started_with: dict[str, Any]
-    _early: Labelled | None  # all rows so far, while `partial_fit` has had only a few
 
     def fit(
         self,
@@ -53,25 +48,6 @@ class BaseMLP(Parameters, TableEstimator):
             raise ValueError("a validation set needs both X_val and y_val")
         return self._fit(Labelled.checked(X, y, sample_weight), validation)
 
-    def _partial_fit(self, data: Labelled, target: Target | None = None) -> Self:
-        """While rows are few, it starts afresh on them all whenever they pass a power of two."""
-        first = not hasattr(self, "_ensemble")
-        early = None if first else self._early
-        if early and type(early.X) is type(data.X):
-            self._resumed().encoder.pack(data.X)  # which checks its columns
-            so_far = Labelled.joined([early, data])
-        else:
-            so_far, early = data, None
-        if early and len(so_far.y).bit_length() > len(early.y).bit_length():
-            curve = self.loss_curve_
-            self._fit(so_far, partial=True, target=target, afresh=True)
-            self.loss_curve_[:0] = curve
-        else:
-            self._fit(data, partial=True, target=target)
-        if (first or early) and len(so_far.y) < _SETTLING_ROWS:
-            self._early = Labelled.joined([so_far])
-        return self
-
     def _new_target(self, data: Labelled) -> Target:
         raise NotImplementedError
 
@@ -89,29 +65,35 @@ class BaseMLP(Parameters, TableEstimator):
         validation: Labelled | None = None,
         partial: bool = False,
         target: Target | None = None,
-        afresh: bool = False,
     ) -> Self:
         parameters.check(self)
-        architecture, validated = Architecture.of(self), self.early_stopping and not partial
-        resumes = hasattr(self, "_ensemble") and (partial or self.warm_start) and not afresh
-        if resumes:
-            ensemble = self._resumed()
+        resumes = hasattr(self, "_ensemble") and (partial or self.warm_start)
+        seen, old = (self.t_, self._resumed()) if resumes else (0, None)
+        target = old.target if old else target or self._new_target(data)
+        data, *own = self._weighted(target, [data, validation] if validation else [data])
+        (rows, y, weight), settled = data.counted(), seen >= _SETTLING_ROWS
+        target, y = target.extended(y, settled)
+        if old:
+            encoder, packed = old.encoder.extended(data.X, rows, settled)
+            ensemble = old.extended(encoder, target, len(y))
         else:
-            seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+            validated = self.early_stopping and not partial
             encoder = TableEncoder(parameters.bins(self, validated))
-            ensemble = Ensemble(encoder, target or self._new_target(data), architecture, seed)
-        sets = self._weighted(ensemble.target, [data, validation] if validation else [data])
-        examples = self._examples(ensemble, sets[0], learn=not resumes)
-        own = self._examples(ensemble, sets[1], learn=False) if validation else None
-        if not resumes:
-            bias = ensemble.target.bias(examples.y, examples.weight)
+            packed = encoder.fit_pack(data.X, target.guides(y), rows)
+            seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+            ensemble = Ensemble(encoder, target, Architecture.of(self), seed)
             for _ in range(parameters.network_count(self, validated)):
-                ensemble.add_network(bias, self.device)
-        seen = self.t_ if resumes else 0
-        curves, rows = self._train(ensemble, examples, own, partial, seen)
-        self._ensemble, self._started_with, self._early = ensemble, self._fixed(), None
+                ensemble.add_network(target.bias(y, weight), self.device, self.solver)
+        examples = Examples(self._features(encoder, packed), y, weight)
+        checks = self._validation(ensemble, *own) if own else None
+        try:
+            curves, epoch_rows = self._train(ensemble, packed, examples, checks, partial, seen)
+        except DivergenceError as error:
+            error.args = (parameters.divergence_advice(self, partial),)
+            raise
+        self._ensemble, self._started_with = ensemble, self._fixed()
         self._record(curves, resumes)
-        self.t_: int = seen + self.n_iter_ * rows
+        self.t_: int = seen + self.n_iter_ * epoch_rows
         return self
 
     def _fixed(self) -> dict[str, Any]:
@@ -130,119 +112,75 @@ class BaseMLP(Parameters, TableEstimator):
                 )
         return self._ensemble
 
-    def _examples(self, ensemble: Ensemble, data: Labelled, learn: bool) -> Examples:
+    def _features(self, encoder: TableEncoder, packed: Packed) -> np.ndarray | Features:
+        return Features(encoder, packed, DTYPES[self.precision]).compact()
+
+    def _validation(self, ensemble: Ensemble, data: Labelled) -> Validation:
         encoder, (rows, y, weight) = ensemble.encoder, data.counted()
-        encoded = ensemble.target.encode(y)
-        if learn:
-            packed = encoder.fit_pack(data.X, ensemble.target.guides(encoded), rows)
-        else:
-            packed = encoder.pack(data.X)
-            packed = packed if rows is None else packed.take(rows)
-        features = Features(encoder, packed, DTYPES[self.precision])
-        return Examples(features.compact(), encoded, weight)
+        y, packed = ensemble.target.encode(y), encoder.pack(data.X)
+        packed = packed if rows is None else packed.take(rows)
+        lines = (
+            [*trend.lines(encoder, packed, trend.beyond(encoder, packed))] if self.linear else []
+        )
+        return Validation(
+            Examples(self._features(encoder, packed), y, weight), encoder, lines, False
+        )
 
     def _train(
-        self, ensemble: Ensemble, examples: Examples, own: Examples | None, partial: bool, seen: int
+        self,
+        ensemble: Ensemble,
+        packed: Packed,
+        examples: Examples,
+        own: Validation | None,
+        partial: bool,
+        seen: int,
     ) -> tuple[list[Curves], int]:
-        """Trains each network. Returns their curves, and how many rows an epoch had."""
-        fraction = self.validation_fraction if self.early_stopping and not (partial or own) else 0
-        strata, count = self._strata(examples.y), len(ensemble.networks)
-        masks, curves = training.held_out(strata, fraction, ensemble.seed, count), []
+        """Trains each network, and any blend. Returns their curves, and the rows of an epoch."""
+        encoder, target, (_, y, weight) = ensemble.encoder, ensemble.target, examples
+        fraction = 0.0 if partial or own else parameters.held_out_fraction(self, len(y))
+        strata, count = self._strata(y), len(ensemble.networks)
+        masks = training.held_out(strata, fraction, ensemble.seed, count)
+        blends = bool(
+            self.linear
+            and masks.any()
+            and target.has_likelihood
+            and blend.smallness(encoder, len(y))
+        )
+        variance = 0.0 if partial else examples.variance()
+        curves, trials = [], []
         for network, mask in zip(ensemble.networks, masks):
-            kept, validation = examples.where(~mask), examples.where(mask) if mask.any() else own
-            recipe = parameters.recipe(self, len(kept.y), bool(validation), partial, seen)
+            kept, validation = examples, own
+            if mask.any():
+                rows, counts = training.validation_rows(strata, mask, weight)
+                kept = examples.take(np.flatnonzero(~mask))
+                validation = Validation(
+                    examples.take(rows)._replace(weight=counts), encoder, [], blends
+                )
+            job = Job(len(kept.y), variance, target.sgd_factor, bool(validation), partial, seen)
             network.to(self.device)
             if not partial:
                 network.reset_optimizer()
-            curves.append(training.train(network, ensemble.target, kept, validation, recipe, self))
+            recipe = parameters.recipe(self, job)
+            curves.append(training.train(network, target, kept, validation, recipe, self))
+            if blends:
+                counts = np.ones(len(rows)) if counts is None else counts
+                trials.append(blend.Trial(rows, counts, np.array(curves[-1].outputs, np.float64)))
+        if not partial:
+            ensemble.blend = (
+                blend.Blend(encoder, packed, target, y, weight, trials) if blends else None
+            )
         return curves, len(kept.y)
 
     def _record(self, curves: list[Curves], resumes: bool) -> None:
         if not resumes:
-            self.loss_curve_: list[float] = []
-            self.validation_scores_: list[float] | None = None
-        losses, scores = map(_mean_curve, zip(*curves))
+            self._read_by(self._fitted_reader())
+            self.loss_curve_, self.validation_scores_ = [], None
+        losses = _mean_curve([each.losses for each in curves])
+        scores = _mean_curve([each.scores for each in curves])
         self.loss_curve_ += losses
         if scores:
             self.validation_scores_ = (self.validation_scores_ or []) + scores
         self.n_iter_, self.loss_ = len(losses), losses[-1]
-
-    def _fitted(self) -> Ensemble:
-        try:
-            return self._ensemble
-        except AttributeError:
-            raise NotFittedError(
-                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
-            ) from None
-
-    def _fitted_reader(self) -> Reader:
-        return self.preprocessor_._fitted_reader()
-
-    def _plain(self) -> PlainState:
-        state = super()._plain()
-        if "_ensemble" in state:
-            state |= {"_ensemble": self._ensemble.plain(), "_early": None}
-        return state
-
-    def _set_plain(self, state: PlainState) -> None:
-        super()._set_plain(state)
-        if "_ensemble" in state:
-            self._ensemble = Ensemble.from_plain(state["_ensemble"])
-
-    @property
-    def networks_(self) -> list[Sequential]:
-        """The fitted models. Each takes what `preprocessor_` gives."""
-        return self._fitted().networks
-
-    @property
-    def preprocessor_(self) -> TableEncoder:
-        """The fitted transformer from a table to the networks' inputs."""
-        return self._fitted().encoder
-
-    @property
-    def n_features_in_(self) -> int:
-        """The number of columns that `fit` had."""
-        return self.preprocessor_.n_features_in_
-
-    @property
-    def feature_names_in_(self) -> np.ndarray:
-        """The `(columns,)` names of the frame that `fit` had, if all were text."""
-        return self.preprocessor_.feature_names_in_
-
-    @property
-    def n_outputs_(self) -> int:
-        """The width of each network's last layer."""
-        return self._fitted().target.outputs
-
-    @property
-    def n_layers_(self) -> int:
-        """The hidden layers, the input and the output."""
-        return len(self._fitted().architecture.hidden_layer_sizes) + 2
-
-    @property
-    def out_activation_(self) -> str:
-        """What follows a network: "identity", "exp", "logistic" or "softmax"."""
-        return self._fitted().target.activation
-
-    @property
-    def best_loss_(self) -> float | None:
-        """The least of `loss_curve_`, or None if there was validation."""
-        return None if self.validation_scores_ else min(self.loss_curve_)
-
-    @property
-    def best_validation_score_(self) -> float | None:
-        """The greatest of `validation_scores_`, or None if there was no validation."""
-        return max(self.validation_scores_) if self.validation_scores_ else None
-
-    @property
-    def coefs_(self) -> list[np.ndarray]:
-        """Copies of the first network's weights, each `(inputs, outputs)`."""
-        return [weight for weight, _ in _affine_maps(self.networks_[0])]
-
-    @property
-    def intercepts_(self) -> list[np.ndarray]:
-        """Copies of the first network's biases, each `(outputs,)`."""
-        return [bias for _, bias in _affine_maps(self.networks_[0])]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -254,10 +192,3 @@ def _mean_curve(curves: Sequence[list[float]]) -> list[float]:
     """A curve that ends before the others stays at its last value."""
     length = max(map(len, curves))
     return np.mean([curve + curve[-1:] * (length - len(curve)) for curve in curves], 0).tolist()
-
-
-def _affine_maps(network: Sequential) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The weight and bias of each `Linear`, with batch and weight norm folded in."""
-    layers, state = fold(network.layers, network.state_dict(), network.precision)
-    positions = [i for i, layer in enumerate(layers) if isinstance(layer, Linear)]
-    return [(state[f"{i}.weight"].T, state[f"{i}.bias"]) for i in positions]

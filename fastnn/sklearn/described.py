@@ -1,5 +1,6 @@
 """Shows how a fitted estimator or encoder reads its table."""
 
+import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
@@ -19,6 +20,13 @@ class TableEstimator(Picklable, BaseEstimator):
     def _fitted_reader(self) -> Reader:
         """Raises `NotFittedError` if there is none."""
         raise NotImplementedError
+
+    def _read_by(self, reader: Reader) -> None:
+        """Sets scikit-learn's attributes for the columns. Some tools assign to them in turn."""
+        self.n_features_in_ = reader.width
+        self.__dict__.pop("feature_names_in_", None)
+        if reader.names and all(isinstance(name, str) for name in reader.names):
+            self.feature_names_in_ = np.array(reader.names, object)
 
     def describe_columns(self) -> pd.DataFrame:
         """A row for each column of the fitted table, which says how it is read."""

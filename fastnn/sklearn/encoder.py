@@ -1,5 +1,7 @@
 """The transformer from a table to a network's inputs."""
 
+import collections
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
@@ -8,15 +10,19 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from fastnn.pickles import PlainState
-from fastnn.sklearn.categorical import Categories, CategoryEncoder
 from fastnn.sklearn.described import TableEstimator
-from fastnn.sklearn.numeric import NumberEncoder
-from fastnn.sklearn.reading import Matrix, Reader
+from fastnn.sklearn.features.categorical import Categories, CategoryEncoder
+from fastnn.sklearn.features.distribution import padded
+from fastnn.sklearn.features.numeric import NumberEncoder
+from fastnn.sklearn.features.order import Order
+from fastnn.sklearn.reading import Columns, Matrix, Reader
+from fastnn.sklearn.stored import with_live_parts, with_plain_parts
 
 _BLOCK_VALUES = 1 << 18  # encoded at a time, so that the temporaries stay in the cache
 
 _PARTS: dict[str, Any] = {
     "_reader": Reader,
+    "_order": Order,
     "numbers_": NumberEncoder,
     "categories_": CategoryEncoder,
 }
@@ -49,7 +55,8 @@ class TableEncoder(TransformerMixin, TableEstimator):
     `y` of `fit` is optional: columns of about unit scale, whose means encode crowded categories.
 
     Attributes:
-        n_features_out_: the width of the result.
+        n_features_in_: the number of columns that `fit` had.
+        feature_names_in_: their names, if all were text.
     """
 
     def __init__(self, n_bins: int | None = None) -> None:
@@ -69,56 +76,104 @@ class TableEncoder(TransformerMixin, TableEstimator):
         check_is_fitted(self)
         return self.expand(self.pack(X))
 
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """A distinct name for each of the `n_features_out_`, which starts with its column's."""
+        reader = self._fitted_reader()
+        if input_features is not None:
+            given, known = list(input_features), getattr(self, "feature_names_in_", None)
+            if known is not None and given != list(known):
+                raise ValueError("input_features is not equal to feature_names_in_")
+            if len(given) != reader.width:
+                raise ValueError(
+                    "input_features should have length equal to number of features "
+                    f"({reader.width}), got {len(given)}"
+                )
+            reader = copy.copy(reader)
+            reader.names = [*map(str, given)]
+        numbers, labels = (self._order or Order.of(reader)).names(reader)
+        names = self.numbers_.names(numbers)
+        names += self.categories_.names(labels) if self.categories_ else []
+        return np.array(_distinct(names), object)
+
     def fit_pack(self, X: Any, y: Any = None, rows: np.ndarray | None = None) -> Packed:
         """`fit`, then `pack`, on these `rows` of `X`. `y` has those rows only."""
-        self._reader, read = Reader.fitted(X)
+        reader, read = Reader.fitted(X)
         numbers, labels = read if rows is None else read.take(rows)
+        self._read_by(reader)
+        self._reader = reader
+        self._order: Order | None = None
         self.numbers_ = NumberEncoder(numbers, self.n_bins)
-        self.categories_, self.n_features_out_ = None, self.numbers_.width
-        if not labels:
-            return Packed(numbers, None)
-        self.categories_ = CategoryEncoder()
+        self.categories_ = CategoryEncoder() if labels else None
         targets = None if y is None else np.reshape(y, (numbers.shape[0], -1))
-        categories = self.categories_.fit_pack(labels, targets)
-        self.n_features_out_ += self.categories_.width
+        categories = self.categories_.fit_pack(labels, targets) if self.categories_ else None
         return Packed(numbers, categories)
+
+    def extended(self, X: Any, rows: np.ndarray | None, settled: bool) -> tuple[Self, Packed]:
+        """An encoder that has been fitted to these `rows` of `X` as well, and its `pack` of them.
+
+        It keeps each feature that there was, unless no network has `settled` on them yet.
+        """
+        new = object.__new__(type(self))
+        new.__dict__.update(vars(self))
+        new._reader, read = self._reader.extended(X)
+        if new._reader.kinds != self._reader.kinds:
+            order = self._order or Order.of(self._reader)
+            new._order = order.following(self._reader, new._reader)
+        numbers, labels = read = new._ordered(read if rows is None else read.take(rows))
+        new.numbers_ = self.numbers_.extended(numbers, self.n_bins, settled)
+        if self.categories_:
+            new.categories_ = self.categories_.extended(labels)
+        elif labels:
+            new.categories_ = CategoryEncoder()
+            new.categories_.fit_pack(labels, None)
+        return new, new._packed(read)
+
+    def differs(self, old: "TableEncoder") -> bool:
+        """Whether the weights for the features of `old`, which it extends, must be `carried`."""
+        return self.n_features_out_ != old.n_features_out_ or self.numbers_.differs(old.numbers_)
+
+    def carried(self, old: "TableEncoder", weight: np.ndarray) -> np.ndarray:
+        """From `(outputs, features)` for `old` to the weights that do the same with this one."""
+        numbers, categories = np.split(weight, [old.numbers_.width], axis=1)
+        numbers = self.numbers_.carried(old.numbers_, numbers)
+        return np.hstack([numbers, self.carried_categories(old, categories)])
+
+    def carried_categories(self, old: "TableEncoder", weight: np.ndarray) -> np.ndarray:
+        """`carried`, for just the features of `categories_`."""
+        if self.categories_ and old.categories_:
+            return self.categories_.carried(old.categories_, weight)
+        return padded(weight, self.n_features_out_ - self.numbers_.width)
 
     def pack(self, X: Any) -> Packed:
         """The first half of `transform`, which makes nothing dense."""
-        numbers, labels = self._reader.read(X)
-        return Packed(numbers, self.categories_.pack(labels) if self.categories_ else None)
+        return self._packed(self._ordered(self._reader.read(X)))
+
+    def _ordered(self, read: Columns) -> Columns:
+        return self._order.applied(read) if self._order else read
+
+    def _packed(self, read: Columns) -> Packed:
+        categories = self.categories_.pack(read.labels) if self.categories_ else None
+        return Packed(read.numbers, categories)
+
+    @property
+    def n_features_out_(self) -> int:
+        """The width of the result."""
+        return self.numbers_.width + (self.categories_.width if self.categories_ else 0)
 
     @property
     def kinds_(self) -> list[Any]:
         """What each column is read as."""
         return list(self._fitted_reader().kinds)
 
-    @property
-    def n_features_in_(self) -> int:
-        """The number of columns that `fit` had."""
-        return self._fitted_reader().width
-
-    @property
-    def feature_names_in_(self) -> np.ndarray:
-        """The `(columns,)` names of the frame that `fit` had, if all were text."""
-        names = self._fitted_reader().names
-        if names is None or not all(isinstance(name, str) for name in names):
-            raise AttributeError("feature_names_in_ needs a table whose names are all text")
-        return np.array(names, object)
-
     def _fitted_reader(self) -> Reader:
         check_is_fitted(self)
         return self._reader
 
     def _plain(self) -> PlainState:
-        state = super()._plain()
-        return state | {name: state[name].plain() for name in _PARTS if state.get(name)}
+        return with_plain_parts(super()._plain(), _PARTS)
 
     def _set_plain(self, state: PlainState) -> None:
-        parts = {
-            name: cls.from_plain(state[name]) for name, cls in _PARTS.items() if state.get(name)
-        }
-        super()._set_plain(state | parts)
+        super()._set_plain(with_live_parts(state, _PARTS))
 
     def expand(self, packed: Packed, dtype: Any = np.float64) -> np.ndarray:
         """The dense features of what `pack` gave, or of some of its rows."""
@@ -138,3 +193,16 @@ class TableEncoder(TransformerMixin, TableEstimator):
     def rows_in(self, values: int) -> int:
         """How many rows have about this many features in all."""
         return max(1, values // self.n_features_out_)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A name that is taken, as by a column "a_b" and the level "b" of "a", gets a number."""
+    counts: collections.Counter[str] = collections.Counter()
+    result = []
+    for name in names:
+        while counts[name]:
+            counts[name] += 1
+            name = f"{name}_{counts[name]}"
+        counts[name] = 1
+        result.append(name)
+    return result

@@ -1,14 +1,18 @@
 """The fitted networks, and their mean prediction."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from fastnn import Sequential
 from fastnn.pickles import PlainState
-from fastnn.plan.network import DIRECTION
+from fastnn.sklearn import networks
 from fastnn.sklearn.doubles import Doubles
-from fastnn.sklearn.encoder import TableEncoder
+from fastnn.sklearn.encoder import Packed, TableEncoder
+from fastnn.sklearn.linear import trend
+from fastnn.sklearn.linear.blend import Blend
 from fastnn.sklearn.parameters import Architecture
 from fastnn.sklearn.targets import Classes, Numbers, Target
 
@@ -22,30 +26,59 @@ class Ensemble:
         self.encoder, self.target = encoder, target
         self.architecture, self.seed = architecture, seed
         self.networks: list[Sequential] = []
+        self.blend: Blend | None = None
         self._doubles: Doubles | None = None
 
-    def add_network(self, bias: np.ndarray, device: str) -> None:
-        """It starts by predicting `bias`, and ignores a feature until that first varies."""
+    def add_network(self, bias: np.ndarray, device: str, solver: str) -> None:
         widths = self.encoder.n_features_out_, self.target.outputs
         network = self.architecture.build(*widths, self.seed + len(self.networks), device)
-        state, last = network.state_dict(), len(network.layers) - 1
-        first = "0.weight" if "0.weight" in state else f"0.{DIRECTION}"
-        state[first][:, self.encoder.numbers_.idle] = 0
-        state[f"{last}.weight"][:], state[f"{last}.bias"][:] = 0, bias
-        network.load_state_dict(state)
+        networks.start(network, bias, self.encoder.numbers_.idle, solver)
         self.networks.append(network)
 
-    def mean(self, X: Any) -> np.ndarray:
-        """`(rows, outputs)`: the mean of the networks' activated outputs."""
-        packed, doubles = self.encoder.pack(X), self._doubles
+    def extended(self, encoder: TableEncoder, target: Target, rows: int) -> Self:
+        """The same networks, between an encoder and a target that have had `rows` more."""
+        new = type(self)(encoder, target, self.architecture, self.seed)
+        new.networks, conversion = self.networks, target.conversion(self.target)
+        if conversion or encoder.differs(self.encoder):
+            first_weight = functools.partial(encoder.carried, self.encoder)
+            new.networks = [
+                networks.carried(network, seed, first_weight, conversion)
+                for seed, network in enumerate(self.networks, self.seed + encoder.n_features_out_)
+            ]
+        if self.blend:
+            new.blend = self.blend.faded(rows, self.encoder, encoder, conversion)
+        return new
+
+    def mean(self, X: Any, linear: bool) -> np.ndarray:
+        """`(rows, outputs)`: the mean of the activated outputs, with the `linear` parts or not."""
+        packed = self.encoder.pack(X)
+        mean = np.empty((packed.rows, self.target.outputs))
+        for where, outputs in self._trended(packed) if linear else self._outputs(packed, False):
+            mean[where] = (self.target.activate(outputs).sum(0) / len(outputs)).T
+        return mean
+
+    def _outputs(self, packed: Packed, blended: bool) -> Iterator[tuple[slice, np.ndarray]]:
+        """Runs of rows, and their `(networks, outputs, rows)`: NumPy is slow along a short end."""
+        doubles = self._doubles
         if doubles is None or not doubles.copies(self.networks):
             doubles = self._doubles = Doubles(self.encoder, self.networks)
-        mean = np.empty((packed.rows, self.target.outputs))
-        for where, outputs in doubles.outputs(packed):
-            # NumPy is slow along a short last axis, so the rows go last.
-            activated = self.target.activate(np.array([each.T for each in outputs]))
-            np.divide(activated.sum(0), len(outputs), out=mean[where].T)
-        return mean
+        for where, found in doubles.outputs(packed):
+            outputs = np.array([each.T for each in found])
+            if blended and self.blend:
+                piece = packed if outputs.shape[2] == packed.rows else packed.take(where)
+                outputs = self.blend.applied(outputs, self.encoder, piece)
+            yield where, outputs
+
+    def _trended(self, packed: Packed) -> Iterator[tuple[Any, np.ndarray]]:
+        """`_outputs`, of which those of rows beyond the training range come again, or only then."""
+        beyond = trend.beyond(self.encoder, packed)
+        if 2 * len(beyond) <= packed.rows:
+            yield from self._outputs(packed, True)
+        else:  # a row within the ranges is its own edge
+            beyond = np.arange(packed.rows)
+        for lines in trend.lines(self.encoder, packed, beyond) if len(beyond) else ():
+            at_points = np.concatenate([each for _, each in self._outputs(lines.points, True)], 2)
+            yield lines.rows, lines.outputs(at_points, self.target)
 
     def plain(self) -> PlainState:
         return {
@@ -54,6 +87,7 @@ class Ensemble:
             "architecture": self.architecture._asdict(),
             "seed": self.seed,
             "networks": self.networks,
+            "blend": self.blend and self.blend.plain(),
         }
 
     @classmethod
@@ -61,4 +95,5 @@ class Ensemble:
         target = (Classes if "classes" in state["target"] else Numbers).from_plain(state["target"])
         self = cls(state["encoder"], target, Architecture(**state["architecture"]), state["seed"])
         self.networks = list(state["networks"])
+        self.blend = state["blend"] and Blend.from_plain(state["blend"])
         return self

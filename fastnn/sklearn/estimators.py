@@ -25,6 +25,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         dropout: the share of each hidden layer's values that a training step drops.
         n_bins: the quantile bins that encode each number beside its scaled value; 0 for none.
         n_networks: how many are averaged. "auto" is 5 with `early_stopping`, and else 1.
+        linear: carry trends on beyond the training range, and on a small table, blend the networks
+            with a ridge regression. If False, a prediction is just the mean of the networks'.
         device: "cpu", "cuda" or "cuda:N".
         precision: of training: "float32", "float64" or "bfloat16". Predictions are in float64.
         class_weight: "balanced", a dict from labels to weights, or one for each column of `y`.
@@ -43,7 +45,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         if classes is None:
             if not fitted:
                 raise ValueError("classes must be passed on the first call to partial_fit")
-            return self._partial_fit(data, self._target)
+            return self._fit(data, partial=True)
         classes = list(classes) if isinstance(classes, Set) else classes
         if not isinstance(classes, Collection) or not len(classes):
             raise ValueError(f"classes must list the labels, got {classes!r}")
@@ -55,15 +57,15 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             target = Classes([distinct(np.asarray(classes))])
         if fitted and [*map(list, target.classes)] != [*map(list, self._target.classes)]:
             raise ValueError(f"classes must be {self.classes_} as before, got {classes}")
-        return self._partial_fit(data, target)
+        return self._fit(data, partial=True, target=target)
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest labels: `(rows,)`, or `(rows, targets)` if `y` had several columns."""
-        return self._target.decode(self._fitted().mean(X))
+        return self._target.decode(self._mean(X))
 
     def predict_proba(self, X: Any) -> Any:
         """`(rows, classes)`, in the order of `classes_`; a list of them if that is a list."""
-        target, mean = self._target, self._fitted().mean(X)
+        target, mean = self._target, self._mean(X)
         if target.multilabel:
             return mean
         parts = target.probabilities(mean)
@@ -81,10 +83,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         if target.multilabel:
             return np.arange(target.columns)
         return target.classes if target.columns > 1 else target.classes[0]
-
-    @property
-    def _target(self) -> Any:
-        return self._fitted().target
 
     def _new_target(self, data: Labelled) -> Classes:
         return Classes.of(data.y)
@@ -126,15 +124,14 @@ class MLPRegressor(RegressorMixin, BaseMLP):
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch, with shapes as for `fit`."""
-        return self._partial_fit(Labelled.checked(X, y, sample_weight))
+        return self._fit(Labelled.checked(X, y, sample_weight), partial=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """float64 of `(rows,)`, or of `(rows, columns)` if `y` had several."""
-        ensemble: Any = self._fitted()
-        return ensemble.target.decode(ensemble.mean(X))
+        return self._target.decode(self._mean(X))
 
     def _new_target(self, data: Labelled) -> Numbers:
-        return Numbers(data.counted()[1], self.loss, self.quantile)
+        return Numbers(data.y.shape[1], self.loss, self.quantile)
 
     def _fixed(self) -> dict[str, Any]:
         return super()._fixed() | {"loss": self.loss, "quantile": self.quantile}

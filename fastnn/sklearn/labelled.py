@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from fastnn.sklearn.reading import Table, as_columns, as_table, stacked
+from fastnn.sklearn.reading import Table, as_columns, as_table
 
 
 class Labelled(NamedTuple):
@@ -42,11 +42,3 @@ class Labelled(NamedTuple):
         if not len(rows):
             raise ValueError("the weights must have at least one non-zero number, got all zero")
         return rows, self.y[rows], self.weight[rows]
-
-    @classmethod
-    def joined(cls, parts: list["Labelled"]) -> "Labelled":
-        """A copy of the rows of all parts, whose tables are of one type."""
-        weight = None
-        if any(part.weight is not None for part in parts):
-            weight = np.concatenate([np.ones(len(y)) if w is None else w for _, y, w in parts])
-        return cls(stacked([p.X for p in parts]), np.concatenate([p.y for p in parts]), weight)

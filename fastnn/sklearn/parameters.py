@@ -16,7 +16,11 @@ from fastnn.schedules import Cosine, Schedule
 _NETWORKS = 5
 _PEAK_RATE, _STEADY_RATE = 1e-2, 2e-3
 _WARM_UP = 0.05  # of all steps
-_PATIENCE = 0.25  # of all epochs
+_PATIENCE, _LEAST_PATIENCE = 0.25, 10  # of all epochs, and in epochs
+_HELD_OUT_ROWS = 100  # that "auto" aims for, between a tenth and a fifth
+_FEWEST_VALIDATED = 10  # with fewer rows, each is needed for training
+_FULL_RATE_ROWS, _FULL_RATE_VARIANCE = 100, 100
+_SGD_EPOCHS, _SGD_BATCH = 200, 200  # as in scikit-learn
 _REFUSED = {
     ("solver", "lbfgs"): "use 'adam', which with its default schedule suits small tables too",
     ("learning_rate", "adaptive"): "use 'cosine', which also lowers the rate as training goes on",
@@ -34,6 +38,7 @@ class Parameters:
     dropout: float = 0.05
     n_bins: int | str = "auto"
     n_networks: int | str = "auto"
+    linear: bool = True
     solver: str = "adam"
     alpha: float = 0.003
     batch_size: int | str = "auto"
@@ -49,7 +54,7 @@ class Parameters:
     momentum: float = 0.9
     nesterovs_momentum: bool = True
     early_stopping: bool = True
-    validation_fraction: float = 0.1
+    validation_fraction: float | str = "auto"
     beta_1: float = 0.9
     beta_2: float = 0.99
     epsilon: float = 1e-8
@@ -69,10 +74,12 @@ def check(p: Parameters) -> None:
     arguments.choice("learning_rate", p.learning_rate, ("cosine", "constant", "invscaling"))
     for name in ("alpha", "power_t", "tol"):
         arguments.number(name, getattr(p, name), "[0, inf)")
-    for name in ("momentum", "validation_fraction", "beta_1", "beta_2"):
+    for name in ("momentum", "beta_1", "beta_2"):
         arguments.number(name, getattr(p, name), "[0, 1)")
+    if p.validation_fraction != "auto":
+        arguments.number("validation_fraction", p.validation_fraction, "[0, 1)")
     arguments.number("epsilon", p.epsilon, "[1e-30, inf)")
-    for name in ("shuffle", "warm_start", "nesterovs_momentum", "early_stopping"):
+    for name in ("linear", "shuffle", "warm_start", "nesterovs_momentum", "early_stopping"):
         arguments.flag(name, getattr(p, name))
     for name in ("n_networks", "batch_size", "max_iter"):
         _count(p, name, 1)
@@ -91,6 +98,15 @@ def bins(p: Parameters, validated: bool) -> int | None:
 
 def network_count(p: Parameters, validated: bool) -> int:
     return _count(p, "n_networks", _NETWORKS if validated else 1)
+
+
+def held_out_fraction(p: Parameters, rows: int) -> float:
+    """At a fifth, each row of a small table is held out by one of the five networks."""
+    if not p.early_stopping or not p.validation_fraction or rows < _FEWEST_VALIDATED:
+        return 0.0
+    if p.validation_fraction == "auto":
+        return min(max(_HELD_OUT_ROWS / rows, 0.1), 1 / _NETWORKS)
+    return max(float(p.validation_fraction), 2 / rows)
 
 
 class Architecture(NamedTuple):
@@ -145,35 +161,71 @@ class Recipe(NamedTuple):
     recalibrate: bool
 
 
-def recipe(p: Parameters, rows: int, validated: bool, partial: bool, rows_before: int) -> Recipe:
+class Job(NamedTuple):
+    """What one network is about to be trained on. `variance` is the sum of the features'."""
+
+    rows: int
+    variance: float
+    sgd_factor: float
+    validated: bool
+    partial: bool
+    rows_before: int
+
+
+def recipe(p: Parameters, job: Job) -> Recipe:
     """Larger tables get larger batches and fewer epochs, though more steps in all."""
+    rows = job.rows
     batch_size = _count(p, "batch_size", None)
     if batch_size is None:
         wanted = min(max(1.25 * math.sqrt(rows), 16), 1024)
         batch_size = math.ceil(rows / math.ceil(rows / wanted))
     batch_size = min(batch_size, rows)
-    epochs = 1 if partial else _count(p, "max_iter", round(min(max(500 / rows**0.25, 12), 100)))
-    epoch_steps = math.ceil(rows / batch_size)
-
-    decays = p.learning_rate == "cosine" and not partial
-    lr: Any = _PEAK_RATE if decays else _STEADY_RATE
-    if p.learning_rate_init != "auto":
-        lr = arguments.number("learning_rate_init", p.learning_rate_init, "(0, inf)")
-    if decays:
-        lr = Cosine(lr, epochs * epoch_steps, int(_WARM_UP * epochs * epoch_steps))
-    elif p.learning_rate == "invscaling" and p.solver == "sgd":
-        lr = InverseScaling(lr, p.power_t, epoch_steps, rows, rows_before)
-    penalty = p.alpha / batch_size
-    optimizer = (
-        fastnn.SGD(lr, p.momentum, bool(p.nesterovs_momentum and p.momentum), penalty)
-        if p.solver == "sgd"
-        else fastnn.Adam(lr, (p.beta_1, p.beta_2), p.epsilon, penalty)
-    )
+    epochs = _SGD_EPOCHS if p.solver == "sgd" else round(min(max(500 / rows**0.25, 12), 100))
+    epochs = 1 if job.partial else _count(p, "max_iter", epochs)
 
     patience = math.inf
     if p.n_iter_no_change != math.inf:
-        patience = _count(
-            p, "n_iter_no_change", max(10, _PATIENCE * epochs) if validated else patience
-        )
+        unvalidated = _LEAST_PATIENCE if p.tol and not job.partial else math.inf
+        auto = max(_LEAST_PATIENCE, _PATIENCE * epochs) if job.validated else unvalidated
+        patience = _count(p, "n_iter_no_change", auto)
+    optimizer = _optimizer(p, job, epochs, batch_size)
     # A later partial fit must not replace the statistics of all rows so far with its own.
-    return Recipe(epochs, batch_size, optimizer, patience, not (partial and rows_before))
+    return Recipe(epochs, batch_size, optimizer, patience, not (job.partial and job.rows_before))
+
+
+def _optimizer(p: Parameters, job: Job, epochs: int, batch_size: int) -> Optimizer:
+    epoch_steps, penalty = math.ceil(job.rows / batch_size), p.alpha / batch_size
+    lr: Any = _rate(p, job.partial)
+    if p.solver == "sgd":
+        lr, penalty = lr * job.sgd_factor, penalty / job.sgd_factor
+    elif p.learning_rate_init == "auto" and job.validated:
+        # Adam moves each weight by the rate. With many features, or few rows, the first epochs
+        # would then pass the best fit before it could be seen.
+        lr *= min(job.rows / _FULL_RATE_ROWS, 1) ** 0.5
+        lr /= max(job.variance / _FULL_RATE_VARIANCE, 1) ** 0.5
+    if _decays(p, job.partial):
+        lr = Cosine(lr, epochs * epoch_steps, int(_WARM_UP * epochs * epoch_steps))
+    elif p.learning_rate == "invscaling" and p.solver == "sgd":
+        lr = InverseScaling(lr, p.power_t, epoch_steps, job.rows, job.rows_before)
+    if p.solver == "sgd":
+        return fastnn.SGD(lr, p.momentum, bool(p.nesterovs_momentum and p.momentum), penalty)
+    return fastnn.Adam(lr, (p.beta_1, p.beta_2), p.epsilon, penalty)
+
+
+def _decays(p: Parameters, partial: bool) -> bool:
+    return p.learning_rate == "cosine" and not partial
+
+
+def _rate(p: Parameters, partial: bool) -> float:
+    if p.learning_rate_init == "auto":
+        return _PEAK_RATE if _decays(p, partial) else _STEADY_RATE
+    return arguments.number("learning_rate_init", p.learning_rate_init, "(0, inf)")
+
+
+def divergence_advice(p: Parameters, partial: bool) -> str:
+    """In place of a network's own, whose remedies an estimator lacks or has already applied."""
+    others = ", lower momentum, or use solver='adam'" if p.solver == "sgd" else ""
+    return (
+        "training diverged: the loss or a weight became NaN or infinite. "
+        f"Set learning_rate_init below {_rate(p, partial):g}{others}."
+    )

@@ -8,10 +8,11 @@ import numpy as np
 from fastnn import History, Sequential
 from fastnn.nn import streams
 from fastnn.sklearn.encoder import Packed, TableEncoder
+from fastnn.sklearn.linear.trend import Lines
 from fastnn.sklearn.parameters import Parameters, Recipe
 from fastnn.sklearn.targets import Target
 
-_FEWEST_HELD_OUT = 8  # fewer rows cannot tell which epoch is best
+_PROBED_ROWS = 128
 
 
 class Features(streams.Computed):
@@ -41,12 +42,14 @@ class Examples(NamedTuple):
     y: np.ndarray
     weight: np.ndarray | None
 
-    def where(self, mask: np.ndarray) -> "Examples":
-        if mask.all():
-            return self
-        rows = np.flatnonzero(mask)
+    def take(self, rows: np.ndarray) -> "Examples":
         weight = None if self.weight is None else self.weight[rows]
         return Examples(self.x.take(rows, axis=0), self.y[rows], weight)
+
+    def variance(self) -> float:
+        """About the sum of the features' variances."""
+        rows = np.arange(0, len(self.y), math.ceil(len(self.y) / _PROBED_ROWS))
+        return float(self.x.take(rows, axis=0)[:].var(0).sum())
 
 
 def held_out(strata: np.ndarray, fraction: float, seed: int, count: int) -> np.ndarray:
@@ -56,39 +59,77 @@ def held_out(strata: np.ndarray, fraction: float, seed: int, count: int) -> np.n
     """
     rows = len(strata)
     masks = np.zeros((count, rows), bool)
-    if rows * fraction < _FEWEST_HELD_OUT:
+    if not fraction:
         return masks
     order = np.lexsort((np.random.default_rng(seed).random(rows), strata))
-    spare = np.diff(strata[order], prepend=-1) == 0
+    firsts = np.flatnonzero(np.diff(strata[order], prepend=-1))
     for shift, mask in enumerate(masks):
-        mask[order] = spare & (np.diff(np.floor((np.arange(rows + 1) + shift) * fraction)) > 0)
+        held = np.diff(np.floor((np.arange(rows + 1) + shift) * fraction + 1e-9)) > 0
+        held[firsts] &= ~np.logical_and.reduceat(held, firsts)
+        mask[order] = held
     return masks & masks.any(1).all()  # every network has a validation set, or none has
 
 
+def validation_rows(
+    strata: np.ndarray, mask: np.ndarray, weight: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The rows that choose a network's epoch, and their weights.
+
+    A stratum too rare to have a row in `mask` lends its training rows, at a part of their
+    weight. Otherwise the best epoch would be one that never predicts it.
+    """
+    lent = np.bincount(strata, mask)[strata] == 0
+    rows = np.flatnonzero(mask | lent)
+    if not lent.any():
+        return rows, None if weight is None else weight[rows]
+    shares = np.where(lent[rows], mask.mean(), 1)
+    return rows, shares if weight is None else shares * weight[rows]
+
+
+class Validation(NamedTuple):
+    """Rows that choose a network's epoch. `lines` are those of any beyond the training range."""
+
+    examples: Examples
+    encoder: TableEncoder
+    lines: list[Lines]
+    keeps_outputs: bool
+
+    def outputs(self, network: Sequential, target: Target) -> np.ndarray:
+        outputs = network.predict(self.examples.x)
+        for lines in self.lines:
+            at_points = network.predict(self.encoder.expand(lines.points, outputs.dtype))
+            outputs[lines.rows] = lines.outputs(at_points.T, target).T
+        return outputs
+
+
 class Curves(NamedTuple):
-    """A value for each epoch of one network. There are no scores without validation."""
+    """A value for each epoch of one network. The last two are of the validation rows."""
 
     losses: list[float]
     scores: list[float]
+    outputs: list[np.ndarray]
 
 
 class _Monitor:
     """A callback that scores each epoch, and stops by scikit-learn's rule."""
 
     def __init__(
-        self, target: Target, validation: Examples | None, patience: float, p: Parameters
+        self, target: Target, validation: Validation | None, patience: float, p: Parameters
     ) -> None:
         self.target, self.validation, self.patience, self.p = target, validation, patience, p
         self.scores: list[float] = []
+        self.outputs: list[np.ndarray] = []
         self._least, self._stalled = math.inf, 0
 
     def __call__(self, network: Sequential, history: History) -> bool:
         loss = history.loss[-1]
         report = f"Iteration {len(history.loss)}, loss = {loss:.8f}"
         if self.validation:
-            x, y, weight = self.validation
-            loss = history.val_loss[-1]
-            self.scores.append(self.target.score(network.predict(x), y, weight))
+            _, y, weight = self.validation.examples
+            loss, outputs = history.val_loss[-1], self.validation.outputs(network, self.target)
+            self.scores.append(self.target.score(outputs, y, weight))
+            if self.validation.keeps_outputs:
+                self.outputs.append(outputs)
             report += f"\nValidation score: {self.scores[-1]:f}"
         if self.p.verbose:
             print(report)
@@ -101,7 +142,7 @@ def train(
     network: Sequential,
     target: Target,
     examples: Examples,
-    validation: Examples | None,
+    validation: Validation | None,
     recipe: Recipe,
     p: Parameters,
 ) -> Curves:
@@ -117,10 +158,10 @@ def train(
         optimizer=recipe.optimizer,
         batch_size=recipe.batch_size,
         shuffle=bool(p.shuffle),
-        validation_data=validation,
+        validation_data=validation.examples if validation else None,
         patience=recipe.epochs if validation else None,  # it only keeps the best; `monitor` stops
         callbacks=[monitor] if watched else [],
         recalibrate=recipe.recalibrate,
         progress=False,
     )
-    return Curves(history.loss, monitor.scores)
+    return Curves(history.loss, monitor.scores, monitor.outputs)

@@ -150,11 +150,13 @@ def test_the_users_validation_set_chooses_the_epoch():
     assert model.score(x_val, -y_val) == pytest.approx(model.best_validation_score_, abs=1e-5)
 
 
-def test_the_training_loss_stops_it_only_when_asked():
+def test_tol_stops_it_as_in_scikit_learn():
     x, y = numbers()
-    options = QUICK | {"early_stopping": False, "tol": 10.0}
+    options = QUICK | {"early_stopping": False}
     assert MLPRegressor(**options).fit(x, y).n_iter_ == 30
-    assert MLPRegressor(**options, n_iter_no_change=3).fit(x, y).n_iter_ == 5
+    for stopping in ({"tol": 10.0}, {"tol": 10.0, "n_iter_no_change": 3}):
+        theirs = neural_network.MLPRegressor(**stopping).fit(x, y)
+        assert MLPRegressor(**options, **stopping).fit(x, y).n_iter_ == theirs.n_iter_ < 30
 
 
 @pytest.mark.parametrize("norm", [None, "batch", "layer", "weight"])

@@ -1,4 +1,4 @@
-"""What the networks are trained to give, and the way from their outputs back to predictions."""
+"""Labels as targets."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,106 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import special
-from sklearn.utils import check_array
 
 import fastnn
 from fastnn import arguments
-from fastnn.formulas.losses import LossFunction
-from fastnn.sklearn.numeric import Distribution
-from fastnn.sklearn.stored import Stored
-
-_GUIDES = 8  # the most target columns whose means encode a crowded category
-_LARGEST_EXPONENT = 80.0
-
-
-class Target(Stored):
-    """The base of targets. `encode` gives what `loss` takes, for networks of `outputs` outputs."""
-
-    loss: LossFunction
-    columns: int
-    outputs: int
-    activation: str
-
-    def encode(self, y: np.ndarray) -> np.ndarray:
-        if y.shape[1] != self.columns:
-            raise ValueError(f"y must have {self.columns} columns as before, got {y.shape[1]}")
-        return self._encode(y)
-
-    def _encode(self, y: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def activate(self, outputs: np.ndarray) -> np.ndarray:
-        """What is averaged over the networks. `outputs` is `(networks, outputs, rows)`."""
-        raise NotImplementedError
-
-    def bias(self, encoded: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
-        """The outputs to start from: about the best that a constant can do."""
-        return np.zeros(self.outputs)
-
-    def guides(self, encoded: np.ndarray) -> np.ndarray:
-        """A few columns of about unit scale that say most about the target."""
-        raise NotImplementedError
-
-    def score(self, outputs: np.ndarray, encoded: np.ndarray, weight: np.ndarray | None) -> float:
-        """Accuracy or R², at far less cost for each epoch than scikit-learn's metrics have."""
-        raise NotImplementedError
-
-
-class Numbers(Target):
-    """Real targets, moved to about unit scale in float64."""
-
-    LOSSES = ("squared_error", "absolute_error", "huber", "quantile", "poisson")
-
-    def __init__(self, y: np.ndarray, loss: str, quantile: float) -> None:
-        y = _real(y)
-        self.columns = self.outputs = y.shape[1]
-        self.loss, self.activation = self.loss_named(loss, quantile), "identity"
-        spread: Any = fastnn.Unstandardize.from_data(y)
-        self.center, self.scale = spread.mean, spread.std
-        if loss == "poisson":
-            self.activation = "exp"
-            self.center, self.scale = 0.0, np.where(spread.mean > 0, spread.mean, 1)
-        elif loss != "squared_error":  # these ignore outliers, so their units must too
-            spread = Distribution(y)
-            self.center, self.scale = spread.median, spread.scale
-
-    @classmethod
-    def loss_named(cls, name: str, quantile: float) -> LossFunction:
-        if arguments.choice("loss", name, cls.LOSSES) == "quantile":
-            return fastnn.Quantile(arguments.number("quantile", quantile, "(0, 1)"))
-        plain = {"squared_error": fastnn.MSE, "absolute_error": fastnn.MAE, "huber": fastnn.Huber}
-        return plain.get(name, fastnn.Poisson)()
-
-    def _encode(self, y: np.ndarray) -> np.ndarray:
-        y = _real(y)
-        if self.activation == "exp" and y.min() < 0:
-            raise ValueError(f"loss='poisson' needs y of at least 0, got {y.min()}")
-        return (y - self.center) / self.scale
-
-    def activate(self, outputs: np.ndarray) -> np.ndarray:
-        if self.activation == "exp":
-            return np.exp(np.minimum(outputs, _LARGEST_EXPONENT))
-        return outputs
-
-    def decode(self, mean: np.ndarray) -> np.ndarray:
-        values = mean * self.scale + self.center
-        return values if self.columns > 1 else values[:, 0]
-
-    def guides(self, encoded: np.ndarray) -> np.ndarray:
-        return encoded[:, :_GUIDES].clip(-5, 5)
-
-    def score(self, outputs: np.ndarray, encoded: np.ndarray, weight: np.ndarray | None) -> float:
-        errors = np.average(np.square(self.activate(outputs) - encoded), 0, weight)
-        spreads = np.average(np.square(encoded - np.average(encoded, 0, weight)), 0, weight)
-        return float(1 - np.divide(errors, spreads, out=np.sign(errors), where=spreads > 0).mean())
-
-
-def _real(y: np.ndarray) -> np.ndarray:
-    if y.dtype.kind in "mM":
-        raise TypeError(f"y must hold numbers, got dtype {y.dtype}")
-    if y.dtype.kind in "biuf":
-        return y.astype(np.float64, copy=False)
-    return check_array(y, dtype=np.float64, input_name="y")
+from fastnn.sklearn.targets.base import GUIDES, Target
 
 
 class Classes(Target):
@@ -133,6 +37,7 @@ class Classes(Target):
 
     def codes(self, y: np.ndarray) -> np.ndarray:
         """Each label's position among its column's classes."""
+        self._check_width(y)
         found = []
         for labels, column in zip(self.classes, y.T):
             codes, seen = pd.factorize(column)
@@ -142,7 +47,7 @@ class Classes(Target):
             found.append(np.array([positions[label] for label in seen.tolist()])[codes])
         return np.column_stack(found)
 
-    def _encode(self, y: np.ndarray) -> np.ndarray:
+    def encode(self, y: np.ndarray) -> np.ndarray:
         codes = self.codes(y)
         if self.exclusive:
             return codes
@@ -192,13 +97,23 @@ class Classes(Target):
 
     def guides(self, encoded: np.ndarray) -> np.ndarray:
         counts = np.bincount(encoded[:, 0]) if self.exclusive else encoded.sum(0, np.int64)
-        commonest = np.argsort(-counts, kind="stable")[:_GUIDES]
+        commonest = np.argsort(-counts, kind="stable")[:GUIDES]
         flags = encoded == commonest if self.exclusive else encoded[:, commonest]
         return 2.0 * (flags - flags.mean(0))
 
     def score(self, outputs: np.ndarray, encoded: np.ndarray, weight: np.ndarray | None) -> float:
         guessed = outputs.argmax(1)[:, None] if self.exclusive else outputs > 0
         return float(np.average((guessed == encoded).all(1), weights=weight))
+
+    def indicators(self, encoded: np.ndarray) -> np.ndarray:
+        return super().indicators(encoded == np.arange(self.outputs) if self.exclusive else encoded)
+
+    def row_losses(self, outputs: np.ndarray, encoded: np.ndarray) -> np.ndarray:
+        if not self.exclusive:
+            return np.logaddexp(0, outputs) - encoded * outputs
+        gaps = outputs - outputs.max(-1, keepdims=True)
+        own = gaps[..., np.arange(len(encoded)), encoded[:, 0]]
+        return (np.log(np.exp(gaps).sum(-1)) - own)[..., None]
 
 
 def distinct(labels: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""What `linear=True` adds to the networks: trends beyond the training range, and a blend."""

@@ -1,0 +1,109 @@
+"""Makes networks safe on a table with few rows for its columns.
+
+Each network's outputs become a weighted mean of its own, a ridge regression's and a constant. The
+weights are the posterior mean over all such means, given rows that neither had been trained on.
+With no sign that the columns tell anything, that is about the constant.
+"""
+
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from fastnn.sklearn.encoder import Packed, TableEncoder
+from fastnn.sklearn.linear.ridge import Ridge, posterior
+from fastnn.sklearn.stored import Stored
+from fastnn.sklearn.targets import Target
+
+_SMALL_ROWS, _ROWS_PER_COLUMN = 100, 10
+_MOST_ROWS, _MOST_VALUES = 1000, 1 << 22  # beyond which the regression would take long
+_MIXES = np.array([(a, b) for a in range(11) for b in range(11 - a)]) / 10  # networks, ridge
+_DOUBT = 3.0  # the odds, before any row is seen, that the columns tell nothing
+_NEGLIGIBLE = 1e-3
+
+
+def smallness(encoder: TableEncoder, rows: int) -> float:
+    """1 for a table that needs a blend, falling to 0 at twice as many rows."""
+    columns = encoder.numbers_.columns + encoder.n_features_out_ - encoder.numbers_.width
+    few = min(_SMALL_ROWS + _ROWS_PER_COLUMN * columns, _MOST_ROWS, _MOST_VALUES / columns)
+    return min(max(2 - rows / few, 0), 1)
+
+
+class Trial(NamedTuple):
+    """One network's validation rows, their weights, and its `(epochs, rows, outputs)` for them."""
+
+    rows: np.ndarray
+    weight: np.ndarray
+    outputs: np.ndarray
+
+    def chosen(self, target: Target, encoded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs of the best epoch; and each row's of the epoch that is best without it."""
+        losses = target.row_losses(self.outputs, encoded[self.rows]).sum(2) * self.weight
+        totals = losses.sum(1)
+        epochs = (totals[:, None] - losses).argmin(0)
+        return self.outputs[totals.argmin()], self.outputs[epochs, np.arange(len(self.rows))]
+
+
+class Blend(Stored):
+    """The outputs become `constant + share * (outputs - constant) + ridge`."""
+
+    parts: ClassVar[dict[str, Any]] = {"_ridge": Ridge}
+
+    def __init__(
+        self,
+        encoder: TableEncoder,
+        packed: Packed,
+        target: Target,
+        encoded: np.ndarray,
+        weight: np.ndarray | None,
+        trials: list[Trial],
+    ) -> None:
+        self._constant, self._rows, ridge = target.bias(encoded, weight), len(encoded), Ridge()
+        unit = 1.0 if weight is None else weight.mean()
+        weight = np.ones(len(encoded)) if weight is None else weight / unit
+        linear = ridge.fit(encoder, packed, target, encoded, weight, self._constant)
+
+        rows = np.concatenate([trial.rows for trial in trials])
+        counts = np.concatenate([trial.weight for trial in trials]) / unit
+        counts /= np.maximum(np.bincount(rows, counts)[rows] / weight[rows], 1)  # a row counts once
+        linear, y = linear[rows], encoded[rows]
+
+        def chances(outputs: np.ndarray) -> np.ndarray:
+            mixed = (self._constant * (1 - a) + a * outputs + b * linear for a, b in _MIXES)
+            return posterior(
+                np.array([target.surprise(target.row_losses(m, y), counts) for m in mixed])
+            )
+
+        # An epoch looks better than it is on the rows that chose it. That about makes up for what
+        # the mean of the networks gains over one, but must not pass for a signal.
+        best, honest = map(np.concatenate, zip(*(each.chosen(target, encoded) for each in trials)))
+        believed = 1 / (1 + _DOUBT * len(_MIXES) * chances(honest)[0])
+        share, linear_share = believed * chances((best + honest) / 2) @ _MIXES
+        strength = smallness(encoder, len(encoded))
+        self._share = float(1 - strength * (1 - share))
+        self._ridge = ridge.carried(
+            encoder, encoder, np.full(target.outputs, strength * linear_share)
+        )
+
+    def applied(self, outputs: np.ndarray, encoder: TableEncoder, packed: Packed) -> np.ndarray:
+        """`outputs` is the networks' `(networks, outputs, rows)` for `packed`."""
+        rest = self._ridge.outputs(encoder, packed) + (1 - self._share) * self._constant[:, None]
+        return self._share * outputs + rest
+
+    def faded(
+        self,
+        rows: int,
+        old: TableEncoder,
+        new: TableEncoder,
+        conversion: tuple[np.ndarray, np.ndarray] | None,
+    ) -> Self | None:
+        """After `rows` that only the networks learn from, it counts by its part of all rows."""
+        factor, shift = conversion or (np.ones(len(self._constant)), 0.0)
+        left = self._rows / (self._rows + rows)
+        if left * (1 - self._share) < _NEGLIGIBLE:
+            return None
+        return self.replaced(
+            _rows=self._rows + rows,
+            _share=1 - left * (1 - self._share),
+            _constant=self._constant * factor + shift,
+            _ridge=self._ridge.carried(old, new, left * factor),
+        )

@@ -1,0 +1,65 @@
+"""Makes an estimator's networks, and carries them over to more features or to other units."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from fastnn import Linear, Sequential, Sine
+from fastnn.plan.network import DIRECTION, MAGNITUDE
+
+State = dict[str, np.ndarray]
+
+
+def start(network: Sequential, bias: np.ndarray, idle: np.ndarray, solver: str) -> None:
+    """Has a new network predict about `bias`, and ignore the `idle` features until they vary.
+
+    Adam's steps do not shrink with the gradient, so its networks predict exactly `bias`. Those of
+    SGD do, and it would barely move from so flat a start. It gets weights that pass signals and
+    gradients on at full size (He et al., 2015).
+    """
+    state, last = network.state_dict(), len(network.layers) - 1
+    if solver == "adam":
+        state[f"{last}.weight"][:] = 0
+    elif not any(isinstance(layer, Sine) for layer in network.layers):
+        for position, layer in enumerate(network.layers):
+            if isinstance(layer, Linear):
+                name = MAGNITUDE if layer.weight_norm else "weight"
+                state[f"{position}.{name}"] *= _gain(layer, position == last)
+    state[_first_key(state)][:, idle], state[f"{last}.bias"][:] = 0, bias
+    network.load_state_dict(state)
+
+
+def _gain(layer: Linear, last: bool) -> float:
+    """From a variance of `1 / (3 * inputs)`."""
+    return (6 * layer.in_features / (layer.in_features + layer.out_features)) ** 0.5
+
+
+def carried(
+    network: Sequential,
+    seed: int,
+    first_weight: Callable[[np.ndarray], np.ndarray],
+    conversion: tuple[np.ndarray, np.ndarray] | None,
+) -> Sequential:
+    """A copy with a new optimizer, other first weights, and outputs that are scaled and shifted."""
+    state, (first, *rest) = network.state_dict(), network.layers
+    assert isinstance(first, Linear)
+    key = _first_key(state)
+    old = state[key].astype(np.float64)
+    state[key] = new = first_weight(old)
+    if first.weight_norm:
+        before, after = (np.linalg.norm(each, axis=1, keepdims=True) for each in (old, new))
+        state[f"0.{MAGNITUDE}"] *= np.divide(after, before, np.ones_like(after), where=before > 0)
+    if conversion:
+        (factor, shift), last = conversion, len(rest)
+        state[f"{last}.weight"] = state[f"{last}.weight"] * factor[:, None]
+        state[f"{last}.bias"] = state[f"{last}.bias"] * factor + shift
+    first = dataclasses.replace(first, in_features=new.shape[1])
+    copy = Sequential(first, *rest, seed=seed, device=network.device, precision=network.precision)
+    copy._state.counters.steps = network.steps
+    copy.load_state_dict(state)
+    return copy
+
+
+def _first_key(state: State) -> str:
+    return "0.weight" if "0.weight" in state else f"0.{DIRECTION}"

@@ -1,0 +1,81 @@
+"""What every kind of target offers."""
+
+from typing import Self
+
+import numpy as np
+
+from fastnn.formulas.losses import MSE, LossFunction
+from fastnn.sklearn.stored import Stored
+
+GUIDES = 8  # the most target columns whose means encode a crowded category
+_FREE_CHANGE = 3.0  # of a logit or a log rate, along a trend
+
+
+class Target(Stored):
+    """The base of targets. `encode` gives what `loss` takes, for networks of `outputs` outputs."""
+
+    loss: LossFunction
+    columns: int
+    outputs: int
+    activation: str
+
+    def encode(self, y: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def _check_width(self, y: np.ndarray) -> None:
+        if y.shape[1] != self.columns:
+            raise ValueError(f"y must have {self.columns} columns as before, got {y.shape[1]}")
+
+    def activate(self, outputs: np.ndarray) -> np.ndarray:
+        """What is averaged over the networks. `outputs` is `(networks, outputs, rows)`."""
+        raise NotImplementedError
+
+    def bias(self, encoded: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
+        """The outputs to start from: about the best that a constant can do."""
+        return np.zeros(self.outputs)
+
+    def guides(self, encoded: np.ndarray) -> np.ndarray:
+        """A few columns of about unit scale that say most about the target."""
+        raise NotImplementedError
+
+    def score(self, outputs: np.ndarray, encoded: np.ndarray, weight: np.ndarray | None) -> float:
+        """Accuracy or R², at far less cost for each epoch than scikit-learn's metrics have."""
+        raise NotImplementedError
+
+    def extended(self, y: np.ndarray, settled: bool) -> tuple[Self, np.ndarray]:
+        """A target that has been fitted to these training rows as well, and their `encode`."""
+        return self, self.encode(y)
+
+    def conversion(self, old: Self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The factors and shifts from outputs for `old`, which it extends, if there are any."""
+        return None
+
+    def onward(self, change: np.ndarray) -> np.ndarray:
+        """What a trend adds to an output. A logarithm's must slow, or its exponential explodes."""
+        if self.activation == "identity":
+            return change
+        free = change.clip(-_FREE_CHANGE, _FREE_CHANGE)
+        return free + np.sign(change) * np.log1p(abs(change - free))
+
+    @property
+    def sgd_factor(self) -> float:
+        """scikit-learn's gradient over this loss's: it sums over outputs, and halves a square."""
+        summed = 1 if self.activation == "softmax" else self.outputs
+        return summed / 2 if isinstance(self.loss, MSE) else summed
+
+    @property
+    def has_likelihood(self) -> bool:
+        """Whether it has the next three, which a `Blend` needs."""
+        return True
+
+    def indicators(self, encoded: np.ndarray) -> np.ndarray:
+        """`(rows, outputs)`, whose regression rises and falls with the best outputs."""
+        return encoded.astype(np.float64)
+
+    def row_losses(self, outputs: np.ndarray, encoded: np.ndarray) -> np.ndarray:
+        """From `(..., rows, outputs)` to `(..., rows, columns)`."""
+        raise NotImplementedError
+
+    def surprise(self, losses: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """From `row_losses` to the negative log likelihood of all rows, but for a constant."""
+        return (weight @ losses).sum(-1)
