@@ -91,6 +91,8 @@ class BaseMLP(FittedMLP):
         except DivergenceError as error:
             error.args = (parameters.divergence_advice(self, partial),)
             raise
+        loss = float(np.mean([each.kept_loss for each in curves]))
+        ensemble.note_loss(loss, min(len(y) / _SETTLING_ROWS, 1) if partial else 1)
         self._ensemble, self._started_with = ensemble, self._fixed()
         self._record(curves, resumes)
         self.t_: int = seen + self.n_iter_ * epoch_rows
@@ -120,7 +122,7 @@ class BaseMLP(FittedMLP):
         y, packed = ensemble.target.encode(y), encoder.pack(data.X)
         packed = packed if rows is None else packed.take(rows)
         lines = (
-            [*trend.lines(encoder, packed, trend.beyond(encoder, packed))] if self.linear else []
+            [*trend.lines(encoder, packed, trend.beyond(encoder, packed), 0)] if self.linear else []
         )
         return Validation(
             Examples(self._features(encoder, packed), y, weight), encoder, lines, False
@@ -164,7 +166,7 @@ class BaseMLP(FittedMLP):
             curves.append(training.train(network, target, kept, validation, recipe, self))
             if blends:
                 counts = np.ones(len(rows)) if counts is None else counts
-                trials.append(blend.Trial(rows, counts, np.array(curves[-1].outputs, np.float64)))
+                trials.append(blend.Trial(rows, mask[rows], counts, np.array(curves[-1].outputs, np.float64)))
         if not partial:
             ensemble.blend = (
                 blend.Blend(encoder, packed, target, y, weight, trials) if blends else None

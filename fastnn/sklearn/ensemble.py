@@ -18,7 +18,10 @@ from fastnn.sklearn.targets import Classes, Numbers, Target
 
 
 class Ensemble:
-    """Networks of one architecture between an encoder and a target. `seed` fixes their draws."""
+    """Networks of one architecture between an encoder and a target. `seed` fixes their draws.
+
+    `noise` is about the error of their outputs, and at most 1.
+    """
 
     def __init__(
         self, encoder: TableEncoder, target: Target, architecture: Architecture, seed: int
@@ -27,6 +30,7 @@ class Ensemble:
         self.architecture, self.seed = architecture, seed
         self.networks: list[Sequential] = []
         self.blend: Blend | None = None
+        self.noise = 1.0
         self._doubles: Doubles | None = None
 
     def add_network(self, bias: np.ndarray, device: str, solver: str) -> None:
@@ -39,6 +43,7 @@ class Ensemble:
         """The same networks, between an encoder and a target that have had `rows` more."""
         new = type(self)(encoder, target, self.architecture, self.seed)
         new.networks, conversion = self.networks, target.conversion(self.target)
+        new.noise = self.noise
         if conversion or encoder.differs(self.encoder):
             first_weight = functools.partial(encoder.carried, self.encoder)
             new.networks = [
@@ -49,13 +54,18 @@ class Ensemble:
             new.blend = self.blend.faded(rows, self.encoder, encoder, conversion)
         return new
 
+    def note_loss(self, loss: float, weight: float) -> None:
+        """Moves `noise` by this part of the way to what the loss shows of it."""
+        if self.target.activation == "identity":
+            self.noise += weight * (min(loss, 1.0) ** 0.5 - self.noise)
+
     def mean(self, X: Any, linear: bool) -> np.ndarray:
         """`(rows, outputs)`: the mean of the activated outputs, with the `linear` parts or not."""
         packed = self.encoder.pack(X)
         mean = np.empty((packed.rows, self.target.outputs))
         for where, outputs in self._trended(packed) if linear else self._outputs(packed, False):
             mean[where] = (self.target.activate(outputs).sum(0) / len(outputs)).T
-        return mean
+        return self.blend.hedged(mean, self.target) if linear and self.blend else mean
 
     def _outputs(self, packed: Packed, blended: bool) -> Iterator[tuple[slice, np.ndarray]]:
         """Runs of rows, and their `(networks, outputs, rows)`: NumPy is slow along a short end."""
@@ -76,7 +86,7 @@ class Ensemble:
             yield from self._outputs(packed, True)
         else:  # a row within the ranges is its own edge
             beyond = np.arange(packed.rows)
-        for lines in trend.lines(self.encoder, packed, beyond) if len(beyond) else ():
+        for lines in trend.lines(self.encoder, packed, beyond, self.noise) if len(beyond) else ():
             at_points = np.concatenate([each for _, each in self._outputs(lines.points, True)], 2)
             yield lines.rows, lines.outputs(at_points, self.target)
 
@@ -87,6 +97,7 @@ class Ensemble:
             "architecture": self.architecture._asdict(),
             "seed": self.seed,
             "networks": self.networks,
+            "noise": self.noise,
             "blend": self.blend and self.blend.plain(),
         }
 
@@ -95,5 +106,6 @@ class Ensemble:
         target = (Classes if "classes" in state["target"] else Numbers).from_plain(state["target"])
         self = cls(state["encoder"], target, Architecture(**state["architecture"]), state["seed"])
         self.networks = list(state["networks"])
+        self.noise = state["noise"]
         self.blend = state["blend"] and Blend.from_plain(state["blend"])
         return self

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastnn import Linear, Sequential, Sine
+from fastnn import GELU, Linear, Mish, Sequential, SiLU, Sine
 from fastnn.plan.network import DIRECTION, MAGNITUDE
 
 State = dict[str, np.ndarray]
@@ -15,24 +15,23 @@ def start(network: Sequential, bias: np.ndarray, idle: np.ndarray, solver: str) 
     """Has a new network predict about `bias`, and ignore the `idle` features until they vary.
 
     Adam's steps do not shrink with the gradient, so its networks predict exactly `bias`. Those of
-    SGD do, and it would barely move from so flat a start. It gets weights that pass signals and
-    gradients on at full size (He et al., 2015).
+    SGD do, and it would barely move from so flat a start, so it gets scikit-learn's.
     """
     state, last = network.state_dict(), len(network.layers) - 1
     if solver == "adam":
         state[f"{last}.weight"][:] = 0
     elif not any(isinstance(layer, Sine) for layer in network.layers):
-        for position, layer in enumerate(network.layers):
-            if isinstance(layer, Linear):
-                name = MAGNITUDE if layer.weight_norm else "weight"
-                state[f"{position}.{name}"] *= _gain(layer, position == last)
+        linear = {i: layer for i, layer in enumerate(network.layers) if isinstance(layer, Linear)}
+        halves = any(isinstance(layer, GELU | SiLU | Mish) for layer in network.layers)
+        for position, layer in linear.items():
+            variance = 2 / (layer.in_features + layer.out_features)  # Glorot and Bengio, 2010
+            if halves and 0 < position < last:
+                # These pass half of a small signal, so that He et al.'s (2015) would still fade.
+                variance = 2 / layer.in_features * 4 ** (1 / max(len(linear) - 2, 2))
+            name = MAGNITUDE if layer.weight_norm else "weight"
+            state[f"{position}.{name}"] *= (3 * layer.in_features * variance) ** 0.5
     state[_first_key(state)][:, idle], state[f"{last}.bias"][:] = 0, bias
     network.load_state_dict(state)
-
-
-def _gain(layer: Linear, last: bool) -> float:
-    """From a variance of `1 / (3 * inputs)`."""
-    return (6 * layer.in_features / (layer.in_features + layer.out_features)) ** 0.5
 
 
 def carried(

@@ -20,7 +20,7 @@ _PATIENCE, _LEAST_PATIENCE = 0.25, 10  # of all epochs, and in epochs
 _HELD_OUT_ROWS = 100  # that "auto" aims for, between a tenth and a fifth
 _FEWEST_VALIDATED = 10  # with fewer rows, each is needed for training
 _FULL_RATE_ROWS, _FULL_RATE_VARIANCE = 100, 100
-_SGD_EPOCHS, _SGD_BATCH = 200, 200  # as in scikit-learn
+_SGD_STEPS, _SGD_EPOCHS = 4000, 400  # it needs many steps; those epochs go as far as scikit-learn's
 _REFUSED = {
     ("solver", "lbfgs"): "use 'adam', which with its default schedule suits small tables too",
     ("learning_rate", "adaptive"): "use 'cosine', which also lowers the rate as training goes on",
@@ -180,7 +180,9 @@ def recipe(p: Parameters, job: Job) -> Recipe:
         wanted = min(max(1.25 * math.sqrt(rows), 16), 1024)
         batch_size = math.ceil(rows / math.ceil(rows / wanted))
     batch_size = min(batch_size, rows)
-    epochs = _SGD_EPOCHS if p.solver == "sgd" else round(min(max(500 / rows**0.25, 12), 100))
+    epochs = round(min(max(500 / rows**0.25, 12), 100))
+    if p.solver == "sgd":
+        epochs = max(epochs, min(_SGD_STEPS * batch_size // rows, _SGD_EPOCHS))
     epochs = 1 if job.partial else _count(p, "max_iter", epochs)
 
     patience = math.inf

@@ -103,11 +103,15 @@ class Validation(NamedTuple):
 
 
 class Curves(NamedTuple):
-    """A value for each epoch of one network. The last two are of the validation rows."""
+    """A value for each epoch of one network. `scores` and `outputs` are of validation rows.
+
+    `kept_loss` is that of the epoch that the network is left at, on those rows if there are any.
+    """
 
     losses: list[float]
     scores: list[float]
     outputs: list[np.ndarray]
+    kept_loss: float
 
 
 class _Monitor:
@@ -164,4 +168,5 @@ def train(
         recalibrate=recipe.recalibrate,
         progress=False,
     )
-    return Curves(history.loss, monitor.scores, monitor.outputs)
+    kept_loss = min(history.val_loss, default=history.loss[-1])
+    return Curves(history.loss, monitor.scores, monitor.outputs, kept_loss)

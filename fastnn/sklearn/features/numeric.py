@@ -44,7 +44,7 @@ class NumberEncoder(Stored):
 
     def __init__(self, numbers: Matrix, bins: int | None) -> None:
         self._reservoir: Reservoir | None = Reservoir().extended(numbers)
-        self.ranges: Ranges | None = Ranges(self._reservoir.values, numbers)
+        self.ranges: Ranges | None = Ranges(self._reservoir, numbers)
         self.gaps = _gaps(numbers)
         self._start(numbers, bins)
 

@@ -10,7 +10,8 @@ from fastnn.sklearn.stored import Stored
 
 _TAIL = 0.05  # at each end of a column; what lies between is its core
 _FENCE = 5  # a training value more cores than this from the core is a stray one
-_REACH = 5  # a trend goes on for this many ranges, and then stays level
+_REACH = 5  # a trend goes on for at most this many ranges, and then stays level
+_TOLERANCE = 0.25  # and only until its standard error is about this, in the target's units
 _BLOCK_VALUES = 1 << 18
 _NO_ROWS = np.arange(0)
 
@@ -23,8 +24,9 @@ class Ranges(Stored):
     width, such as a rare flag, has no bounds.
     """
 
-    def __init__(self, sample: np.ndarray, *matrices: Matrix) -> None:
-        """`sample` gives the cores. It and `matrices` hold the extremes."""
+    def __init__(self, reservoir: Reservoir, *matrices: Matrix) -> None:
+        """`reservoir` gives the cores. It and `matrices` hold the extremes."""
+        sample = reservoir.values
         spread, (_, width) = Distribution(sample), sample.shape
         low, high = spread.quantile(_TAIL), spread.quantile(1 - _TAIL)
         with np.errstate(over="ignore"):
@@ -42,6 +44,9 @@ class Ranges(Stored):
         )
         self.ends[:, bounded], self._strays[:, bounded] = ends, strays
         self._spans[:, bounded] = abs(ends - backs).clip(None, ends[1] - ends[0])
+        outer = np.array([(values < middle).sum(0), (values > middle).sum(0)]) - 1
+        self._support = np.ones((2, width))  # the rows in each half of the range
+        self._support[:, bounded] = np.maximum(outer * reservoir.rows / len(sample), 1)
         self._without_zero = np.flatnonzero((self.ends[0] > 0) | (self.ends[1] < 0))
 
     def extended(self, reservoir: Reservoir, numbers: Matrix) -> Self:
@@ -52,7 +57,7 @@ class Ranges(Stored):
         extremes = np.full((4, width), np.nan)
         extremes[:, :known] = np.vstack([self.ends, self._strays])
         extremes[np.isinf(extremes)] = np.nan
-        return type(self)(reservoir.values, numbers, extremes)
+        return type(self)(reservoir, numbers, extremes)
 
     def beyond(self, numbers: Matrix) -> np.ndarray:
         """The rows that have a value outside its range."""
@@ -67,14 +72,18 @@ class Ranges(Stored):
             rows = np.append(rows, np.flatnonzero(zeros.any(1)))
         return np.unique(rows) if len(rows) else rows
 
-    def line(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The `edge`, the `inner` point and the `(rows,)` ratios that `linear.trend` defines."""
+    def line(self, numbers: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The `edge`, the `inner` point and the `(rows,)` ratios that `linear.trend` defines.
+
+        `noise` is the error of a prediction. A slope has about that, over the root of its rows.
+        """
         (low, high), trusted = self.ends, self.ends / 2 + self._strays / 2
         known = (numbers <= trusted[0]) | (numbers >= trusted[1])
         edge = np.where(known, numbers, numbers.clip(low, high))
         with np.errstate(over="ignore"):
-            reach = _REACH * (high - low)
-            excess = np.nan_to_num((numbers - edge).clip(-reach, reach))
+            sure = _TOLERANCE / 2 * np.sqrt(self._support) / max(noise, 1e-9)
+            below, above = np.minimum(sure, _REACH) * (high - low)
+            excess = np.nan_to_num((numbers - edge).clip(-below, above))
         ratio = (abs(excess) / np.where(excess < 0, *self._spans)).max(1)
         return edge, edge - excess / np.where(ratio > 0, ratio, 1)[:, None], ratio
 

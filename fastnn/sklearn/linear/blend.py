@@ -2,7 +2,7 @@
 
 Each network's outputs become a weighted mean of its own, a ridge regression's and a constant. The
 weights are the posterior mean over all such means, given rows that neither had been trained on.
-With no sign that the columns tell anything, that is about the constant.
+The prediction is then mixed with the constant one, by the chance that the columns tell nothing.
 """
 
 from typing import Any, ClassVar, NamedTuple, Self
@@ -29,9 +29,13 @@ def smallness(encoder: TableEncoder, rows: int) -> float:
 
 
 class Trial(NamedTuple):
-    """One network's validation rows, their weights, and its `(epochs, rows, outputs)` for them."""
+    """One network's validation rows, their weights, and its `(epochs, rows, outputs)` for them.
+
+    Those that are not `held` out were lent by a rare class.
+    """
 
     rows: np.ndarray
+    held: np.ndarray
     weight: np.ndarray
     outputs: np.ndarray
 
@@ -39,7 +43,7 @@ class Trial(NamedTuple):
         """The outputs of the best epoch; and each row's of the epoch that is best without it."""
         losses = target.row_losses(self.outputs, encoded[self.rows]).sum(2) * self.weight
         totals = losses.sum(1)
-        epochs = (totals[:, None] - losses).argmin(0)
+        epochs = np.where(self.held, (totals[:, None] - losses).argmin(0), totals.argmin())
         return self.outputs[totals.argmin()], self.outputs[epochs, np.arange(len(self.rows))]
 
 
@@ -76,10 +80,10 @@ class Blend(Stored):
         # An epoch looks better than it is on the rows that chose it. That about makes up for what
         # the mean of the networks gains over one, but must not pass for a signal.
         best, honest = map(np.concatenate, zip(*(each.chosen(target, encoded) for each in trials)))
-        believed = 1 / (1 + _DOUBT * len(_MIXES) * chances(honest)[0])
-        share, linear_share = believed * chances((best + honest) / 2) @ _MIXES
+        odds = _DOUBT * len(_MIXES) * chances(honest)[0]
+        share, linear_share = chances(best) @ _MIXES
         strength = smallness(encoder, len(encoded))
-        self._share = float(1 - strength * (1 - share))
+        self._share, self._doubt = float(1 - strength * (1 - share)), float(strength * odds / (1 + odds))
         self._ridge = ridge.carried(
             encoder, encoder, np.full(target.outputs, strength * linear_share)
         )
@@ -88,6 +92,10 @@ class Blend(Stored):
         """`outputs` is the networks' `(networks, outputs, rows)` for `packed`."""
         rest = self._ridge.outputs(encoder, packed) + (1 - self._share) * self._constant[:, None]
         return self._share * outputs + rest
+
+    def hedged(self, mean: np.ndarray, target: Target) -> np.ndarray:
+        """Mixes `(rows, outputs)` predictions with the constant's, as far as that may be right."""
+        return mean + self._doubt * (target.activate(self._constant[None, :, None])[0].T - mean)
 
     def faded(
         self,
@@ -99,11 +107,12 @@ class Blend(Stored):
         """After `rows` that only the networks learn from, it counts by its part of all rows."""
         factor, shift = conversion or (np.ones(len(self._constant)), 0.0)
         left = self._rows / (self._rows + rows)
-        if left * (1 - self._share) < _NEGLIGIBLE:
+        if left * max(1 - self._share, self._doubt) < _NEGLIGIBLE:
             return None
         return self.replaced(
             _rows=self._rows + rows,
             _share=1 - left * (1 - self._share),
+            _doubt=left * self._doubt,
             _constant=self._constant * factor + shift,
             _ridge=self._ridge.carried(old, new, left * factor),
         )

@@ -42,15 +42,15 @@ def beyond(encoder: TableEncoder, packed: Packed) -> np.ndarray:
     return ranges.beyond(packed.numbers) if ranges else np.arange(0)
 
 
-def lines(encoder: TableEncoder, packed: Packed, rows: np.ndarray) -> Iterator[Lines]:
-    """The lines of these rows, a block at a time."""
+def lines(encoder: TableEncoder, packed: Packed, rows: np.ndarray, noise: float) -> Iterator[Lines]:
+    """The lines of these rows, a block at a time. The less `noise`, the further they go."""
     ranges, step = encoder.numbers_.ranges, encoder.rows_in(_BLOCK_VALUES)
     if not ranges:
         return
     for start in range(0, len(rows), step):
         block = rows[start : start + step]
         numbers, categories = packed.take(np.concatenate([block, block]))
-        edge, inner, ratio = ranges.line(dense(numbers[: len(block)]))
+        edge, inner, ratio = ranges.line(dense(numbers[: len(block)]), noise)
         points = np.concatenate([edge, inner])
         points = points if isinstance(numbers, np.ndarray) else sparse.csr_array(points)
         yield Lines(block, Packed(points, categories), ratio)
