@@ -12,18 +12,17 @@ from fastnn.sklearn.reading.columns import REAL, Labels
 
 # What people, spreadsheets and databases write for no value, in lower case.
 _PLACEHOLDER = re.compile(
-    r"[\W_]*(n[./]?a|nan|nat|null|nil|none|missing|unknown|div/0|value|ref|num|name)?[\W_]*"
+    r"#(div/0|value|ref|num|name)[!?]|[\W_]*+(n[./]?a|nan|nat|null|nil|none|missing|unknown)?[\W_]*"
 )
 _NUMBERS = "boolean", "decimal", "floating", "integer", "mixed-integer-float"
 _DIGIT = re.compile(r"\d")
-_FEW = 0.05
 
+FEW = 0.05  # the share of a column's rows that may be slips of the hand
 FLOATS, WHOLE_NUMBERS = (float, np.floating), (int, np.integer, np.bool_)
 
 
 def are_few(part: float, whole: float) -> bool:
-    """Whether so many cells can be slips of the hand."""
-    return part <= max(1, _FEW * whole)
+    return part <= max(1, FEW * whole)
 
 
 def decoded(cell: Any) -> Any:

@@ -105,6 +105,8 @@ def _is_usual(shape: str, fields: str) -> bool:
     """Three numbers are a date only in a few ways. "1.2.10" is a version, and "3-5-10" a size."""
     if fields == "nnn":
         return re.search(r"(?<!0)(00?/00?/00|00([-.])00\2(00))(?!0)", shape) is not None
+    if fields == "bnn":  # and "August 16-20" is a range
+        return re.search(r"(?i)[a-z]([-/ ])00?[a-z]*(\1|, )00(?!0)", shape) is not None
     return "b" in fields or re.search(r"0([-/.] ?)00?\1(0)|0年", shape) is not None
 
 

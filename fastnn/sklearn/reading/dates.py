@@ -22,9 +22,11 @@ _ORDERS = {"dmy": "day", "mdy": "month", "ymd": "year"}
 
 @dataclasses.dataclass(frozen=True)
 class Dates(Format):
-    """Attributes:
-    orders: of day, month and year, such as "dmy", for each separator whose order is settled.
-    seen: the commonest formats. Any other that has one reading is read too.
+    """Dates, with or without a time.
+
+    Attributes:
+        orders: of day, month and year, such as "dmy", for each separator whose order is settled.
+        seen: the commonest formats. Any other that has one reading is read too.
     """
 
     orders: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -92,7 +94,7 @@ class Dates(Format):
             values[where] = options[order]
             if torn:
                 doubt = _doubt(cells[where[torn[0]]], torn[1])
-            elif len(options) > 1 and _is_settled(options):
+            elif len(options) > 1 and _is_settled(order, options):
                 orders[separator] = order
             for layout, positions in group:
                 read = int(counts[positions][~np.isnat(values[positions])].sum())
@@ -143,29 +145,31 @@ def _chosen(
     more than a few beside them.
     """
     read = {order: ~np.isnat(values) for order, values in options.items()}
-    best = max(options, key=lambda order: counts[read[order]].sum())
+    rows = {order: counts[read[order]].sum() for order in options}
+    if len(rows) > 1 and _is_year_last(options["ymd"], rows):
+        del rows["ymd"]
+    best = max(rows, key=rows.__getitem__)
     rivals, cell = [], 0
-    for order in options:
+    for order in rows:
         wins, losses = (counts[read[a] & ~read[b]].sum() for a, b in [(order, best), (best, order)])
         beaten = losses > wins and are_few(wins, losses)
         torn = np.flatnonzero(read[best] & read[order] & (options[best] != options[order]))
-        if not beaten and (len(torn) or wins) and _is_likely(order, options):
+        if not beaten and (len(torn) or wins):
             rivals.append(order)
             cell = torn[0] if len(torn) else np.flatnonzero(read[order] & ~read[best])[0]
     return best, (cell, [best, *rivals]) if rivals else None
 
 
-def _is_likely(order: str, options: dict[str, np.ndarray]) -> bool:
+def _is_year_last(year_first: np.ndarray, rows: dict[str, int]) -> bool:
     """Most dates like "25/03/24" may have the year first, but then have more years than days."""
-    if order != "ymd":
-        return True
-    dates = pd.DatetimeIndex(options[order]).dropna()
-    return dates.day.nunique() > dates.year.nunique()
+    others, dates = max(rows["dmy"], rows["mdy"]), pd.DatetimeIndex(year_first).dropna()
+    readable = others > 0 and are_few(rows["ymd"] - others, others)
+    return readable and dates.day.nunique() <= dates.year.nunique()
 
 
-def _is_settled(options: dict[str, np.ndarray]) -> bool:
+def _is_settled(order: str, options: dict[str, np.ndarray]) -> bool:
     """Dates such as "01/01/2024" read the same in any order, and so say nothing of it."""
-    return not np.array_equal(options["dmy"], options["mdy"], equal_nan=True)
+    return order == "ymd" or not np.array_equal(options["dmy"], options["mdy"], equal_nan=True)
 
 
 def _doubt(cell: str, orders: list[str]) -> Doubt:

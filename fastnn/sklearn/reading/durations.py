@@ -24,9 +24,11 @@ _SECOND = np.timedelta64(1, "s")
 
 @dataclasses.dataclass(frozen=True)
 class Durations(Format):
-    """Attributes:
-    of_day: whether they are times of day.
-    short: what "12:30" is, "h:mm" or "m:ss", once there has been text.
+    """Seconds.
+
+    Attributes:
+        of_day: whether they are times of day.
+        short: what "12:30" is, "h:mm" or "m:ss", once there has been text.
     """
 
     of_day: bool = False
@@ -58,13 +60,11 @@ class Durations(Format):
 
 
 def _short_form(cells: list[Any]) -> str | None:
-    """Hours end at 24, so a column with "45:30" in it has minutes first."""
-    clocks = [
-        found for cell in cells if isinstance(cell, str) and (found := _CLOCK.fullmatch(cell))
-    ]
-    firsts = [int(found["first"]) for found in clocks if not found["third"]]
-    late = sum(first > 24 for first in firsts)
-    return None if not clocks else "h:mm" if are_few(late, len(firsts)) else "m:ss"
+    """Hours end at 24 and minutes have no decimals, so "45:30" and "2:30.5" have minutes first."""
+    texts = (cell for cell in cells if isinstance(cell, str))
+    clocks = list(filter(None, map(_CLOCK.fullmatch, texts)))
+    short = [int(c["first"]) > 24 or bool(c["fraction"]) for c in clocks if not c["third"]]
+    return None if not clocks else "h:mm" if are_few(sum(short), len(short)) else "m:ss"
 
 
 def _seconds(cell: Any, short: str | None) -> float:

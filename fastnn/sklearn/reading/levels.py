@@ -24,6 +24,7 @@ from fastnn.sklearn.reading.numbers import FLAGS, readings
 
 _FLAGS: dict[Any, float] = {**FLAGS, 0: 0.0, 1: 1.0}
 _MOST_SINGLES = 1000  # in a column with more levels, one that is in a single row is not kept
+_NULL = re.compile(r"\s*(\?|#?n/?a|nan|null)\s*", re.IGNORECASE)
 _WHOLE = re.compile(r"([-+]?[0-9]{1,200})(\.0*)?")
 
 
@@ -56,11 +57,13 @@ def _key(name: str) -> Hashable:
 
 @dataclasses.dataclass(frozen=True)
 class Levels:
-    """Attributes:
-    names: of the levels that training had, the commonest first.
-    count: of those levels, with the ones too rare to keep. None if that is unknown.
-    nulls: whether training had a null. If not, a null is its placeholder, such as "?".
-    exact: whether `names` are cells of any type, which only equal cells match.
+    """The levels of one column.
+
+    Attributes:
+        names: of the levels that training had, the commonest first.
+        count: of those levels, with the ones too rare to keep. None if that is unknown.
+        nulls: whether training had a null. If not, a null is its placeholder, such as "?".
+        exact: whether `names` are cells of any type, which only equal cells match.
     """
 
     names: list[Any] = dataclasses.field(default_factory=list)
@@ -73,29 +76,20 @@ class Levels:
         return frozenset(self.names)
 
     @cached_property
-    def _similar(self) -> dict[Hashable, str]:
-        """Each level by its key, and a flag's also by 0 or 1 if the column has nothing else."""
-        levels = {_key(name): name for name in reversed(self.names)}
-        return (
-            {_FLAGS.get(key): name for key, name in levels.items()} | levels
-            if self._flags
-            else levels
-        )
+    def _by_key(self) -> dict[Hashable, str]:
+        return {_key(name): name for name in reversed(self.names)}
 
     @cached_property
-    def _flags(self) -> bool:
-        return all(
-            _FLAGS.get(_key(name)) is not None or is_placeholder(name) for name in self.names
-        )
+    def _by_flag(self) -> dict[float, str]:
+        """Empty unless the column has nothing but flags: "F" beside "M" is not false."""
+        levels = {key: name for key, name in self._by_key.items() if not is_placeholder(name)}
+        flags = all(key in _FLAGS for key in levels)
+        return {_FLAGS[key]: name for key, name in levels.items()} if flags else {}
 
     @cached_property
     def null(self) -> str | None:
         """The level of a null. One library reads "NA" in a file as null, and another as text."""
-        if self.nulls or self.exact:
-            return None
-        marks = [
-            name for name in self.names if re.fullmatch(r"(?i)\s*(\?|#?n/?a|nan|null)\s*", name)
-        ]
+        marks = [] if self.nulls or self.exact else list(filter(_NULL.fullmatch, self.names))
         return marks[0] if len(marks) == 1 else None
 
     def one(self, cell: Any) -> Any:
@@ -108,9 +102,7 @@ class Levels:
         if name.strip() in self.known:
             return name.strip()
         key = _key(name)
-        level = self._similar.get(key)
-        if level is None and self._flags and _FLAGS.get(key) is not None:
-            level = self._similar.get(_FLAGS.get(key))
+        level = self._by_key.get(key) or (key in _FLAGS and self._by_flag.get(_FLAGS[key]))
         return level or (self.null if is_placeholder(name) else name)
 
     def read(self, cells: Cells) -> Labels:
@@ -120,8 +112,8 @@ class Levels:
     def learned(self, cells: Cells) -> tuple["Levels", Labels]:
         """Reads training rows. Spellings that stand side by side in them are different levels."""
         codes, given = cells.labels
-        nulls = self.nulls or (self.null is None and bool((codes < 0).any()))
         labels = _merged(codes, [*(given if self.exact else self._named(given)), self.null])
+        nulls = self.nulls or bool(labels.codes.min() < 0)
         counts = np.bincount(labels.codes + 1, minlength=len(labels.levels) + 1)[1:]
         new = np.flatnonzero([level not in self.known for level in labels.levels])
         if not len(new) and nulls == self.nulls:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastnn.sklearn.reading.cells import FLOATS, WHOLE_NUMBERS, are_few
+from fastnn.sklearn.reading.cells import FEW, FLOATS, WHOLE_NUMBERS, are_few
 from fastnn.sklearn.reading.columns import REAL, Kind
 from fastnn.sklearn.reading.formats import FEWEST_DISTINCT, Doubt, Format, Parsed
 
@@ -31,6 +31,7 @@ _AMOUNT = re.compile(
     r"(?P<digits>[.,]?[0-9]([0-9.,' ]*[0-9])?)(?P<exponent>([eE][-+]?[0-9]{1,3})?)"
     rf"\s?(?P<after>%|{_CURRENCY}|(°|[^\W\d_])[^\d,;]{{0,11}}|)(?P<last>-?)"
 )
+_GROUPED = re.compile(r"[^\w+-]\d{3}(?!\d)")
 _TYPOGRAPHY = str.maketrans("\u2212\u2013\u2019\xa0\u202f\u2009", "--'   ")
 _REALS: Any = *FLOATS, *WHOLE_NUMBERS, decimal.Decimal, Real
 _NO_NUMBER = math.nan, math.nan, ""
@@ -81,11 +82,13 @@ def _is_symbol(unit: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Numbers(Format):
-    """Attributes:
-    mark: the decimal mark, once a cell has settled it.
-    unit: what stands beside the numbers, such as "$", "%" or "kg".
-    flags: whether all were 0 or 1, which words such as "yes" then stand for.
-    exact: whether only what `pd.to_numeric` takes is a number.
+    """Numbers and flags.
+
+    Attributes:
+        mark: the decimal mark, once a cell has settled it.
+        unit: what stands beside the numbers, such as "$", "%" or "kg".
+        flags: whether all were 0 or 1, which words such as "yes" then stand for.
+        exact: whether only what `pd.to_numeric` takes is a number.
     """
 
     mark: str | None = None
@@ -128,7 +131,7 @@ class Numbers(Format):
         unit = self.unit or _usual_unit(units[~(np.isnan(point) & np.isnan(comma))], learning)
         strange = (units != unit) & ((units != "") | ((unit == "%") & (point != 0)))
         point[strange] = comma[strange] = np.nan
-        mark, doubt = self._settled(cells, counts, point, comma, unit)
+        mark, doubt = _mark(cells, counts, point, comma, self.mark, unit)
         first, second = (comma, point) if mark == "," else (point, comma)
         values = np.where(np.isnan(first), second, first)
         if self.flags:
@@ -137,38 +140,46 @@ class Numbers(Format):
         settled = dataclasses.replace(self, mark=mark, unit=unit)
         return Parsed(values, settled, doubt, learning and _may_be_codes(cells, values, unit))
 
-    def _settled(
-        self, cells: list[Any], counts: np.ndarray, point: np.ndarray, comma: np.ndarray, unit: str
-    ) -> tuple[str | None, Doubt | None]:
-        """The decimal mark, if anything says which it is, and a doubt if that matters."""
-        torn = np.flatnonzero((point < comma) | (point > comma))
-        votes = {
-            ".": counts[np.isnan(comma) & ~np.isnan(point)].sum(),
-            ",": counts[np.isnan(point) & ~np.isnan(comma)].sum(),
-        }
-        mark = self.mark or max(votes, key=votes.__getitem__)
-        against, rows = votes["," if mark == "." else "."], counts[torn].sum()
-        if not len(torn):
-            return self.mark or (mark if votes[mark] > against else None), None
-        doubt = _doubt(cells[torn[0]])
-        if self.mark:
-            agreed = not against or against <= (votes[mark] + rows) / 20
-            return mark, None if agreed else doubt
-        separators = {"," if "," in cells[position] else "." for position in torn}
-        grouping = _grouping(separators, abs(point[point == comma]), len(torn))
-        if grouping and votes[mark] <= rows / 20:
-            return grouping, None
-        if votes[mark]:
-            return mark, None if votes[mark] > against and are_few(against, votes[mark]) else doubt
-        if unit in _WITH_POINT or (
-            separators == {"."} and not _has_hundreds(point[point == comma])
-        ):
-            return ".", None
-        return None, doubt
-
     def __str__(self) -> str:
-        number = {".": "1,234.5", ",": "1.234,5", None: "1234"}[self.mark]
-        return f"{number} {self.unit}".rstrip() if self.mark or self.unit else ""
+        mark = {".": "decimal point", ",": "decimal comma", None: ""}[self.mark]
+        return ", ".join(filter(None, [mark, self.unit and f"in {self.unit}"]))
+
+
+def _mark(
+    cells: list[Any],
+    counts: np.ndarray,
+    point: np.ndarray,
+    comma: np.ndarray,
+    known: str | None,
+    unit: str,
+) -> tuple[str | None, Doubt | None]:
+    """The decimal mark, if anything says which it is, and a doubt if a cell depends on a guess."""
+    votes = {
+        ".": counts[np.isnan(comma) & ~np.isnan(point)].sum(),
+        ",": counts[np.isnan(point) & ~np.isnan(comma)].sum(),
+    }
+    mark = known or max(votes, key=votes.__getitem__)
+    support, against = votes[mark], sum(votes.values()) - votes[mark]
+    torn = np.flatnonzero((point < comma) | (point > comma))  # the cells with two readings
+    if not len(torn):
+        return known or (mark if support > against else None), None
+    rows, doubt = counts[torn].sum(), _doubt(cells[torn[0]])
+    if known:
+        return known, None if against <= FEW * (support + rows) else doubt
+
+    # Whole numbers up to 999 beside others with three more digits are thousands, since decimals
+    # would not all have three places. It takes many cells to say so of the usual decimal point.
+    separators = {"," if "," in cells[position] else "." for position in torn}
+    whole = abs(point[(point == comma) & [isinstance(cell, str) for cell in cells]])
+    thousands = 100 <= whole.max(initial=0) < 1000 and support <= FEW * rows
+    if thousands and separators == {","}:
+        return ".", None
+    if thousands and separators == {"."}:
+        return (",", None) if len(torn) >= FEWEST_DISTINCT else (None, doubt)
+    if support:
+        clear = are_few(against, support) or rows <= FEW * (support - against)
+        return mark, None if clear and support > against else doubt
+    return (".", None) if unit in _WITH_POINT or separators == {"."} else (None, doubt)
 
 
 def _usual_unit(units: np.ndarray, learning: bool) -> str:
@@ -180,33 +191,13 @@ def _usual_unit(units: np.ndarray, learning: bool) -> str:
     return unit if unit != "%" or (learning and 2 * counts[unit] >= len(units)) else ""
 
 
-def _has_hundreds(whole: np.ndarray) -> bool:
-    return bool(np.any(abs(whole) >= 100) and np.all(abs(whole) < 1000))
-
-
-def _grouping(separators: set[str], whole: np.ndarray, torn: int) -> str | None:
-    """The decimal mark of a column whose whole numbers go up to 999, and on with a separator.
-
-    Decimals would not all have three places beside those. A point is so usual a decimal mark that
-    it takes many cells to make it anything else.
-    """
-    if not _has_hundreds(whole):
-        return None
-    if separators == {","}:
-        return "."
-    return "," if separators == {"."} and torn >= FEWEST_DISTINCT else None
-
-
 def _may_be_codes(cells: list[Any], values: np.ndarray, unit: str) -> bool:
-    """Whole numbers may be, unless they are written as amounts. So may "1.1" beside "1.10"."""
+    """Whole numbers may be, unless they have a currency, or separators and differ in length."""
     read = ~np.isnan(values)
-    texts = {cell for cell, known in zip(cells, read.tolist()) if known and isinstance(cell, str)}
-    if _is_symbol(unit):
+    if _is_symbol(unit) or np.any(values[read] != np.rint(values[read])):
         return False
-    if np.any(values[read] != np.rint(values[read])):
-        return False
-    grouped = any(re.search(r"[,.' ]\d{3}(?!\d)", text) for text in texts if not text.isdigit())
-    return not grouped or len(set(map(len, texts))) == 1
+    texts = [cell for cell, known in zip(cells, read.tolist()) if known and isinstance(cell, str)]
+    return not any(map(_GROUPED.search, texts)) or len(set(map(len, texts))) == 1
 
 
 def _doubt(cell: str) -> Doubt:

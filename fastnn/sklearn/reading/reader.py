@@ -12,15 +12,14 @@ import pandas as pd
 from fastnn.sklearn.reading import deciding, foreign, tables
 from fastnn.sklearn.reading import names as naming
 from fastnn.sklearn.reading.cells import FLOATS, WHOLE_NUMBERS, Cells, is_null, is_placeholder
+from fastnn.sklearn.reading.column_reading import Past, Read, Reading
 from fastnn.sklearn.reading.columns import Columns, Kind, Labels, Matrix, Table
 from fastnn.sklearn.reading.formats import AmbiguityError
 from fastnn.sklearn.reading.numbers import Numbers
-from fastnn.sklearn.reading.reading import Past, Read, Reading
 
 _NUMBERS, _FLAGS = Reading(Numbers()), Reading(Numbers(flags=True))
 _PRESENT, _ABSENT = np.broadcast_to(0, 1), np.broadcast_to(-1, 1)  # the codes of one row
 _LABELS = str, *WHOLE_NUMBERS
-_EXACT = 2.0**53  # from here on, a float may be a rounded identifier
 
 
 class Reader:
@@ -50,10 +49,10 @@ class Reader:
         if (matrix := tables.real_matrix(table)) is not None:
             _refuse_infinity(matrix, names)
             missing = _gaps(matrix)
-            if names is None:
-                return cls([_NUMBERS] * width, None, rows, missing), Columns(matrix, [])
-            if missing.max() < rows:
-                readings = [_FLAGS if flags else _NUMBERS for flags in deciding.are_flags(matrix)]
+            if names is None or missing.max() < rows:
+                dense = isinstance(matrix, np.ndarray)
+                flags = deciding.are_flags(matrix) if dense else [False] * width
+                readings = [_FLAGS if each else _NUMBERS for each in flags]
                 return cls(readings, names, rows, missing), Columns(matrix, [])
         return cls([Reading()] * width, names, 0, np.zeros(width, int))._learned(table, None)
 
@@ -124,10 +123,7 @@ class Reader:
         for reading, cell in zip(self._readings, row):
             format, levels, null = reading.format, reading.levels, is_null(cell)
             if levels:
-                whole = isinstance(cell, _LABELS) or (
-                    isinstance(cell, FLOATS) and abs(cell) < _EXACT
-                )
-                if not (whole or null):
+                if not (null or _is_whole(cell)):
                     return None
                 level = levels.null if null else levels.one(cell)
                 labels.append(Labels(_ABSENT, []) if level is None else Labels(_PRESENT, [level]))
@@ -185,6 +181,11 @@ class Reader:
         readings = [Reading.from_plain(each) for each in state["readings"]]
         names = state["names"] and [_name_from_plain(name) for name in state["names"]]
         return cls(readings, names, state["rows"], np.array(state["missing"], int))
+
+
+def _is_whole(cell: Any) -> bool:
+    """Whether a label has come through a row unchanged, where all numbers may be made floats."""
+    return isinstance(cell, _LABELS) or (isinstance(cell, FLOATS) and abs(float(cell)) < 2**53)
 
 
 def _plain_name(name: Any) -> Any:

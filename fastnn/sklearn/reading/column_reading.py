@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from fastnn.sklearn.reading import deciding
 from fastnn.sklearn.reading.cells import Cells, are_few, has_digits, is_placeholder
@@ -19,6 +20,7 @@ from fastnn.sklearn.reading.numbers import Numbers
 _FORMATS: dict[str, Any] = {"numbers": Numbers, "dates": Dates, "durations": Durations}
 _MOST_UNREAD = 256  # cells that are remembered
 _FEW_LEVELS = 64
+_CHANCE = 1e-6
 _ROWS_TO_BE_NEW, _ROWS_TO_BE_LOST = 100, 5  # in fewer, most of a column may be so by chance
 
 
@@ -28,6 +30,11 @@ class Past(NamedTuple):
     name: Any
     rows: int
     missing: int
+
+    def is_surprised(self, missing: int, rows: int) -> bool:
+        """Whether rows like those of training would hardly ever have so many gaps."""
+        rate = (self.missing + 1) / (self.rows + 2)
+        return missing >= _ROWS_TO_BE_LOST and special.bdtrc(missing - 1, rows, rate) < _CHANCE
 
     def tell(self, message: str) -> None:
         warnings.warn(f"column {self.name!r} {message}", stacklevel=2)
@@ -41,9 +48,9 @@ class Read(NamedTuple):
 
     @property
     def missing(self) -> int:
-        gaps = (
-            self.labels.codes < 0 if self.labels and not self.numbers else pd.isna(self.numbers[0])
-        )
+        """The rows that have no number, or no label if it has only labels."""
+        only_labels = None if self.numbers else self.labels
+        gaps = only_labels.codes < 0 if only_labels else np.isnan(self.numbers[0])
         return int(np.count_nonzero(gaps))
 
 
@@ -92,20 +99,20 @@ class Reading:
             return _first(cells, past)
         levels, labels = self.levels.learned(cells) if self.levels else (None, None)
         reading = dataclasses.replace(self, levels=levels)
-        if self.open and levels and levels is not self.levels:
-            reading = reading._reconsidered(levels)
+        if self.open and levels and labels and levels is not self.levels:
+            reading = reading._reconsidered([*dict.fromkeys(levels.names + labels.levels)])
         if not reading.format:
             return reading, Read([], labels)
         reading, numbers = reading._numbers(reading.format, cells, past, True)
         return reading, Read(numbers, labels)
 
-    def _reconsidered(self, levels: Levels) -> "Reading":
-        """Once it has enough levels to tell, it gains a format if they have one."""
-        if len(levels.names) < FEWEST_DISTINCT:
+    def _reconsidered(self, names: list[str]) -> "Reading":
+        """Once it has had enough levels to tell, it gains a format if they have one."""
+        if len(names) < FEWEST_DISTINCT:
             return self
-        parsed = deciding.decided(Cells(np.array(levels.names, object))).parsed
-        undecided = not parsed and len(levels.names) < _FEW_LEVELS
-        return Reading(parsed and parsed.format, levels, open=undecided)
+        if parsed := deciding.decided(Cells(np.array(names, object))).parsed:
+            return Reading(parsed.format, self.levels)
+        return Reading(None, self.levels, open=len(names) < _FEW_LEVELS)
 
     def _numbers(
         self, format: Format, cells: Cells, past: Past, training: bool
@@ -143,11 +150,11 @@ class Reading:
         unread = set(self.unread)
         new = [cell for cell in lost if cell not in unread and not is_placeholder(cell)]
         rows = int(cells.counts[[*lost.values()]].sum())
-        mostly = 2 * rows > cells.rows and 2 * past.missing <= past.rows
+        mostly = 2 * rows > cells.rows
         # Labels that are only partly numbers go on having others.
         untidy = self.levels and (self.levels.exact or any(map(has_digits, unread)))
         shown = [] if untidy else [cell for cell in new if has_digits(cell)]
-        if not shown and mostly and (rows >= _ROWS_TO_BE_LOST or (new and not untidy)):
+        if not shown and mostly and ((new and not untidy) or past.is_surprised(rows, cells.rows)):
             shown = new or [*lost]
         if shown:
             past.tell(_losses(parsed.format, shown[0], rows, cells.rows))
