@@ -1,6 +1,7 @@
 """How one column is read, and what the user is told when its cells do not fit that."""
 
 import dataclasses
+import math
 import warnings
 from typing import Any, NamedTuple
 
@@ -9,7 +10,15 @@ import pandas as pd
 from scipy import special
 
 from fastnn.sklearn.reading import deciding
-from fastnn.sklearn.reading.cells import Cells, are_few, has_digits, is_placeholder
+from fastnn.sklearn.reading.cells import (
+    FLOATS,
+    WHOLE_NUMBERS,
+    Cells,
+    are_few,
+    has_digits,
+    is_null,
+    is_placeholder,
+)
 from fastnn.sklearn.reading.columns import Kind, Labels
 from fastnn.sklearn.reading.dates import Dates
 from fastnn.sklearn.reading.durations import Durations
@@ -18,6 +27,8 @@ from fastnn.sklearn.reading.levels import Levels
 from fastnn.sklearn.reading.numbers import Numbers
 
 _FORMATS: dict[str, Any] = {"numbers": Numbers, "dates": Dates, "durations": Durations}
+_LABELS = str, *WHOLE_NUMBERS, *FLOATS, pd.Interval
+_PRESENT, _ABSENT = np.broadcast_to(0, 1), np.broadcast_to(-1, 1)  # the codes of one row
 _MOST_UNREAD = 256  # cells that are remembered
 _FEW_LEVELS = 64
 _CHANCE = 1e-6
@@ -79,6 +90,10 @@ class Reading:
         """How the names of its numbers end."""
         return self.format.parts if self.format else () if self.levels else ("",)
 
+    @property
+    def takes_numbers_as_they_are(self) -> bool:
+        return isinstance(self.format, Numbers) and self.format.unit != "%" and not self.levels
+
     def read(self, cells: Cells, past: Past) -> Read:
         labels = self.levels.read(cells) if self.levels else None
         if self.levels and labels:
@@ -92,6 +107,23 @@ class Reading:
             if 2 * cells.counts[filled].sum() > cells.rows:
                 past.tell("was empty in training, so its values are not used")
         return Read([np.full(cells.rows, np.nan)], None)
+
+    def add_one(self, cell: Any, numbers: list[float], labels: list[Labels]) -> bool:
+        """`read` for one cell, onto those of its row. False if it may have something to tell."""
+        null = is_null(cell)
+        if self.levels:
+            if not (null or isinstance(cell, _LABELS)):
+                return False
+            level = self.levels.null if null else self.levels.one(cell)
+            labels.append(Labels(_ABSENT, []) if level is None else Labels(_PRESENT, [level]))
+        if self.format and not null:
+            if values := self.format.one(cell):
+                numbers += values
+                return True
+            if not is_placeholder(cell):
+                return False
+        numbers += [math.nan] * len(self.parts)
+        return True
 
     def learned(self, cells: Cells, past: Past) -> tuple["Reading", Read]:
         """Reads training rows. An empty reading is decided by them, and any other is kept."""
@@ -193,6 +225,9 @@ def _first(cells: Cells, past: Past) -> tuple[Reading, Read]:
             )
         undecided = not cells.declared and len(cells.distinct) < _FEW_LEVELS
         return Reading(None, levels, open=undecided), Read([], labels)
+    if not labelled:
+        lost = (str(cells.distinct[position]) for position in np.flatnonzero(unread))
+        stray = next(filter(parsed.format.may_hide_a_value, lost), None)
     if stray:
         past.tell(_losses(parsed.format, stray, cells.counts[unread].sum(), cells.rows))
     numbers = parsed.format.expand(cells.spread(parsed.values))

@@ -102,6 +102,12 @@ class Dates(Format):
         seen = dict.fromkeys([*self.seen, *(format for format, _ in (+used).most_common())])
         return Parsed(values, Dates(orders, [*seen][:_SHOWN]), doubt)
 
+    def may_hide_a_value(self, cell: str) -> bool:
+        """Nothing is lost with a day that never was, such as "2023-02-29"."""
+        if layout := layout_of(shape_of(cell)):
+            return any(date_formats.instant(cell, format) for format in layout.formats.values())
+        return super().may_hide_a_value(cell)
+
     def __str__(self) -> str:
         return ", ".join(self.seen).replace(ISO, "ISO 8601")
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from fastnn.sklearn.reading.cells import has_digits, is_placeholder
 from fastnn.sklearn.reading.columns import Kind
 
 FEWEST_DISTINCT = 16  # values, with fewer of which a column does as well as a category
@@ -74,6 +75,10 @@ class Format:
     def one(self, cell: Any) -> Sequence[float] | None:
         """`parse` and `expand` for one cell, without NumPy. None if the cell needs those."""
         raise NotImplementedError
+
+    def may_hide_a_value(self, cell: str) -> bool:
+        """Whether something may be lost with a cell that it cannot read."""
+        return has_digits(cell) and not is_placeholder(cell)
 
     def __str__(self) -> str:
         """How its text looks."""

@@ -25,6 +25,7 @@ from fastnn.sklearn.reading.numbers import FLAGS, readings
 _FLAGS: dict[Any, float] = {**FLAGS, 0: 0.0, 1: 1.0}
 _MOST_SINGLES = 1000  # in a column with more levels, one that is in a single row is not kept
 _NULL = re.compile(r"\s*(\?|#?n/?a|nan|null)\s*", re.IGNORECASE)
+_NUMERIC = re.compile(r"[-+.,\d][-+.,\deE]*")
 _WHOLE = re.compile(r"([-+]?[0-9]{1,200})(\.0*)?")
 
 
@@ -46,12 +47,14 @@ def _name(cell: Any) -> str:
 def _key(name: str) -> Hashable:
     """Whole numbers stay exact, since identifiers have more digits than a float."""
     text = name.strip()
-    if whole := _WHOLE.fullmatch(text):
-        return int(whole[1])
-    point, comma, unit = readings(text)
-    values = {value for value in (point, comma) if value == value}
-    if not unit and (len(values) == 1 or (values and "." in text)):
-        return point if point == point else comma
+    if _NUMERIC.fullmatch(text):
+        if whole := _WHOLE.fullmatch(text):
+            return int(whole[1])
+        point, comma, unit = readings(text)
+        if not unit and point == point and (comma != comma or comma == point or "." in text):
+            return point
+        if not unit and comma == comma and point != point:
+            return comma
     return unicodedata.normalize("NFC", text.casefold())
 
 

@@ -33,6 +33,7 @@ _AMOUNT = re.compile(
 )
 _GROUPED = re.compile(r"[^\w+-]\d{3}(?!\d)")
 _TYPOGRAPHY = str.maketrans("\u2212\u2013\u2019\xa0\u202f\u2009", "--'   ")
+_TYPOGRAPHY |= {full_width: full_width - 0xFEE0 for full_width in range(0xFF01, 0xFF5F)}
 _REALS: Any = *FLOATS, *WHOLE_NUMBERS, decimal.Decimal, Real
 _NO_NUMBER = math.nan, math.nan, ""
 

@@ -11,15 +11,14 @@ import pandas as pd
 
 from fastnn.sklearn.reading import deciding, foreign, tables
 from fastnn.sklearn.reading import names as naming
-from fastnn.sklearn.reading.cells import FLOATS, WHOLE_NUMBERS, Cells, is_null, is_placeholder
+from fastnn.sklearn.reading.cells import Cells
 from fastnn.sklearn.reading.column_reading import Past, Read, Reading
 from fastnn.sklearn.reading.columns import Columns, Kind, Labels, Matrix, Table
 from fastnn.sklearn.reading.formats import AmbiguityError
 from fastnn.sklearn.reading.numbers import Numbers
 
 _NUMBERS, _FLAGS = Reading(Numbers()), Reading(Numbers(flags=True))
-_PRESENT, _ABSENT = np.broadcast_to(0, 1), np.broadcast_to(-1, 1)  # the codes of one row
-_LABELS = str, *WHOLE_NUMBERS
+_REALS = frozenset([float, int, bool])
 
 
 class Reader:
@@ -36,10 +35,8 @@ class Reader:
         self.names, self.width = names, len(readings)
         self.kinds = [reading.kind for reading in readings]
         self._readings, self._rows, self._missing = readings, rows, missing
-        self._all_numbers = all(
-            isinstance(each.format, Numbers) and each.format.unit != "%" and not each.levels
-            for each in readings
-        )
+        self._direct = [reading.takes_numbers_as_they_are for reading in readings]
+        self._all_direct = all(self._direct)
 
     @classmethod
     def fitted(cls, X: Any) -> tuple[Self, Columns]:
@@ -58,13 +55,13 @@ class Reader:
 
     def read(self, X: Any) -> Columns:
         """A level that the reader knows comes in the spelling that it first had."""
-        table, positions, matrix = self._matched(X)
-        if matrix is not None:
-            return Columns(matrix, [])
+        table, positions = self._matched(X)
         if table.shape[0] == 1 and (row := tables.first_row(table)) is not None:
             columns = self._one(row if positions is None else [row[i] for i in positions])
             if columns:
                 return columns
+        if (matrix := self._at_once(table, positions)) is not None:
+            return Columns(matrix, [])
         reads = []
         for reading, position, past in self._columns(positions):
             with _blaming(table, position, reading):
@@ -77,21 +74,24 @@ class Reader:
         An empty column may get a reading, and one of labels may gain numbers. The names of the
         numbers and labels that there were stay, but for those of the empty column.
         """
-        table, positions, matrix = self._matched(X)
-        if matrix is None:
+        table, positions = self._matched(X)
+        if (matrix := self._at_once(table, positions)) is None:
             return self._learned(table, positions)
         reader = copy.copy(self)
         reader._rows, reader._missing = self._rows + table.shape[0], self._missing + _gaps(matrix)
         return reader, Columns(matrix, [])
 
-    def _matched(self, X: Any) -> tuple[Table, list[int] | None, Matrix | None]:
-        """The table, where the columns are in it, and its numbers if they can be read at once."""
+    def _matched(self, X: Any) -> tuple[Table, list[int] | None]:
+        """The table, and where the columns are in it, unless all are in place."""
         table = tables.as_table(X)
-        positions = naming.positions(self.names, self.width, tables.names_of(table), table.shape[1])
-        matrix = tables.real_matrix(table) if self._all_numbers and positions is None else None
+        given = tables.names_of(table)
+        return table, naming.positions(self.names, self.width, given, table.shape[1])
+
+    def _at_once(self, table: Table, positions: list[int] | None) -> Matrix | None:
+        matrix = tables.real_matrix(table) if self._all_direct and positions is None else None
         if matrix is not None:
             _refuse_infinity(matrix, self.names)
-        return table, positions, matrix
+        return matrix
 
     def _columns(self, positions: list[int] | None) -> Iterator[tuple[Reading, int, Past]]:
         names, missing = self.names or range(self.width), self._missing.tolist()
@@ -119,23 +119,21 @@ class Reader:
     def _one(self, row: Sequence[Any]) -> Columns | None:
         """One row in plain Python, which is many times faster. None if a cell needs more care."""
         numbers: list[float] = []
-        labels = []
-        for reading, cell in zip(self._readings, row):
-            format, levels, null = reading.format, reading.levels, is_null(cell)
-            if levels:
-                if not (null or _is_whole(cell)):
+        labels: list[Labels] = []
+        if self._all_direct and _REALS.issuperset(map(type, row)):
+            numbers += row
+        else:
+            for reading, direct, cell in zip(self._readings, self._direct, row):
+                if direct and type(cell) in _REALS:
+                    numbers.append(cell)
+                elif not reading.add_one(cell, numbers, labels):
                     return None
-                level = levels.null if null else levels.one(cell)
-                labels.append(Labels(_ABSENT, []) if level is None else Labels(_PRESENT, [level]))
-            if format is None or null:
-                numbers += [math.nan] * len(reading.parts)
-            elif (values := format.one(cell)) is not None:
-                numbers += values
-            elif is_placeholder(cell):
-                numbers += [math.nan] * len(reading.parts)
-            else:
-                return None
-        return Columns(np.array([numbers], np.float64), labels)
+        if math.inf in numbers or -math.inf in numbers:
+            return None
+        try:
+            return Columns(np.array([numbers], np.float64), labels)
+        except OverflowError:
+            return None
 
     @property
     def _text_names(self) -> list[str]:
@@ -181,11 +179,6 @@ class Reader:
         readings = [Reading.from_plain(each) for each in state["readings"]]
         names = state["names"] and [_name_from_plain(name) for name in state["names"]]
         return cls(readings, names, state["rows"], np.array(state["missing"], int))
-
-
-def _is_whole(cell: Any) -> bool:
-    """Whether a label has come through a row unchanged, where all numbers may be made floats."""
-    return isinstance(cell, _LABELS) or (isinstance(cell, FLOATS) and abs(float(cell)) < 2**53)
 
 
 def _plain_name(name: Any) -> Any:

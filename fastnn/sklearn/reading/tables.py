@@ -123,21 +123,40 @@ def column_of(table: Table, position: int) -> Any:
 
 
 def first_row(table: Table) -> Sequence[Any] | None:
-    """Its cells as Python's own values, if they can be had quickly and whole."""
+    """Its cells, if they can be had quickly and whole."""
     try:
         if isinstance(table, pd.DataFrame):
-            return table.iloc[0].tolist()
-        if isinstance(table, np.ndarray):
-            return table[0].tolist() if table.dtype.kind not in "mM" else None
+            return _first_of_blocks(table)
         if foreign.is_polars(table, "DataFrame"):
             row = table.row(0)
             cut = datetime.timedelta in map(type, row) and any(
                 getattr(dtype, "time_unit", None) == "ns" for dtype in table.dtypes
             )
             return None if cut else row
-        return None if sparse.issparse(table) else [each[0].as_py() for each in table.columns]
-    except (NotImplementedError, OverflowError, TypeError, ValueError):
+        if isinstance(table, _MATRICES):
+            return table[0].tolist() if table.dtype.kind in "OSU" else None
+        return [column[0].as_py() for column in table.columns]
+    except (AttributeError, NotImplementedError, OverflowError, TypeError, ValueError):
         return None
+
+
+def _first_of_blocks(table: pd.DataFrame) -> list[Any]:
+    """`iloc[0]` takes as long as the networks do, and makes floats of whole numbers.
+
+    Blocks are private to pandas. If they go, the row is read as a longer table is.
+    """
+    row: list[Any] = [None] * table.shape[1]
+    for block in table._mgr.blocks:
+        values, places = block.values, block.mgr_locs.as_array.tolist()
+        if values.ndim == 1:
+            row[places[0]] = values[0]
+        elif isinstance(values, np.ndarray):
+            for place, cell in zip(places, values[:, 0].tolist()):
+                row[place] = cell
+        else:
+            for i, place in enumerate(places):
+                row[place] = values[i, 0]
+    return row
 
 
 def real_matrix(table: Table) -> Matrix | None:
