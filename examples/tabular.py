@@ -83,7 +83,7 @@ def refuse_units(table: pd.DataFrame) -> None:
     if len(first) and not numeric.iloc[0][first.index].any():
         raise ValueError(
             f"column {first.index[-1]!r} holds numbers, but its first row has {first.iloc[-1]!r}. "
-            f"If that is a row of units or a second header, {SKIP}"
+            f"If that is a row of units or part of a title, {SKIP}"
         )
 
 

@@ -27,7 +27,7 @@ from fastnn.sklearn.reading.levels import Levels
 from fastnn.sklearn.reading.numbers import Numbers
 
 _FORMATS: dict[str, Any] = {"numbers": Numbers, "dates": Dates, "durations": Durations}
-_LABELS = str, *WHOLE_NUMBERS, *FLOATS, pd.Interval
+_LABELS = str, bytes, *WHOLE_NUMBERS, *FLOATS, pd.Interval
 _PRESENT, _ABSENT = np.broadcast_to(0, 1), np.broadcast_to(-1, 1)  # the codes of one row
 _MOST_UNREAD = 256  # cells that are remembered
 _FEW_LEVELS = 64

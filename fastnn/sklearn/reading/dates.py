@@ -105,7 +105,8 @@ class Dates(Format):
     def may_hide_a_value(self, cell: str) -> bool:
         """Nothing is lost with a day that never was, such as "2023-02-29"."""
         if layout := layout_of(shape_of(cell)):
-            return any(date_formats.instant(cell, format) for format in layout.formats.values())
+            usual = [*layout.formats.values()][:2]  # the day first and the month first
+            return any(date_formats.instant(cell, format) for format in usual)
         return super().may_hide_a_value(cell)
 
     def __str__(self) -> str:
@@ -169,8 +170,7 @@ def _chosen(
 def _is_year_last(year_first: np.ndarray, rows: dict[str, int]) -> bool:
     """Most dates like "25/03/24" may have the year first, but then have more years than days."""
     others, dates = max(rows["dmy"], rows["mdy"]), pd.DatetimeIndex(year_first).dropna()
-    readable = others > 0 and are_few(rows["ymd"] - others, others)
-    return readable and dates.day.nunique() <= dates.year.nunique()
+    return are_few(rows["ymd"] - others, others) and dates.day.nunique() <= dates.year.nunique()
 
 
 def _is_settled(order: str, options: dict[str, np.ndarray]) -> bool:

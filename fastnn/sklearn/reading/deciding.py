@@ -23,7 +23,7 @@ _SEASON = re.compile(r"\d\d(\d\d)[-/](\d\d)")
 # Dates and amounts, whether or not any format reads them.
 _MEASURE = re.compile(
     r"(\w+,? )?(\d\d?([-/.])\d\d?\3\d{4}|\d{4}([-/.])\d\d?\4\d\d?|\d\d?\.? [^\W\d]+\.? \d{4})\b.*"
-    r"|[<>~≤≥]?=? ?[-+$€£]*\d[\d, ]*[.,]\d+ ?[^\d.]{0,12}"
+    r"|[<>~≤≥]?=? ?[-+$€£]*\d+([,. ]\d{3})*[.,]\d+ ?[^\d.]{0,12}"
 )
 
 

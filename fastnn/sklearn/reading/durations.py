@@ -18,7 +18,7 @@ _CLOCK = re.compile(
     r"(:(?P<third>[0-5]\d))?([.,](?P<fraction>\d+))?\s?((?P<noon>[ap])\.?m\.?)?",
     re.IGNORECASE,
 )
-_PERIOD = re.compile(r"-?P(\d+D)?(T(\d+H)?(\d+M)?([\d.]+S)?)?(?<=[DHMS])|-?\d{1,5} days?")
+_PERIOD = re.compile(r"-?P(-?\d+D)?(T(\d+H)?(\d+M)?([\d.]+S)?)?(?<=[DHMS])|-?\d{1,5} days?")
 _SECOND = np.timedelta64(1, "s")
 
 
