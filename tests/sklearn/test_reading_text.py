@@ -110,6 +110,13 @@ def test_dates_survive_any_share_of_a_word(word, share):
     assert_array_equal(numbers(texts), numbers(DAYS.where(~gaps)))
 
 
+def test_a_few_dates_survive_a_few_words():
+    texts = [*DAYS[:6].strftime("%Y-%m-%d"), "never", "pending"]
+    _, (values, [labels]) = Reader.fitted(frame(texts))
+    assert_array_equal(values[:6], numbers(DAYS[:6]))
+    assert labels.levels == texts
+
+
 def converted(cells, library):
     """What each line in the error makes of the column."""
     table = library.DataFrame({"value": cells})

@@ -90,18 +90,18 @@ def _are_seasons(cells: list[Any]) -> bool:
 def _judged(cells: Cells, parsed: Parsed, meant: np.ndarray) -> Decision | None:
     """None if it does better as labels alone."""
     read, numeric = ~pd.isna(parsed.values), isinstance(parsed.format, Numbers)
-    rows, lost = cells.counts[read].sum(), cells.counts[meant & ~read].sum()
-    values = len(pd.unique(parsed.values[read]))
-    clean = rows > lost and are_few(lost, rows + lost)
     if isinstance(parsed.format, Numbers) and parsed.format.flags:
         return Decision(parsed, False)
-    if numeric and cells.declared and parsed.codes:
-        return None
-    if clean and not parsed.codes and not (numeric and cells.declared):
+    values, share = len(pd.unique(parsed.values[read])), read.sum() / meant.sum()
+    many = values >= FEWEST_DISTINCT and share >= 1 / 2
+    if numeric and cells.declared:
+        return Decision(parsed, True) if many and not parsed.codes else None
+    if parsed.codes:
+        return Decision(parsed, True) if many else None
+    rows, lost = cells.counts[read].sum(), cells.counts[meant & ~read].sum()
+    if rows > lost and are_few(lost, rows + lost):
         return Decision(parsed, numeric and _has_homonyms(cells, read, values))
-    if values >= FEWEST_DISTINCT and 2 * read.sum() >= meant.sum():
-        return Decision(parsed, True)
-    return None
+    return Decision(parsed, True) if many or share >= 2 / 3 else None
 
 
 def _has_homonyms(cells: Cells, read: np.ndarray, values: int) -> bool:
