@@ -233,6 +233,13 @@ def test_one_slip_does_not_make_decimals_of_thousands():
     assert_array_equal(numbers([*(f"{count:,}" for count in COUNTS), "1,23"])[:-1, 0], COUNTS)
 
 
+def test_a_disputed_mark_is_told_only_if_more_than_a_few_cells_depend_on_it():
+    texts = ["5.5"] * 90 + ["5,5"] * 30
+    assert numbers([*texts, *["1,234"] * 3], fitted([*texts, *["1,234"] * 3]))[-1] == 1234
+    with pytest.raises(ValueError, match="column 'value' is ambiguous"):
+        fitted([*texts, *["1,234"] * 4])
+
+
 def test_the_mark_is_kept():
     assert numbers(["1,234"], fitted(["1,5", "2"])) == 1.234
     assert numbers(["1,234"], fitted(["1.5", "2"])) == 1234

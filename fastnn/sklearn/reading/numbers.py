@@ -165,8 +165,9 @@ def _mark(
     if not len(torn):
         return known or (mark if support > against else None), None
     rows, doubt = counts[torn].sum(), _doubt(cells[torn[0]])
+    harmless = rows <= FEW * (support - against)  # the mark is disputed, but few cells depend on it
     if known:
-        return known, None if against <= FEW * (support + rows) else doubt
+        return known, None if harmless or against <= FEW * (support + rows) else doubt
 
     # Whole numbers up to 999 beside others with three more digits are thousands, since decimals
     # would not all have three places. It takes many cells to say so of the usual decimal point.
@@ -178,8 +179,9 @@ def _mark(
     if thousands and separators == {"."}:
         return (",", None) if len(torn) >= FEWEST_DISTINCT else (None, doubt)
     if support:
-        clear = are_few(against, support) or rows <= FEW * (support - against)
-        return mark, None if clear and support > against else doubt
+        return mark, None if harmless or (
+            support > against and are_few(against, support)
+        ) else doubt
     return (".", None) if unit in _WITH_POINT or separators == {"."} else (None, doubt)
 
 

@@ -20,6 +20,8 @@ _MATRICES = np.ndarray, sparse.csr_array, sparse.csr_matrix
 
 def as_table(X: Any) -> Table:
     """`X` with at least one row and one column, uncopied if possible."""
+    if type(X) is pd.DataFrame and 0 not in X.shape:
+        return X
     if type(X) not in _MATRICES or X.ndim != 2 or 0 in X.shape or X.dtype.kind not in REAL:
         X = _converted(X)
     if type(X) is np.ndarray:
@@ -148,7 +150,9 @@ def _first_of_blocks(table: pd.DataFrame) -> list[Any]:
     row: list[Any] = [None] * table.shape[1]
     for block in table._mgr.blocks:
         values, places = block.values, block.mgr_locs.as_array.tolist()
-        if values.ndim == 1:
+        if isinstance(values, pd.arrays.ArrowStringArray):
+            row[places[0]] = values.__arrow_array__()[0].as_py()
+        elif values.ndim == 1:
             row[places[0]] = values[0]
         elif isinstance(values, np.ndarray):
             for place, cell in zip(places, values[:, 0].tolist()):
