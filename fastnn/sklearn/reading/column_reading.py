@@ -173,21 +173,20 @@ class Reading:
 
     def _check_losses(self, cells: Cells, parsed: Parsed, past: Past) -> None:
         """Tells of a cell with digits that cannot be read, and of a column that is mostly lost."""
-        lost = {str(cells.distinct[i]): i for i in np.flatnonzero(pd.isna(parsed.values))}
-        if self.levels:
-            known = self.levels.known
-            lost = {cell: i for cell, i in lost.items() if self.levels.one(cell) not in known}
+        lost = [(str(cells.distinct[i]), i) for i in np.flatnonzero(pd.isna(parsed.values))]
+        if levels := self.levels:
+            lost = [(cell, i) for cell, i in lost if levels.one(cell) not in levels.known]
         if not lost:
             return
         unread = set(self.unread)
-        new = [cell for cell in lost if cell not in unread and not is_placeholder(cell)]
-        rows = int(cells.counts[[*lost.values()]].sum())
+        new = [cell for cell, _ in lost if cell not in unread and not is_placeholder(cell)]
+        rows = int(cells.counts[[i for _, i in lost]].sum())
         mostly = 2 * rows > cells.rows
         # Labels that are only partly numbers go on having others.
         untidy = self.levels and (self.levels.exact or any(map(has_digits, unread)))
         shown = [] if untidy else [cell for cell in new if has_digits(cell)]
         if not shown and mostly and ((new and not untidy) or past.is_surprised(rows, cells.rows)):
-            shown = new or [*lost]
+            shown = new or [lost[0][0]]
         if shown:
             past.tell(_losses(parsed.format, shown[0], rows, cells.rows))
 

@@ -24,8 +24,9 @@ FLAGS = TRUTHS | dict.fromkeys(["t", "yes", "y", "on"], 1.0)
 FLAGS |= dict.fromkeys(["f", "no", "n", "off"], 0.0)
 
 _CURRENCY = r"(?:[A-Z]{0,2}\$|[£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY)"
-_WITH_POINT = "$", "£", "¥", "₹"  # currencies whose amounts have a decimal point
+_POINT_CURRENCIES = "$", "£", "¥", "₹"  # whose amounts have a decimal point
 _PLAIN = re.compile(r"[-+]?(?![1-9][0-9]{0,2}\.[0-9]{3}$)[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?")
+_BARE = re.compile(r"(-?)([0-9][0-9.,]{0,40}[0-9])")
 _AMOUNT = re.compile(
     rf"(?P<sign>[-+]?)\s?(?P<before>{_CURRENCY}?)\s?(?P<late>-?)"
     r"(?P<digits>[.,]?[0-9]([0-9.,' ]*[0-9])?)(?P<exponent>([eE][-+]?[0-9]{1,3})?)"
@@ -44,10 +45,7 @@ def _digits(mark: str, other: str) -> re.Pattern[str]:
     return re.compile(rf"(\d*|{grouped}|[1-9]\d?({other}\d\d)+{other}\d{{3}})({mark}\d+)?")
 
 
-_DIGITS = (
-    (_digits(r"\.", ","), str.maketrans("", "", ",' ")),
-    (_digits(",", r"\."), str.maketrans(",", ".", ".' ")),
-)
+_WITH_DECIMAL_POINT, _WITH_DECIMAL_COMMA = _digits(r"\.", ","), _digits(",", r"\.")
 
 
 def readings(cell: Any) -> tuple[float, float, str]:
@@ -58,6 +56,8 @@ def readings(cell: Any) -> tuple[float, float, str]:
     if _PLAIN.fullmatch(cell):
         value = float(cell)
         return (value, math.nan if "." in cell else value, "") if abs(value) < 1e308 else _NO_NUMBER
+    if bare := _BARE.fullmatch(cell):
+        return *_by_each_mark(bare[1], bare[2], ""), ""
     text = cell.translate(_TYPOGRAPHY)
     owed = text.startswith("(") and text.endswith(")")  # as accountants write it
     found = _AMOUNT.fullmatch(text[1:-1] if owed else text)
@@ -66,15 +66,19 @@ def readings(cell: Any) -> tuple[float, float, str]:
     signs = "-" * owed + found["sign"] + found["late"] + found["last"]
     if len(signs) > 1:
         return _NO_NUMBER
-    unit, digits = found["before"] or found["after"], found["digits"]
+    unit = found["before"] or found["after"]
     exponent = int(found["exponent"][1:] or 0) - 2 * (unit == "%")
-    point, comma = (
-        float(f"{signs}{digits.translate(table)}e{exponent}")
-        if form.fullmatch(digits)
-        else math.nan
-        for form, table in _DIGITS
-    )
+    point, comma = _by_each_mark(signs, found["digits"], f"e{exponent}")
     return _NO_NUMBER if math.isinf(point) or math.isinf(comma) else (point, comma, unit)
+
+
+def _by_each_mark(sign: str, digits: str, exponent: str) -> tuple[float, float]:
+    bare, point, comma = digits.replace(" ", "").replace("'", ""), math.nan, math.nan
+    if _WITH_DECIMAL_POINT.fullmatch(digits):
+        point = float(sign + bare.replace(",", "") + exponent)
+    if _WITH_DECIMAL_COMMA.fullmatch(digits):
+        comma = float(sign + bare.replace(".", "").replace(",", ".") + exponent)
+    return point, comma
 
 
 def _is_symbol(unit: str) -> bool:
@@ -182,7 +186,7 @@ def _mark(
         return mark, None if harmless or (
             support > against and are_few(against, support)
         ) else doubt
-    return (".", None) if unit in _WITH_POINT or separators == {"."} else (None, doubt)
+    return (".", None) if unit in _POINT_CURRENCIES or separators == {"."} else (None, doubt)
 
 
 def _usual_unit(units: np.ndarray, learning: bool) -> str:
