@@ -61,10 +61,10 @@ def opened(path: Path, sep: str | None, encoding: str, skip: list[int]) -> pd.Da
         raise ValueError(
             f"it is not one table ({error}). If there is a title or a note, {SKIP}; or give --sep"
         ) from None
-    cells = cells.dropna(how="all").dropna(how="all", axis=1)
+    cells = cells.dropna(how="all").dropna(how="all", axis=1).map(str.strip, na_action="ignore")
     if min(cells.shape) < 2:
         raise ValueError(f"it needs a header, rows and two columns. If there is a title, {SKIP}")
-    header, table = cells.iloc[0].str.strip(), cells.iloc[1:]
+    header, table = cells.iloc[0], cells.iloc[1:]
     if header[1:].isna().any() or header.duplicated().any():
         raise ValueError(
             f"its first row, {header.dropna().tolist()}, does not give each column a name of its "
@@ -72,7 +72,7 @@ def opened(path: Path, sep: str | None, encoding: str, skip: list[int]) -> pd.Da
         )
     table = table.set_axis(header.fillna("index").tolist(), axis=1)
     refuse_units(table)
-    whole = [name for name in table if table[name].dropna().str.fullmatch(r"-?\d+(\.0)? *").all()]
+    whole = [name for name in table if table[name].dropna().str.fullmatch(r"-?\d+(\.0)?").all()]
     return table.assign(**{name: pd.to_numeric(table[name]) for name in whole})
 
 
@@ -88,13 +88,12 @@ def refuse_units(table: pd.DataFrame) -> None:
 
 
 def outcomes(column: pd.Series) -> pd.Series:
-    """Numbers, read as the features are, or else labels."""
-    _, (numbers, labels) = Reader.fitted(column.to_frame())
+    """Numbers, read as the features are, or else classes, whatever their case."""
+    numbers = Reader.fitted(column.to_frame())[1].numbers
     if numbers.shape[1] > 1:
         raise ValueError(f"the target {column.name!r} holds dates; choose another with --target")
     if not numbers.size:
-        codes, levels = labels[0]
-        return pd.Series([*map(str.strip, levels), None]).iloc[codes].set_axis(column.index)
+        return column.str.normalize("NFKC").str.casefold().str.removesuffix(".")
     y = pd.Series(numbers[:, 0], column.index)
     *others, last = y.dropna().tolist() or [0]
     if others and abs(last) > max(map(abs, others)) and np.isclose(last, sum(others), 1e-4):
@@ -118,6 +117,7 @@ def compare(table: pd.DataFrame, target: str | None, device: str) -> None:
         metric, kind, guess = "R2", MLPRegressor, DummyRegressor()
     else:
         metric, kind, guess, y = "accuracy", MLPClassifier, DummyClassifier(), y.astype(str)
+        print(f"{y.nunique()} classes, such as {y.value_counts().index[:8].tolist()}")
     x, x_test, y, y_test = train_test_split(table, y, random_state=0)
 
     start = time.perf_counter()

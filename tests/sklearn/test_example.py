@@ -62,6 +62,11 @@ def test_the_example_reads_a_file_however_it_was_saved(run):
     )
 
 
+def test_the_example_takes_spellings_of_a_class_for_one(run):
+    classes = np.where(Y > 1, "high", np.resize(["low", "Low ", "low."], len(Y)))
+    assert "2 classes" in run(TABLE.assign(price=classes).to_csv(index=False).encode())
+
+
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
