@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastnn.sklearn.reading.cells import FLOATS, WHOLE_NUMBERS, are_few
+from fastnn.sklearn.reading.cells import FEW, FLOATS, WHOLE_NUMBERS, are_few
 from fastnn.sklearn.reading.columns import REAL, Kind
 from fastnn.sklearn.reading.formats import FEWEST_DISTINCT, Doubt, Format, Parsed
 
@@ -24,14 +24,17 @@ FLAGS = TRUTHS | dict.fromkeys(["t", "yes", "y", "on"], 1.0)
 FLAGS |= dict.fromkeys(["f", "no", "n", "off"], 0.0)
 
 _CURRENCY = r"(?:[A-Z]{0,2}\$|[£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY)"
-_WITH_POINT = "$", "£", "¥", "₹"  # currencies whose amounts have a decimal point
+_POINT_CURRENCIES = "$", "£", "¥", "₹"  # whose amounts have a decimal point
 _PLAIN = re.compile(r"[-+]?(?![1-9][0-9]{0,2}\.[0-9]{3}$)[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,3})?")
+_BARE = re.compile(r"(-?)([0-9][0-9.,]{0,40}[0-9])")
 _AMOUNT = re.compile(
     rf"(?P<sign>[-+]?)\s?(?P<before>{_CURRENCY}?)\s?(?P<late>-?)"
     r"(?P<digits>[.,]?[0-9]([0-9.,' ]*[0-9])?)(?P<exponent>([eE][-+]?[0-9]{1,3})?)"
     rf"\s?(?P<after>%|{_CURRENCY}|(°|[^\W\d_])[^\d,;]{{0,11}}|)(?P<last>-?)"
 )
+_GROUPED = re.compile(r"[^\w+-]\d{3}(?!\d)")
 _TYPOGRAPHY = str.maketrans("\u2212\u2013\u2019\xa0\u202f\u2009", "--'   ")
+_TYPOGRAPHY |= {full_width: full_width - 0xFEE0 for full_width in range(0xFF01, 0xFF5F)}
 _REALS: Any = *FLOATS, *WHOLE_NUMBERS, decimal.Decimal, Real
 _NO_NUMBER = math.nan, math.nan, ""
 
@@ -42,10 +45,7 @@ def _digits(mark: str, other: str) -> re.Pattern[str]:
     return re.compile(rf"(\d*|{grouped}|[1-9]\d?({other}\d\d)+{other}\d{{3}})({mark}\d+)?")
 
 
-_DIGITS = (
-    (_digits(r"\.", ","), str.maketrans("", "", ",' ")),
-    (_digits(",", r"\."), str.maketrans(",", ".", ".' ")),
-)
+_WITH_DECIMAL_POINT, _WITH_DECIMAL_COMMA = _digits(r"\.", ","), _digits(",", r"\.")
 
 
 def readings(cell: Any) -> tuple[float, float, str]:
@@ -56,6 +56,8 @@ def readings(cell: Any) -> tuple[float, float, str]:
     if _PLAIN.fullmatch(cell):
         value = float(cell)
         return (value, math.nan if "." in cell else value, "") if abs(value) < 1e308 else _NO_NUMBER
+    if bare := _BARE.fullmatch(cell):
+        return *_by_each_mark(bare[1], bare[2], ""), ""
     text = cell.translate(_TYPOGRAPHY)
     owed = text.startswith("(") and text.endswith(")")  # as accountants write it
     found = _AMOUNT.fullmatch(text[1:-1] if owed else text)
@@ -64,15 +66,19 @@ def readings(cell: Any) -> tuple[float, float, str]:
     signs = "-" * owed + found["sign"] + found["late"] + found["last"]
     if len(signs) > 1:
         return _NO_NUMBER
-    unit, digits = found["before"] or found["after"], found["digits"]
+    unit = found["before"] or found["after"]
     exponent = int(found["exponent"][1:] or 0) - 2 * (unit == "%")
-    point, comma = (
-        float(f"{signs}{digits.translate(table)}e{exponent}")
-        if form.fullmatch(digits)
-        else math.nan
-        for form, table in _DIGITS
-    )
+    point, comma = _by_each_mark(signs, found["digits"], f"e{exponent}")
     return _NO_NUMBER if math.isinf(point) or math.isinf(comma) else (point, comma, unit)
+
+
+def _by_each_mark(sign: str, digits: str, exponent: str) -> tuple[float, float]:
+    bare, point, comma = digits.replace(" ", "").replace("'", ""), math.nan, math.nan
+    if _WITH_DECIMAL_POINT.fullmatch(digits):
+        point = float(sign + bare.replace(",", "") + exponent)
+    if _WITH_DECIMAL_COMMA.fullmatch(digits):
+        comma = float(sign + bare.replace(".", "").replace(",", ".") + exponent)
+    return point, comma
 
 
 def _is_symbol(unit: str) -> bool:
@@ -81,11 +87,13 @@ def _is_symbol(unit: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Numbers(Format):
-    """Attributes:
-    mark: the decimal mark, once a cell has settled it.
-    unit: what stands beside the numbers, such as "$", "%" or "kg".
-    flags: whether all were 0 or 1, which words such as "yes" then stand for.
-    exact: whether only what `pd.to_numeric` takes is a number.
+    """Numbers and flags.
+
+    Attributes:
+        mark: the decimal mark, once a cell has settled it.
+        unit: what stands beside the numbers, such as "$", "%" or "kg".
+        flags: whether all were 0 or 1, which words such as "yes" then stand for.
+        exact: whether only what `pd.to_numeric` takes is a number.
     """
 
     mark: str | None = None
@@ -128,7 +136,7 @@ class Numbers(Format):
         unit = self.unit or _usual_unit(units[~(np.isnan(point) & np.isnan(comma))], learning)
         strange = (units != unit) & ((units != "") | ((unit == "%") & (point != 0)))
         point[strange] = comma[strange] = np.nan
-        mark, doubt = self._settled(cells, counts, point, comma, unit)
+        mark, doubt = _mark(cells, counts, point, comma, self.mark, unit)
         first, second = (comma, point) if mark == "," else (point, comma)
         values = np.where(np.isnan(first), second, first)
         if self.flags:
@@ -137,38 +145,48 @@ class Numbers(Format):
         settled = dataclasses.replace(self, mark=mark, unit=unit)
         return Parsed(values, settled, doubt, learning and _may_be_codes(cells, values, unit))
 
-    def _settled(
-        self, cells: list[Any], counts: np.ndarray, point: np.ndarray, comma: np.ndarray, unit: str
-    ) -> tuple[str | None, Doubt | None]:
-        """The decimal mark, if anything says which it is, and a doubt if that matters."""
-        torn = np.flatnonzero((point < comma) | (point > comma))
-        votes = {
-            ".": counts[np.isnan(comma) & ~np.isnan(point)].sum(),
-            ",": counts[np.isnan(point) & ~np.isnan(comma)].sum(),
-        }
-        mark = self.mark or max(votes, key=votes.__getitem__)
-        against, rows = votes["," if mark == "." else "."], counts[torn].sum()
-        if not len(torn):
-            return self.mark or (mark if votes[mark] > against else None), None
-        doubt = _doubt(cells[torn[0]])
-        if self.mark:
-            agreed = not against or against <= (votes[mark] + rows) / 20
-            return mark, None if agreed else doubt
-        separators = {"," if "," in cells[position] else "." for position in torn}
-        grouping = _grouping(separators, abs(point[point == comma]), len(torn))
-        if grouping and votes[mark] <= rows / 20:
-            return grouping, None
-        if votes[mark]:
-            return mark, None if votes[mark] > against and are_few(against, votes[mark]) else doubt
-        if unit in _WITH_POINT or (
-            separators == {"."} and not _has_hundreds(point[point == comma])
-        ):
-            return ".", None
-        return None, doubt
-
     def __str__(self) -> str:
-        number = {".": "1,234.5", ",": "1.234,5", None: "1234"}[self.mark]
-        return f"{number} {self.unit}".rstrip() if self.mark or self.unit else ""
+        mark = {".": "decimal point", ",": "decimal comma", None: ""}[self.mark]
+        return ", ".join(filter(None, [mark, self.unit and f"in {self.unit}"]))
+
+
+def _mark(
+    cells: list[Any],
+    counts: np.ndarray,
+    point: np.ndarray,
+    comma: np.ndarray,
+    known: str | None,
+    unit: str,
+) -> tuple[str | None, Doubt | None]:
+    """The decimal mark, if anything says which it is, and a doubt if a cell depends on a guess."""
+    votes = {
+        ".": counts[np.isnan(comma) & ~np.isnan(point)].sum(),
+        ",": counts[np.isnan(point) & ~np.isnan(comma)].sum(),
+    }
+    mark = known or max(votes, key=votes.__getitem__)
+    support, against = votes[mark], sum(votes.values()) - votes[mark]
+    torn = np.flatnonzero((point < comma) | (point > comma))  # the cells with two readings
+    if not len(torn):
+        return known or (mark if support > against else None), None
+    rows, doubt = counts[torn].sum(), _doubt(cells[torn[0]])
+    harmless = rows <= FEW * (support - against)  # the mark is disputed, but few cells depend on it
+    if known:
+        return known, None if harmless or against <= FEW * (support + rows) else doubt
+
+    # Whole numbers up to 999 beside others with three more digits are thousands, since decimals
+    # would not all have three places. It takes many cells to say so of the usual decimal point.
+    separators = {"," if "," in cells[position] else "." for position in torn}
+    whole = abs(point[(point == comma) & [isinstance(cell, str) for cell in cells]])
+    thousands = 100 <= whole.max(initial=0) < 1000 and support <= FEW * rows
+    if thousands and separators == {","}:
+        return ".", None
+    if thousands and separators == {"."}:
+        return (",", None) if len(torn) >= FEWEST_DISTINCT else (None, doubt)
+    if support:
+        return mark, None if harmless or (
+            support > against and are_few(against, support)
+        ) else doubt
+    return (".", None) if unit in _POINT_CURRENCIES or separators == {"."} else (None, doubt)
 
 
 def _usual_unit(units: np.ndarray, learning: bool) -> str:
@@ -180,33 +198,13 @@ def _usual_unit(units: np.ndarray, learning: bool) -> str:
     return unit if unit != "%" or (learning and 2 * counts[unit] >= len(units)) else ""
 
 
-def _has_hundreds(whole: np.ndarray) -> bool:
-    return bool(np.any(abs(whole) >= 100) and np.all(abs(whole) < 1000))
-
-
-def _grouping(separators: set[str], whole: np.ndarray, torn: int) -> str | None:
-    """The decimal mark of a column whose whole numbers go up to 999, and on with a separator.
-
-    Decimals would not all have three places beside those. A point is so usual a decimal mark that
-    it takes many cells to make it anything else.
-    """
-    if not _has_hundreds(whole):
-        return None
-    if separators == {","}:
-        return "."
-    return "," if separators == {"."} and torn >= FEWEST_DISTINCT else None
-
-
 def _may_be_codes(cells: list[Any], values: np.ndarray, unit: str) -> bool:
-    """Whole numbers may be, unless they are written as amounts. So may "1.1" beside "1.10"."""
+    """Whole numbers may be, unless they have a currency, or separators and differ in length."""
     read = ~np.isnan(values)
-    texts = {cell for cell, known in zip(cells, read.tolist()) if known and isinstance(cell, str)}
-    if _is_symbol(unit):
+    if _is_symbol(unit) or np.any(values[read] != np.rint(values[read])):
         return False
-    if np.any(values[read] != np.rint(values[read])):
-        return False
-    grouped = any(re.search(r"[,.' ]\d{3}(?!\d)", text) for text in texts if not text.isdigit())
-    return not grouped or len(set(map(len, texts))) == 1
+    texts = [cell for cell, known in zip(cells, read.tolist()) if known and isinstance(cell, str)]
+    return not any(map(_GROUPED.search, texts)) or len(set(map(len, texts))) == 1
 
 
 def _doubt(cell: str) -> Doubt:

@@ -1,14 +1,24 @@
 """How one column is read, and what the user is told when its cells do not fit that."""
 
 import dataclasses
+import math
 import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from fastnn.sklearn.reading import deciding
-from fastnn.sklearn.reading.cells import Cells, are_few, has_digits, is_placeholder
+from fastnn.sklearn.reading.cells import (
+    FLOATS,
+    WHOLE_NUMBERS,
+    Cells,
+    are_few,
+    has_digits,
+    is_null,
+    is_placeholder,
+)
 from fastnn.sklearn.reading.columns import Kind, Labels
 from fastnn.sklearn.reading.dates import Dates
 from fastnn.sklearn.reading.durations import Durations
@@ -17,8 +27,11 @@ from fastnn.sklearn.reading.levels import Levels
 from fastnn.sklearn.reading.numbers import Numbers
 
 _FORMATS: dict[str, Any] = {"numbers": Numbers, "dates": Dates, "durations": Durations}
+_LABELS = str, bytes, *WHOLE_NUMBERS, *FLOATS, pd.Interval
+_PRESENT, _ABSENT = np.broadcast_to(0, 1), np.broadcast_to(-1, 1)  # the codes of one row
 _MOST_UNREAD = 256  # cells that are remembered
 _FEW_LEVELS = 64
+_CHANCE = 1e-6
 _ROWS_TO_BE_NEW, _ROWS_TO_BE_LOST = 100, 5  # in fewer, most of a column may be so by chance
 
 
@@ -28,6 +41,11 @@ class Past(NamedTuple):
     name: Any
     rows: int
     missing: int
+
+    def is_surprised(self, missing: int, rows: int) -> bool:
+        """Whether rows like those of training would hardly ever have so many gaps."""
+        rate = (self.missing + 1) / (self.rows + 2)
+        return missing >= _ROWS_TO_BE_LOST and special.bdtrc(missing - 1, rows, rate) < _CHANCE
 
     def tell(self, message: str) -> None:
         warnings.warn(f"column {self.name!r} {message}", stacklevel=2)
@@ -41,9 +59,9 @@ class Read(NamedTuple):
 
     @property
     def missing(self) -> int:
-        gaps = (
-            self.labels.codes < 0 if self.labels and not self.numbers else pd.isna(self.numbers[0])
-        )
+        """The rows that have no number, or no label if it has only labels."""
+        only_labels = None if self.numbers else self.labels
+        gaps = only_labels.codes < 0 if only_labels else np.isnan(self.numbers[0])
         return int(np.count_nonzero(gaps))
 
 
@@ -72,6 +90,10 @@ class Reading:
         """How the names of its numbers end."""
         return self.format.parts if self.format else () if self.levels else ("",)
 
+    @property
+    def takes_numbers_as_they_are(self) -> bool:
+        return isinstance(self.format, Numbers) and self.format.unit != "%" and not self.levels
+
     def read(self, cells: Cells, past: Past) -> Read:
         labels = self.levels.read(cells) if self.levels else None
         if self.levels and labels:
@@ -86,26 +108,43 @@ class Reading:
                 past.tell("was empty in training, so its values are not used")
         return Read([np.full(cells.rows, np.nan)], None)
 
+    def add_one(self, cell: Any, numbers: list[float], labels: list[Labels]) -> bool:
+        """`read` for one cell, onto those of its row. False if it may have something to tell."""
+        null = is_null(cell)
+        if self.levels:
+            if not (null or isinstance(cell, _LABELS)):
+                return False
+            level = self.levels.null if null else self.levels.one(cell)
+            labels.append(Labels(_ABSENT, []) if level is None else Labels(_PRESENT, [level]))
+        if self.format and not null:
+            if values := self.format.one(cell):
+                numbers += values
+                return True
+            if not is_placeholder(cell):
+                return False
+        numbers += [math.nan] * len(self.parts)
+        return True
+
     def learned(self, cells: Cells, past: Past) -> tuple["Reading", Read]:
         """Reads training rows. An empty reading is decided by them, and any other is kept."""
         if not self.format and not self.levels:
             return _first(cells, past)
         levels, labels = self.levels.learned(cells) if self.levels else (None, None)
         reading = dataclasses.replace(self, levels=levels)
-        if self.open and levels and levels is not self.levels:
-            reading = reading._reconsidered(levels)
+        if self.open and levels and labels and levels is not self.levels:
+            reading = reading._reconsidered([*dict.fromkeys(levels.names + labels.levels)])
         if not reading.format:
             return reading, Read([], labels)
         reading, numbers = reading._numbers(reading.format, cells, past, True)
         return reading, Read(numbers, labels)
 
-    def _reconsidered(self, levels: Levels) -> "Reading":
-        """Once it has enough levels to tell, it gains a format if they have one."""
-        if len(levels.names) < FEWEST_DISTINCT:
+    def _reconsidered(self, names: list[str]) -> "Reading":
+        """Once it has had enough levels to tell, it gains a format if they have one."""
+        if len(names) < FEWEST_DISTINCT:
             return self
-        parsed = deciding.decided(Cells(np.array(levels.names, object))).parsed
-        undecided = not parsed and len(levels.names) < _FEW_LEVELS
-        return Reading(parsed and parsed.format, levels, open=undecided)
+        if parsed := deciding.decided(Cells(np.array(names, object))).parsed:
+            return Reading(parsed.format, self.levels)
+        return Reading(None, self.levels, open=len(names) < _FEW_LEVELS)
 
     def _numbers(
         self, format: Format, cells: Cells, past: Past, training: bool
@@ -134,21 +173,20 @@ class Reading:
 
     def _check_losses(self, cells: Cells, parsed: Parsed, past: Past) -> None:
         """Tells of a cell with digits that cannot be read, and of a column that is mostly lost."""
-        lost = {str(cells.distinct[i]): i for i in np.flatnonzero(pd.isna(parsed.values))}
-        if self.levels:
-            known = self.levels.known
-            lost = {cell: i for cell, i in lost.items() if self.levels.one(cell) not in known}
+        lost = [(str(cells.distinct[i]), i) for i in np.flatnonzero(pd.isna(parsed.values))]
+        if levels := self.levels:
+            lost = [(cell, i) for cell, i in lost if levels.one(cell) not in levels.known]
         if not lost:
             return
         unread = set(self.unread)
-        new = [cell for cell in lost if cell not in unread and not is_placeholder(cell)]
-        rows = int(cells.counts[[*lost.values()]].sum())
-        mostly = 2 * rows > cells.rows and 2 * past.missing <= past.rows
+        new = [cell for cell, _ in lost if cell not in unread and not is_placeholder(cell)]
+        rows = int(cells.counts[[i for _, i in lost]].sum())
+        mostly = 2 * rows > cells.rows
         # Labels that are only partly numbers go on having others.
         untidy = self.levels and (self.levels.exact or any(map(has_digits, unread)))
         shown = [] if untidy else [cell for cell in new if has_digits(cell)]
-        if not shown and mostly and (rows >= _ROWS_TO_BE_LOST or (new and not untidy)):
-            shown = new or [*lost]
+        if not shown and mostly and ((new and not untidy) or past.is_surprised(rows, cells.rows)):
+            shown = new or [lost[0][0]]
         if shown:
             past.tell(_losses(parsed.format, shown[0], rows, cells.rows))
 
@@ -186,6 +224,9 @@ def _first(cells: Cells, past: Past) -> tuple[Reading, Read]:
             )
         undecided = not cells.declared and len(cells.distinct) < _FEW_LEVELS
         return Reading(None, levels, open=undecided), Read([], labels)
+    if not labelled:
+        lost = (str(cells.distinct[position]) for position in np.flatnonzero(unread))
+        stray = next(filter(parsed.format.may_hide_a_value, lost), None)
     if stray:
         past.tell(_losses(parsed.format, stray, cells.counts[unread].sum(), cells.rows))
     numbers = parsed.format.expand(cells.spread(parsed.values))
