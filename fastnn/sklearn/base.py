@@ -77,13 +77,10 @@ class BaseMLP(FittedMLP):
             encoder, packed = old.encoder.extended(data.X, rows, settled)
             ensemble = old.extended(encoder, target, len(y))
         else:
-            validated = self.early_stopping and not partial
-            encoder = TableEncoder(parameters.bins(self, validated))
+            encoder = TableEncoder(parameters.bins(self, self.early_stopping and not partial))
             packed = encoder.fit_pack(data.X, target.guides(y), rows)
-            seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-            ensemble = Ensemble(encoder, target, Architecture.of(self), seed)
-            for _ in range(parameters.network_count(self, validated)):
-                ensemble.add_network(target.bias(y, weight), self.device, self.solver)
+            bias = (target.opening_bias if partial else target.bias)(y, weight)
+            ensemble = self._new_ensemble(encoder, target, bias, partial)
         examples = Examples(self._features(encoder, packed), y, weight)
         checks = self._validation(ensemble, *own) if own else None
         try:
@@ -91,12 +88,21 @@ class BaseMLP(FittedMLP):
         except DivergenceError as error:
             error.args = (parameters.divergence_advice(self, partial),)
             raise
-        loss = float(np.mean([each.kept_loss for each in curves]))
+        loss = sum(each.kept_loss for each in curves) / len(curves)
         ensemble.note_loss(loss, min(len(y) / _SETTLING_ROWS, 1) if partial else 1)
         self._ensemble, self._started_with = ensemble, self._fixed()
         self._record(curves, resumes)
         self.t_: int = seen + self.n_iter_ * epoch_rows
         return self
+
+    def _new_ensemble(
+        self, encoder: TableEncoder, target: Target, bias: np.ndarray, partial: bool
+    ) -> Ensemble:
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        ensemble = Ensemble(encoder, target, Architecture.of(self), seed)
+        for _ in range(parameters.network_count(self, self.early_stopping and not partial)):
+            ensemble.add_network(bias, self.device, self.solver)
+        return ensemble
 
     def _fixed(self) -> dict[str, Any]:
         """The parameters that cannot change while training goes on."""
@@ -166,7 +172,9 @@ class BaseMLP(FittedMLP):
             curves.append(training.train(network, target, kept, validation, recipe, self))
             if blends:
                 counts = np.ones(len(rows)) if counts is None else counts
-                trials.append(blend.Trial(rows, mask[rows], counts, np.array(curves[-1].outputs, np.float64)))
+                trials.append(
+                    blend.Trial(rows, mask[rows], counts, np.array(curves[-1].outputs, np.float64))
+                )
         if not partial:
             ensemble.blend = (
                 blend.Blend(encoder, packed, target, y, weight, trials) if blends else None
@@ -192,5 +200,7 @@ class BaseMLP(FittedMLP):
 
 def _mean_curve(curves: Sequence[list[float]]) -> list[float]:
     """A curve that ends before the others stays at its last value."""
+    if len(curves) == 1:
+        return list(curves[0])
     length = max(map(len, curves))
     return np.mean([curve + curve[-1:] * (length - len(curve)) for curve in curves], 0).tolist()

@@ -65,7 +65,7 @@ class Ensemble:
         mean = np.empty((packed.rows, self.target.outputs))
         for where, outputs in self._trended(packed) if linear else self._outputs(packed, False):
             mean[where] = (self.target.activate(outputs).sum(0) / len(outputs)).T
-        return self.blend.hedged(mean, self.target) if linear and self.blend else mean
+        return self.blend.hedged(mean) if linear and self.blend else mean
 
     def _outputs(self, packed: Packed, blended: bool) -> Iterator[tuple[slice, np.ndarray]]:
         """Runs of rows, and their `(networks, outputs, rows)`: NumPy is slow along a short end."""

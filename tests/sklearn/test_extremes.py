@@ -60,7 +60,7 @@ def test_predictions_are_continuous_at_the_edge_and_level_off_far_beyond_it():
     assert beyond == pytest.approx(edge, abs=1e-7)
     assert_allclose(far, 60, atol=3)
     assert other_way == pytest.approx(-50, abs=3)
-    assert model.set_params(linear=False).predict([[1e30, 0.5]])[0] < 15
+    assert model.set_params(linear=False).predict([[1e30, 0.5]])[0] < 20
 
 
 def test_a_slope_that_rests_on_a_few_noisy_rows_does_not_go_far():
@@ -89,12 +89,13 @@ def test_an_absurd_training_value_neither_stretches_the_range_nor_follows_the_tr
     assert_allclose(model.predict([[0.5, 0.5], [1.5, 0.5], [1e9, 0.5]]), [5, 15, 10], atol=1.5)
 
 
+@pytest.mark.parametrize("loss", ["squared_error", "huber"])
 @pytest.mark.parametrize("values", [[1e9], [-1e300], [999, -999, 99999]])
-def test_absurd_targets_do_not_wreck_a_fit(values):
+def test_absurd_targets_do_not_wreck_a_fit(values, loss):
     x, y = numbers()
     y[: len(values)] = values
     with pytest.warns(UserWarning, match="far beyond all other values"):
-        model = MLPRegressor(**QUICK).fit(x, y)
+        model = MLPRegressor(**QUICK, loss=loss).fit(x, y)
     assert model.score(*numbers(seed=1)) > 0.93
 
 

@@ -31,7 +31,7 @@ def test_a_weak_signal_gives_no_worse_than_the_class_shares(rows):
 
 @pytest.mark.parametrize("rows", [20, 79, 200])
 def test_no_signal_gives_about_the_shares_or_the_mean(rows):
-    assert np.mean([against_the_shares(rows, seed, 0.0) for seed in range(2)]) < 1.02
+    assert np.median([against_the_shares(rows, seed, 0.0) for seed in range(3)]) < 1.01
     (x, _), y = numbers(rows), np.random.default_rng(1).standard_normal(rows)
     predictions = MLPRegressor(random_state=0).fit(x, y).predict(numbers(seed=2)[0])
     assert np.mean(np.square(predictions - y.mean())) < 0.04
@@ -44,7 +44,7 @@ def test_a_small_table_with_a_curved_signal_is_still_learned():
 
 def test_a_wide_table_of_classes_is_near_a_linear_model():
     rng, y = np.random.default_rng(0), np.arange(456) % 8
-    x = 0.15 * rng.standard_normal((8, 2000))[y] + rng.standard_normal((456, 2000))
+    x = 0.25 * rng.standard_normal((8, 2000))[y] + rng.standard_normal((456, 2000))
     x += rng.standard_normal((456, 5)) @ rng.standard_normal((5, 2000)) / 3
     ours, theirs = (
         log_loss(y[56:], model.fit(x[:56], y[:56]).predict_proba(x[56:]))

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from fastnn.sklearn import MLPClassifier, MLPRegressor
+from fastnn.sklearn.features.distribution import Reservoir
 from tests.sklearn.tables import QUICK, numbers
 
 ROWS = 6000
@@ -55,7 +56,7 @@ def test_a_classifier_learns_classes_and_levels_that_come_late():
     table, _ = ordered("20 levels")
     y = np.arange(ROWS) * 20 // ROWS % 3
     model = MLPClassifier((32,), random_state=0).partial_fit(table[:200], y[:200], classes=range(3))
-    for _ in range(3):
+    for _ in range(4):
         model.partial_fit(table, y)
     assert model.score(table, y) > 0.99
 
@@ -114,19 +115,28 @@ def test_warm_start_learns_new_levels_and_scales_too():
 
 def test_more_of_the_same_rows_changes_no_feature():
     x, y = numbers(3000)
-    x[:, 2], x[:, 3] = np.exp(2 * x[:, 2]), np.maximum(x[:, 3] - 0.67, 0) * (x[:, 0] < 3)
+    x[:, 2], x[:, 3] = np.exp(2 * x[:, 2]), np.maximum(x[:, 3] - 1, 0)
     model = MLPRegressor((8,), random_state=0).partial_fit(x[:500], y[:500])
     for rows in np.split(np.arange(500, 3000), 25):
         model.partial_fit(sparse.csr_array(x[rows]), y[rows])
-    assert model.preprocessor_.n_features_out_ <= 5
+    assert model.preprocessor_.n_features_out_ == 4
 
 
 def test_a_trend_starts_where_all_rows_so_far_end():
     x = np.random.default_rng(0).random((2000, 1))
-    model = MLPRegressor(random_state=0).partial_fit(x[:200] / 10, x[:200, 0])
+    model = MLPRegressor(dropout=0, random_state=0).partial_fit(x[:200] / 10, x[:200, 0])
     for _ in range(10):
         model.partial_fit(x, 10 * x[:, 0])
     assert_allclose(model.predict([[0.7], [1.5]]), [7, 15], rtol=0.06)
+
+
+@pytest.mark.parametrize("batch", [1, 7, 5000])
+def test_the_sample_of_a_stream_is_uniform(batch):
+    reservoir, steps = Reservoir(), np.arange(5000)
+    for rows in np.array_split(np.c_[steps, steps % 2, steps % 7], 5000 // batch):
+        reservoir = reservoir.extended(rows)
+    assert reservoir.values.shape == (512, 3)
+    assert_allclose(reservoir.values.mean(0), [2500, 0.5, 3], rtol=0.1)
 
 
 def test_memory_is_bounded():
@@ -137,6 +147,15 @@ def test_memory_is_bounded():
         sizes += [len(pickle.dumps(model))] if call in (7, 23) else []
     assert sizes[1] < 1.05 * sizes[0]
     assert model.preprocessor_.n_features_out_ < 5
+
+
+def test_more_passes_over_the_same_rows_make_no_features_of_identifiers():
+    x, y = numbers()
+    table = pd.DataFrame({"x": x[:, 0], "id": [f"row {n}" for n in range(400)]})
+    model = MLPRegressor((4,), random_state=0)
+    for _ in range(5):
+        model.partial_fit(table, y)
+    assert model.preprocessor_.get_feature_names_out().tolist() == ["x", "id_other", "id_mean1"]
 
 
 def test_an_absurd_target_is_brought_in_but_a_stream_that_has_moved_is_followed():

@@ -73,7 +73,8 @@ class _Column(Stored):
         """The codes of the levels that now get one, and the rows of those that still wait."""
         counts = np.bincount(labels.codes + 1, minlength=len(labels.levels) + 1)[1:].tolist()
         unknown = [(n, x) for n, x in zip(counts, labels.levels) if n and x not in self._codes]
-        if not unknown:
+        are_identifiers = len(unknown) == len(labels.codes) > 2 * _MOST_LEVELS
+        if not unknown or are_identifiers:  # which more passes over the same rows must not admit
             return {}, self._waiting
         codes: dict[Any, int] = {}
         waiting, few = dict(self._waiting), self.size - _FIRST + len(unknown) <= _MOST_LEVELS

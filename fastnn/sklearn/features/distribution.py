@@ -12,7 +12,8 @@ FEWEST_VALUES = 32  # that can show a scale to be wrong
 _SAMPLE_ROWS, _SAMPLE_VALUES = 1 << 14, 1 << 22  # what quantiles are taken from, at most
 _TAILS = (0.25, 0.05, 0.01)  # the first of these ranges that has a width gives the scale
 _KEPT_ROWS, _KEPT_VALUES = 512, 1 << 19  # by a `Reservoir`
-_GROWTH = 1.125  # of the rows so far, from one review of the scales to the next
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
+_GROWTH = 1.25  # of the rows so far, from one review of the scales to the next
 
 
 def dense(matrix: Matrix) -> np.ndarray:
@@ -23,8 +24,8 @@ class Distribution:
     """Each column's quantiles, median and scale, in float64. NaN is left out.
 
     The scale is above 0. A `constant` column has no spread to give one, and gets its own size. A
-    `rare` one has the same value in nine rows of ten. Where half of the rows have the same value,
-    any scale up to `largest_scale` is as good.
+    `rare` one has the same value in nine rows of ten. Where a quartile is the median, any
+    scale up to `largest_scale` is as good.
     """
 
     def __init__(self, matrix: Matrix) -> None:
@@ -50,7 +51,8 @@ class Distribution:
         varies = [spread > np.maximum(noise, 1e-290) for spread in spreads]
         self.scale = np.select(varies, spreads, np.maximum(abs(self.median), 1))
         self.constant, self.rare = ~varies[-1], ~varies[1]
-        self.largest_scale = np.where(varies[0], self.scale, np.maximum(self.scale, spreads[-1]))
+        tied = (self.quantile(0.25) == self.median) | (self.quantile(0.75) == self.median)
+        self.largest_scale = np.where(tied, np.maximum(self.scale, spreads[-1]), self.scale)
 
     def quantile(self, q: float) -> np.ndarray:
         """A value that each column really has."""
@@ -69,7 +71,7 @@ def serves(
 class Reservoir(Stored):
     """`values` is a uniform sample of each column of all the `rows` so far, of a bounded size.
 
-    It is `due` whenever the rows have grown by an eighth. Each column is then sorted by itself, so
+    It is `due` whenever the rows have grown by a quarter. Each column is then sorted by itself, so
     that a fitted estimator does not keep its training rows.
     """
 
@@ -79,14 +81,16 @@ class Reservoir(Stored):
     def extended(self, matrix: Matrix) -> Self:
         """`matrix` may have more columns than before."""
         (count, width), old = matrix.shape, self.values
-        size = min(max(_KEPT_VALUES // max(width, 1), FEWEST_VALUES), _KEPT_ROWS)
-        rows, values = self.rows + count, padded(old, width, np.nan)
-        if len(old) + count > size:
-            rng = np.random.default_rng(rows)
-            taken = min(max(rng.binomial(size, count / rows), size - len(old)), count)
-            values = values[rng.permutation(len(old))[: size - taken]]
-            matrix = matrix[rng.choice(count, taken, False)]
-        values = np.vstack([values, dense(matrix)])
+        size = max(min(_KEPT_VALUES // max(width, 1), _KEPT_ROWS), FEWEST_VALUES, len(old))
+        rows, values, room = self.rows + count, padded(old, width, np.nan), size - len(old)
+        if room:
+            values = np.vstack([values, dense(matrix[:room])])
+        # Vitter's algorithm R, in which each row's draw is a hash of its number.
+        counts = np.arange(self.rows + room + 1, rows + 1, dtype=np.uint64)
+        slots = (counts * _GOLDEN >> 11) % counts
+        if len(kept := (slots < size).nonzero()[0]):
+            values = values.copy()
+            values[slots[kept]] = dense(matrix[room + kept])
         if rows < _GROWTH * self._reviewed:
             return self.replaced(values=values, rows=rows, due=False)
         return self.replaced(values=np.sort(values, 0), rows=rows, due=True, _reviewed=rows)

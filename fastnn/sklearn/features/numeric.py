@@ -43,8 +43,9 @@ class NumberEncoder(Stored):
     parts: ClassVar[dict[str, Any]] = {"_reservoir": Reservoir, "ranges": Ranges}
 
     def __init__(self, numbers: Matrix, bins: int | None) -> None:
-        self._reservoir: Reservoir | None = Reservoir().extended(numbers)
-        self.ranges: Ranges | None = Ranges(self._reservoir, numbers)
+        reservoir = Reservoir().extended(numbers)
+        self._reservoir: Reservoir | None = reservoir
+        self.ranges: Ranges | None = Ranges(Distribution(reservoir.values), reservoir.rows, numbers)
         self.gaps = _gaps(numbers)
         self._start(numbers, bins)
 
@@ -77,20 +78,22 @@ class NumberEncoder(Stored):
         Until a network has `settled` on the features, a scale is replaced instead of added to.
         """
         reservoir, columns = (self._reservoir or Reservoir()).extended(numbers), numbers.shape[1]
-        ranges = self.ranges and self.ranges.extended(reservoir, numbers)
-        new = self.replaced(_reservoir=reservoir, ranges=ranges, columns=columns)
+        new = self.replaced(_reservoir=reservoir, columns=columns)
         if len(gaps := _gaps(numbers)):
             new.gaps = np.append(self.gaps, np.setdiff1d(gaps, self.gaps))
         if columns > self.columns:
             added = np.arange(self.columns, columns)
             new._add_scales(added, Distribution(numbers[:, added]), slice(None))
-        elif reservoir.due:
+        if reservoir.due or columns > self.columns:
             spread = Distribution(reservoir.values)
-            stale = ~spread.constant & ~self._served(spread)
-            if not settled and len(self._sources) == columns and (stale.any() or bins):
+            new.ranges = self.ranges and self.ranges.reviewed(spread, reservoir.rows, numbers)
+            stale = ~spread.constant & ~new._served(spread)
+            if not settled and len(new._sources) == columns and (stale.any() or bins):
                 new._start(reservoir.values, bins)
             elif (stale := stale & ~spread.rare & (spread.counts >= FEWEST_VALUES)).any():
                 new._add_scales(np.flatnonzero(stale), spread, stale)
+        elif self.ranges:
+            new.ranges = self.ranges.extended(numbers)
         if new._coding is not self._coding or len(new.gaps) > len(self.gaps):
             new._measure()
         return new
@@ -161,7 +164,7 @@ class NumberEncoder(Stored):
 def _gaps(numbers: Matrix) -> np.ndarray:
     """The columns that have a missing value."""
     if isinstance(numbers, np.ndarray):
-        return np.flatnonzero(np.isnan(numbers).any(0))
+        return np.isnan(numbers).any(0).nonzero()[0]
     return np.unique(numbers.indices[np.isnan(numbers.data)])
 
 

@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from fastnn.sklearn.features.distribution import Distribution, Reservoir, dense
+from fastnn.sklearn.features.distribution import Distribution, dense, padded
 from fastnn.sklearn.reading import Matrix
 from fastnn.sklearn.stored import Stored
 
@@ -24,15 +24,15 @@ class Ranges(Stored):
     width, such as a rare flag, has no bounds.
     """
 
-    def __init__(self, reservoir: Reservoir, *matrices: Matrix) -> None:
-        """`reservoir` gives the cores. It and `matrices` hold the extremes."""
-        sample = reservoir.values
-        spread, (_, width) = Distribution(sample), sample.shape
+    def __init__(self, spread: Distribution, rows: int, *matrices: Matrix) -> None:
+        """`spread` is of a sample of all `rows`. That and `matrices` hold the extremes."""
+        sample, width = spread.sample, len(spread.median)
         low, high = spread.quantile(_TAIL), spread.quantile(1 - _TAIL)
         with np.errstate(over="ignore"):
             margin = _FENCE * (high - low)
             bounded = np.flatnonzero(~spread.rare & np.isfinite((1 + 4 * _REACH) * margin))
-            fences = (low - margin)[bounded], (high + margin)[bounded]
+            fences = np.array([low - margin, high + margin])[:, bounded]
+        self._bounded, self._fences = bounded, fences
         unbounded = np.array([[-np.inf], [np.inf]]).repeat(width, 1)
         self.ends, self._strays, self._spans = unbounded, unbounded.copy(), np.ones((2, width))
         ends, strays = _extremes([sample, *matrices], bounded, *fences)
@@ -46,21 +46,33 @@ class Ranges(Stored):
         self._spans[:, bounded] = abs(ends - backs).clip(None, ends[1] - ends[0])
         outer = np.array([(values < middle).sum(0), (values > middle).sum(0)]) - 1
         self._support = np.ones((2, width))  # the rows in each half of the range
-        self._support[:, bounded] = np.maximum(outer * reservoir.rows / len(sample), 1)
+        self._support[:, bounded] = np.maximum(outer * rows / len(sample), 1)
         self._without_zero = np.flatnonzero((self.ends[0] > 0) | (self.ends[1] < 0))
 
-    def extended(self, reservoir: Reservoir, numbers: Matrix) -> Self:
-        """The ranges with more rows, which may have more columns."""
-        width, known = numbers.shape[1], self.ends.shape[1]
-        if width == known and not reservoir.due and not len(self.beyond(numbers)):
+    def extended(self, numbers: Matrix) -> Self:
+        """The ranges with more rows, and with the same cores."""
+        if not len(rows := self.beyond(numbers)):
             return self
-        extremes = np.full((4, width), np.nan)
-        extremes[:, :known] = np.vstack([self.ends, self._strays])
-        extremes[np.isinf(extremes)] = np.nan
-        return type(self)(reservoir, numbers, extremes)
+        ends, strays, bounded = self.ends.copy(), self._strays.copy(), self._bounded
+        found = _extremes([numbers[rows], self._known()], bounded, *self._fences)
+        spans = self._spans.copy()
+        spans[:, bounded] += abs(found[0] - ends[:, bounded])
+        ends[:, bounded], strays[:, bounded] = found
+        return self.replaced(ends=ends, _strays=strays, _spans=spans)
+
+    def reviewed(self, spread: Distribution, rows: int, numbers: Matrix) -> Self:
+        """The ranges with more rows, which may have more columns, and with new cores."""
+        return type(self)(spread, rows, numbers, padded(self._known(), numbers.shape[1], np.nan))
+
+    def _known(self) -> np.ndarray:
+        """Four rows that stand for the extremes of all rows so far."""
+        extremes = np.vstack([self.ends, self._strays])
+        return np.where(np.isinf(extremes), np.nan, extremes)
 
     def beyond(self, numbers: Matrix) -> np.ndarray:
         """The rows that have a value outside its range."""
+        if not len(self._bounded):
+            return _NO_ROWS
         if isinstance(numbers, np.ndarray):
             outside = (numbers < self.ends[0]) | (numbers > self.ends[1])
             return np.flatnonzero(outside.any(1)) if np.count_nonzero(outside) else _NO_ROWS

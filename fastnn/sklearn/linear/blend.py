@@ -83,7 +83,11 @@ class Blend(Stored):
         odds = _DOUBT * len(_MIXES) * chances(honest)[0]
         share, linear_share = chances(best) @ _MIXES
         strength = smallness(encoder, len(encoded))
-        self._share, self._doubt = float(1 - strength * (1 - share)), float(strength * odds / (1 + odds))
+        self._share, self._doubt = (
+            float(1 - strength * (1 - share)),
+            float(strength * odds / (1 + odds)),
+        )
+        self._average = target.activate(self._constant[None, :, None])[0, :, 0]
         self._ridge = ridge.carried(
             encoder, encoder, np.full(target.outputs, strength * linear_share)
         )
@@ -93,9 +97,9 @@ class Blend(Stored):
         rest = self._ridge.outputs(encoder, packed) + (1 - self._share) * self._constant[:, None]
         return self._share * outputs + rest
 
-    def hedged(self, mean: np.ndarray, target: Target) -> np.ndarray:
+    def hedged(self, mean: np.ndarray) -> np.ndarray:
         """Mixes `(rows, outputs)` predictions with the constant's, as far as that may be right."""
-        return mean + self._doubt * (target.activate(self._constant[None, :, None])[0].T - mean)
+        return mean + self._doubt * (self._average - mean)
 
     def faded(
         self,
@@ -114,5 +118,6 @@ class Blend(Stored):
             _share=1 - left * (1 - self._share),
             _doubt=left * self._doubt,
             _constant=self._constant * factor + shift,
+            _average=self._average * factor + shift,
             _ridge=self._ridge.carried(old, new, left * factor),
         )

@@ -35,11 +35,12 @@ class Ridge(Stored):
         """Returns what it would give for each row without that row. `weight` has a mean of 1."""
         numbers = dense(packed.numbers).astype(np.float64)
         spread, ranges = Distribution(numbers), encoder.numbers_.ranges
-        self._ends, self._median = np.array([spread.quantile(0), spread.quantile(1)]), spread.median
+        self._ends = np.array([spread.quantile(0), spread.quantile(1)])
         if ranges:  # which leaves out stray values
             self._ends = np.where(np.isfinite(ranges.ends), ranges.ends, self._ends)
-        self._reach = np.where(spread.constant, np.inf, self._ends[1] / 2 - self._ends[0] / 2)
-        self._reach[self._reach == 0] = np.inf
+        reach = self._ends[1] / 2 - self._ends[0] / 2
+        self._reach = np.where(spread.constant | (reach == 0), np.inf, reach)
+        self._median = spread.median / self._reach
 
         x, y = self._design(encoder, packed), target.indicators(encoded)
         means, deviations = np.average(x, 0, weight), x[:, : len(self._median)].std(0)
@@ -63,7 +64,7 @@ class Ridge(Stored):
         np.maximum(dense(packed.numbers)[:, :columns], self._ends[0], out=numbers)
         np.minimum(numbers, self._ends[1], out=numbers)
         numbers /= self._reach
-        numbers -= self._median / self._reach
+        numbers -= self._median
         numbers[np.isnan(numbers)] = 0
         if categories and packed.categories:
             categories.write(packed.categories, x[:, columns:])
@@ -71,10 +72,10 @@ class Ridge(Stored):
 
     def outputs(self, encoder: TableEncoder, packed: Packed) -> np.ndarray:
         """`(outputs, rows)`."""
-        out = np.empty((len(self._bias), packed.rows))
-        for where, piece in packed.pieces(encoder.rows_in(_BLOCK_VALUES)):
-            out[:, where] = np.einsum("ij,kj->ik", self._weight, self._design(encoder, piece))
-        return out + self._bias[:, None]
+        if packed.rows > encoder.rows_in(_BLOCK_VALUES):
+            pieces = packed.pieces(encoder.rows_in(_BLOCK_VALUES))
+            return np.hstack([self.outputs(encoder, piece) for _, piece in pieces])
+        return (self._design(encoder, packed).dot(self._weight.T) + self._bias).T
 
     def carried(self, old: TableEncoder, new: TableEncoder, factor: np.ndarray) -> Self:
         """For an encoder that extends `old`, with each output times its `factor`."""

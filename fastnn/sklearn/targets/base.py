@@ -34,6 +34,10 @@ class Target(Stored):
         """The outputs to start from: about the best that a constant can do."""
         return np.zeros(self.outputs)
 
+    def opening_bias(self, encoded: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
+        """`bias`, if these are just the first rows of a stream."""
+        return self.bias(encoded, weight)
+
     def guides(self, encoded: np.ndarray) -> np.ndarray:
         """A few columns of about unit scale that say most about the target."""
         raise NotImplementedError

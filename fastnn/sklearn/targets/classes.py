@@ -95,6 +95,11 @@ class Classes(Target):
         rows = len(encoded)
         return special.logit((np.average(encoded, 0, weight) * rows + 1) / (rows + 2))
 
+    def opening_bias(self, encoded: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
+        """Rows that lack a class may be sorted, and then say nothing of the shares."""
+        all_seen = np.ptp(self.indicators(encoded), axis=0).all()
+        return self.bias(encoded, weight) if all_seen else np.zeros(self.outputs)
+
     def guides(self, encoded: np.ndarray) -> np.ndarray:
         counts = np.bincount(encoded[:, 0]) if self.exclusive else encoded.sum(0, np.int64)
         commonest = np.argsort(-counts, kind="stable")[:GUIDES]

@@ -46,10 +46,9 @@ class Numbers(Target):
         if not len(self.scale):
             new.center, new.scale = self._units(y)
         elif reservoir.due and (len(reservoir.values) >= FEWEST_VALUES or not settled):
-            values = reservoir.values
-            if not self._is_robust:  # its first rows had too few beside them to be judged
-                values = np.column_stack([absurd.tamed(column, np.empty(0)) for column in values.T])
-            center, scale = self._units(values)
+            values = reservoir.values  # of which the first had too few beside them to be judged
+            tamed = np.column_stack([absurd.tamed(column, np.empty(0)) for column in values.T])
+            center, scale = self._units(tamed)
             stale = (values[0] < values[-1]) & ~serves(self.center, self.scale, center, scale)
             if stale.any():
                 new.center = np.where(stale, center, self.center)
@@ -63,13 +62,9 @@ class Numbers(Target):
             return np.ones(self.outputs), np.log(old.scale / self.scale)
         return old.scale / self.scale, (old.center - self.center) / self.scale
 
-    @property
-    def _is_robust(self) -> bool:
-        return not isinstance(self.loss, fastnn.MSE | fastnn.Poisson)
-
     def _units(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each column's center and scale. Those of a loss that ignores outliers must do so too."""
-        if self._is_robust:
+        if not isinstance(self.loss, fastnn.MSE | fastnn.Poisson):
             robust = Distribution(y)
             return robust.median, robust.scale
         spread: Any = fastnn.Unstandardize.from_data(y)
@@ -83,8 +78,6 @@ class Numbers(Target):
         y = _real(y)
         if self.activation == "exp" and y.min() < 0:
             raise ValueError(f"loss='poisson' needs y of at least 0, got {y.min()}")
-        if self._is_robust:
-            return y, self._suspects
         return absurd.judged(
             y, self._reservoir.values if self._reservoir else y[:0], self._suspects
         )
