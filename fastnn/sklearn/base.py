@@ -127,12 +127,9 @@ class BaseMLP(FittedMLP):
         encoder, (rows, y, weight) = ensemble.encoder, data.counted()
         y, packed = ensemble.target.encode(y), encoder.pack(data.X)
         packed = packed if rows is None else packed.take(rows)
-        lines = (
-            [*trend.lines(encoder, packed, trend.beyond(encoder, packed), 0)] if self.linear else []
-        )
-        return Validation(
-            Examples(self._features(encoder, packed), y, weight), encoder, lines, False
-        )
+        examples = Examples(self._features(encoder, packed), y, weight)
+        lines = trend.lines(encoder, packed, trend.beyond(encoder, packed), noise=0)
+        return Validation(examples, encoder, [*lines] if self.linear else [])
 
     def _train(
         self,
@@ -148,22 +145,15 @@ class BaseMLP(FittedMLP):
         fraction = 0.0 if partial or own else parameters.held_out_fraction(self, len(y))
         strata, count = self._strata(y), len(ensemble.networks)
         masks = training.held_out(strata, fraction, ensemble.seed, count)
-        blends = bool(
-            self.linear
-            and masks.any()
-            and target.has_likelihood
-            and blend.smallness(encoder, len(y))
-        )
+        blends = self.linear and bool(masks.any()) and blend.smallness(encoder, len(y)) > 0
         variance = 0.0 if partial else examples.variance()
         curves, trials = [], []
         for network, mask in zip(ensemble.networks, masks):
             kept, validation = examples, own
             if mask.any():
                 rows, counts = training.validation_rows(strata, mask, weight)
-                kept = examples.take(np.flatnonzero(~mask))
-                validation = Validation(
-                    examples.take(rows)._replace(weight=counts), encoder, [], blends
-                )
+                kept, held = examples.take(np.flatnonzero(~mask)), examples.take(rows)
+                validation = Validation(held._replace(weight=counts), encoder, [], blends)
             job = Job(len(kept.y), variance, target.sgd_factor, bool(validation), partial, seen)
             network.to(self.device)
             if not partial:
@@ -172,13 +162,11 @@ class BaseMLP(FittedMLP):
             curves.append(training.train(network, target, kept, validation, recipe, self))
             if blends:
                 counts = np.ones(len(rows)) if counts is None else counts
-                trials.append(
-                    blend.Trial(rows, mask[rows], counts, np.array(curves[-1].outputs, np.float64))
-                )
-        if not partial:
-            ensemble.blend = (
-                blend.Blend(encoder, packed, target, y, weight, trials) if blends else None
-            )
+                trials.append(blend.Trial(rows, mask[rows], counts, curves[-1].outputs))
+        if trials:
+            ensemble.blend = blend.Blend(encoder, packed, target, y, weight, trials)
+        elif not partial:
+            ensemble.blend = None
         return curves, len(kept.y)
 
     def _record(self, curves: list[Curves], resumes: bool) -> None:

@@ -51,7 +51,7 @@ class Ensemble:
                 for seed, network in enumerate(self.networks, self.seed + encoder.n_features_out_)
             ]
         if self.blend:
-            new.blend = self.blend.faded(rows, self.encoder, encoder, conversion)
+            new.blend = self.blend.faded(rows, self.encoder, encoder, target, conversion)
         return new
 
     def note_loss(self, loss: float, weight: float) -> None:

@@ -92,7 +92,7 @@ class Validation(NamedTuple):
     examples: Examples
     encoder: TableEncoder
     lines: list[Lines]
-    keeps_outputs: bool
+    keeps_outputs: bool = False
 
     def outputs(self, network: Sequential, target: Target) -> np.ndarray:
         outputs = network.predict(self.examples.x)

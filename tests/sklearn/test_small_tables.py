@@ -37,6 +37,17 @@ def test_no_signal_gives_about_the_shares_or_the_mean(rows):
     assert np.mean(np.square(predictions - y.mean())) < 0.04
 
 
+@pytest.mark.parametrize("loss", ["absolute_error", "huber", "quantile", "poisson"])
+def test_every_loss_learns_a_signal_from_few_rows_and_ignores_noise(loss):
+    rng, (x, _), (x_new, _) = np.random.default_rng(0), numbers(40), numbers(seed=1)
+    model = MLPRegressor((32,), loss=loss, quantile=0.7, random_state=0)
+    noise, y = rng.poisson(20, 40), 20 * np.exp(x[:, 0] / 4)
+    assert model.fit(x, noise).predict(x_new).std() < 0.2 * noise.std()
+    if loss != "poisson":
+        y[:4] = 1e4
+    assert model.fit(x, y).score(x_new, 20 * np.exp(x_new[:, 0] / 4)) > 0.7
+
+
 def test_a_small_table_with_a_curved_signal_is_still_learned():
     x, y = numbers(60)
     assert MLPRegressor(random_state=0).fit(x, y).score(*numbers(seed=1)) > 0.9

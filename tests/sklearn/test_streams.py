@@ -97,14 +97,15 @@ def test_what_was_learned_stays_when_the_features_grow(device, how, options):
 
 
 @pytest.mark.filterwarnings("ignore:column")
-def test_a_blend_is_carried_over_and_fades():
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_a_blend_is_carried_over_and_fades(loss):
     first, y, later, later_y = first_and_later()
-    model = MLPRegressor(**QUICK).fit(first[:60], y[:60])
+    model = MLPRegressor(**QUICK, loss=loss).fit(first[:60], y[:60] + 5)
     blended, plain = model.predict(first[:60]), copy.copy(model).set_params(linear=False)
     plain = plain.predict(first[:60])
     assert abs(blended - plain).max() > 0.01
     model.set_params(learning_rate_init=1e-30).partial_fit(later[:60], later_y[:60])
-    assert_allclose(model.predict(first[:60]), (blended + plain) / 2, atol=2e-3)
+    assert_allclose(model.predict(first[:60]), (blended + plain) / 2, rtol=2e-3)
 
 
 def test_warm_start_learns_new_levels_and_scales_too():

@@ -164,7 +164,7 @@ class NumberEncoder(Stored):
 def _gaps(numbers: Matrix) -> np.ndarray:
     """The columns that have a missing value."""
     if isinstance(numbers, np.ndarray):
-        return np.isnan(numbers).any(0).nonzero()[0]
+        return np.flatnonzero(np.isnan(numbers).any(0))
     return np.unique(numbers.indices[np.isnan(numbers.data)])
 
 

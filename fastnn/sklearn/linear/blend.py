@@ -29,7 +29,7 @@ def smallness(encoder: TableEncoder, rows: int) -> float:
 
 
 class Trial(NamedTuple):
-    """One network's validation rows, their weights, and its `(epochs, rows, outputs)` for them.
+    """One network's validation rows, their weights, and each epoch's outputs for them.
 
     Those that are not `held` out were lent by a rare class.
     """
@@ -37,14 +37,15 @@ class Trial(NamedTuple):
     rows: np.ndarray
     held: np.ndarray
     weight: np.ndarray
-    outputs: np.ndarray
+    outputs: list[np.ndarray]
 
     def chosen(self, target: Target, encoded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs of the best epoch; and each row's of the epoch that is best without it."""
-        losses = target.row_losses(self.outputs, encoded[self.rows]).sum(2) * self.weight
+        outputs = np.array(self.outputs, np.float64)
+        losses = target.row_losses(outputs, encoded[self.rows]).sum(2) * self.weight
         totals = losses.sum(1)
         epochs = np.where(self.held, (totals[:, None] - losses).argmin(0), totals.argmin())
-        return self.outputs[totals.argmin()], self.outputs[epochs, np.arange(len(self.rows))]
+        return outputs[totals.argmin()], outputs[epochs, np.arange(len(self.rows))]
 
 
 class Blend(Stored):
@@ -61,36 +62,32 @@ class Blend(Stored):
         weight: np.ndarray | None,
         trials: list[Trial],
     ) -> None:
-        self._constant, self._rows, ridge = target.bias(encoded, weight), len(encoded), Ridge()
-        unit = 1.0 if weight is None else weight.mean()
-        weight = np.ones(len(encoded)) if weight is None else weight / unit
-        linear = ridge.fit(encoder, packed, target, encoded, weight, self._constant)
+        self._constant, self._rows = target.bias(encoded, weight), len(encoded)
+        self._average = _activated(target, self._constant)
+        weight = np.ones(len(encoded)) if weight is None else weight
+        ridge = Ridge()
+        linear = ridge.fit(encoder, packed, target, encoded, weight / weight.mean(), self._constant)
 
         rows = np.concatenate([trial.rows for trial in trials])
-        counts = np.concatenate([trial.weight for trial in trials]) / unit
+        counts = np.concatenate([trial.weight for trial in trials])
         counts /= np.maximum(np.bincount(rows, counts)[rows] / weight[rows], 1)  # a row counts once
+        counts *= weight.sum() / np.square(weight).sum()  # and uneven weights as fewer rows
         linear, y = linear[rows], encoded[rows]
 
         def chances(outputs: np.ndarray) -> np.ndarray:
             mixed = (self._constant * (1 - a) + a * outputs + b * linear for a, b in _MIXES)
-            return posterior(
-                np.array([target.surprise(target.row_losses(m, y), counts) for m in mixed])
-            )
+            losses = (target.row_losses(each, y) for each in mixed)
+            return posterior(np.array([target.surprise(each, counts) for each in losses]))
 
         # An epoch looks better than it is on the rows that chose it. That about makes up for what
         # the mean of the networks gains over one, but must not pass for a signal.
         best, honest = map(np.concatenate, zip(*(each.chosen(target, encoded) for each in trials)))
         odds = _DOUBT * len(_MIXES) * chances(honest)[0]
-        share, linear_share = chances(best) @ _MIXES
+        share, ridge_share = chances(best) @ _MIXES
         strength = smallness(encoder, len(encoded))
-        self._share, self._doubt = (
-            float(1 - strength * (1 - share)),
-            float(strength * odds / (1 + odds)),
-        )
-        self._average = target.activate(self._constant[None, :, None])[0, :, 0]
-        self._ridge = ridge.carried(
-            encoder, encoder, np.full(target.outputs, strength * linear_share)
-        )
+        self._share = float(1 - strength * (1 - share))
+        self._doubt = float(strength * odds / (1 + odds))
+        self._ridge = ridge.scaled(np.full(target.outputs, strength * ridge_share))
 
     def applied(self, outputs: np.ndarray, encoder: TableEncoder, packed: Packed) -> np.ndarray:
         """`outputs` is the networks' `(networks, outputs, rows)` for `packed`."""
@@ -106,6 +103,7 @@ class Blend(Stored):
         rows: int,
         old: TableEncoder,
         new: TableEncoder,
+        target: Target,
         conversion: tuple[np.ndarray, np.ndarray] | None,
     ) -> Self | None:
         """After `rows` that only the networks learn from, it counts by its part of all rows."""
@@ -118,6 +116,10 @@ class Blend(Stored):
             _share=1 - left * (1 - self._share),
             _doubt=left * self._doubt,
             _constant=self._constant * factor + shift,
-            _average=self._average * factor + shift,
-            _ridge=self._ridge.carried(old, new, left * factor),
+            _average=_activated(target, self._constant * factor + shift),
+            _ridge=self._ridge.carried(old, new).scaled(left * factor),
         )
+
+
+def _activated(target: Target, outputs: np.ndarray) -> np.ndarray:
+    return target.activate(outputs[None, :, None])[0, :, 0]

@@ -12,7 +12,7 @@ import numpy as np
 from fastnn.sklearn.encoder import Packed, TableEncoder
 from fastnn.sklearn.features.distribution import Distribution, dense
 from fastnn.sklearn.stored import Stored
-from fastnn.sklearn.targets import Target
+from fastnn.sklearn.targets import Classes, Target
 
 _PENALTIES = np.logspace(-6, 2, 17)  # times the sum of the columns' variances
 _LOGIT_FACTORS = np.geomspace(1, 100, 15)
@@ -48,7 +48,7 @@ class Ridge(Stored):
         sizes[: len(deviations)] = 1 / np.where(deviations > 0, deviations, np.inf)
         path = _Path((x - means) * sizes, y - np.average(y, 0, weight), weight)
 
-        factors = np.ones(1) if target.activation == "identity" else _LOGIT_FACTORS
+        factors = _LOGIT_FACTORS if isinstance(target, Classes) else np.ones(1)
         losses = (target.row_losses(constant + f * path.left_out, encoded) for f in factors)
         chances = posterior(np.array([target.surprise(each, weight) for each in losses]))
         mix = factors @ chances
@@ -77,11 +77,14 @@ class Ridge(Stored):
             return np.hstack([self.outputs(encoder, piece) for _, piece in pieces])
         return (self._design(encoder, packed).dot(self._weight.T) + self._bias).T
 
-    def carried(self, old: TableEncoder, new: TableEncoder, factor: np.ndarray) -> Self:
-        """For an encoder that extends `old`, with each output times its `factor`."""
+    def scaled(self, factors: np.ndarray) -> Self:
+        """With each output times its factor."""
+        return self.replaced(_weight=self._weight * factors[:, None], _bias=self._bias * factors)
+
+    def carried(self, old: TableEncoder, new: TableEncoder) -> Self:
+        """For an encoder that extends `old`."""
         numbers, categories = np.split(self._weight, [len(self._median)], axis=1)
-        weight = np.hstack([numbers, new.carried_categories(old, categories)])
-        return self.replaced(_weight=weight * factor[:, None], _bias=self._bias * factor)
+        return self.replaced(_weight=np.hstack([numbers, new.carried_categories(old, categories)]))
 
 
 class _Path:

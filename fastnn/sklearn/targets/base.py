@@ -67,11 +67,6 @@ class Target(Stored):
         summed = 1 if self.activation == "softmax" else self.outputs
         return summed / 2 if isinstance(self.loss, MSE) else summed
 
-    @property
-    def has_likelihood(self) -> bool:
-        """Whether it has the next three, which a `Blend` needs."""
-        return True
-
     def indicators(self, encoded: np.ndarray) -> np.ndarray:
         """`(rows, outputs)`, whose regression rises and falls with the best outputs."""
         return encoded.astype(np.float64)

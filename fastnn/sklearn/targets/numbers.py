@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy import special
 from sklearn.utils import check_array
 
 import fastnn
@@ -13,6 +14,7 @@ from fastnn.sklearn.targets import absurd
 from fastnn.sklearn.targets.base import GUIDES, Target
 
 _LARGEST_EXPONENT = 80.0
+_WILD = 5  # in units of the scale
 
 
 class Numbers(Target):
@@ -64,7 +66,7 @@ class Numbers(Target):
 
     def _units(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each column's center and scale. Those of a loss that ignores outliers must do so too."""
-        if not isinstance(self.loss, fastnn.MSE | fastnn.Poisson):
+        if self._is_robust:
             robust = Distribution(y)
             return robust.median, robust.scale
         spread: Any = fastnn.Unstandardize.from_data(y)
@@ -92,23 +94,38 @@ class Numbers(Target):
         return values if self.columns > 1 else values[:, 0]
 
     def bias(self, encoded: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
-        if weight is None or not self.has_likelihood:
-            return super().bias(encoded, weight)
-        return np.average(encoded, 0, weight)
+        if self._is_robust:
+            return np.quantile(encoded, self._quantile, 0, method="inverted_cdf", weights=weight)
+        mean = np.average(encoded, 0, weight)
+        return np.log(np.maximum(mean, 1 / len(encoded))) if self.activation == "exp" else mean
 
     @property
-    def has_likelihood(self) -> bool:
-        return isinstance(self.loss, fastnn.MSE)
+    def _is_robust(self) -> bool:
+        return not isinstance(self.loss, fastnn.MSE | fastnn.Poisson)
+
+    @property
+    def _quantile(self) -> float:
+        return float(np.mean(getattr(self.loss, "q", 0.5)))
+
+    def indicators(self, encoded: np.ndarray) -> np.ndarray:
+        return encoded.clip(-_WILD, _WILD) if self._is_robust else encoded
 
     def row_losses(self, outputs: np.ndarray, encoded: np.ndarray) -> np.ndarray:
-        return np.square(outputs - encoded)
+        """Huber's counts as the absolute error. Wild targets must not drown the others' losses."""
+        errors = self.indicators(encoded) - outputs
+        if self._is_robust:
+            return errors * (self._quantile - (errors < 0))
+        if self.activation == "exp":
+            return special.kl_div(encoded, self.activate(outputs) + 1e-30)
+        return np.square(errors)
 
     def surprise(self, losses: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """For normal errors, of whichever variance in each column is likeliest."""
-        return weight.sum() / 2 * np.log(weight @ losses + 1e-30).sum(-1)
+        """For Laplace or else normal errors, of whichever size in each column is likeliest."""
+        power = 1 if self._is_robust else 2
+        return weight.sum() / power * np.log(abs(weight @ losses) + 1e-30).sum(-1)
 
     def guides(self, encoded: np.ndarray) -> np.ndarray:
-        return encoded[:, :GUIDES].clip(-5, 5)
+        return encoded[:, :GUIDES].clip(-_WILD, _WILD)
 
     def score(self, outputs: np.ndarray, encoded: np.ndarray, weight: np.ndarray | None) -> float:
         errors = np.average(np.square(self.activate(outputs) - encoded), 0, weight)
