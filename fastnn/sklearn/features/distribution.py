@@ -11,6 +11,7 @@ from fastnn.sklearn.stored import Stored
 FEWEST_VALUES = 32  # that can show a scale to be wrong
 _SAMPLE_ROWS, _SAMPLE_VALUES = 1 << 14, 1 << 22  # what quantiles are taken from, at most
 _TAILS = (0.25, 0.05, 0.01)  # the first of these ranges that has a width gives the scale
+_FEWEST_OTHERS = 8  # or a small sample would show a spread in some of many sparse columns
 _KEPT_ROWS, _KEPT_VALUES = 512, 1 << 19  # by a `Reservoir`
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 _GROWTH = 1.25  # of the rows so far, from one review of the scales to the next
@@ -50,7 +51,11 @@ class Distribution:
             spreads.append(np.nan_to_num(high - low))
         varies = [spread > np.maximum(noise, 1e-290) for spread in spreads]
         self.scale = np.select(varies, spreads, np.maximum(abs(self.median), 1))
-        self.constant, self.rare = ~varies[-1], ~varies[1]
+        others = (
+            np.count_nonzero(self.sample != self.median, axis=0) - len(self.sample) + self.counts
+        )
+        self.constant = ~varies[-1]
+        self.rare = ~varies[1] | (others < np.minimum(self.counts / 2, _FEWEST_OTHERS))
         tied = (self.quantile(0.25) == self.median) | (self.quantile(0.75) == self.median)
         self.largest_scale = np.where(tied, np.maximum(self.scale, spreads[-1]), self.scale)
 

@@ -76,9 +76,12 @@ class Ranges(Stored):
         if isinstance(numbers, np.ndarray):
             outside = (numbers < self.ends[0]) | (numbers > self.ends[1])
             return np.flatnonzero(outside.any(1)) if np.count_nonzero(outside) else _NO_ROWS
-        low, high = self.ends.take(numbers.indices, 1, mode="clip")
-        outside = (numbers.data < low) | (numbers.data > high)
-        rows = numbers.indptr.searchsorted(np.flatnonzero(outside), "right") - 1
+        stored = np.flatnonzero(np.isfinite(self.ends[0]).take(numbers.indices, mode="clip"))
+        values, (low, high) = (
+            numbers.data[stored],
+            self.ends.take(numbers.indices[stored], 1, mode="clip"),
+        )
+        rows = numbers.indptr.searchsorted(stored[(values < low) | (values > high)], "right") - 1
         if len(self._without_zero):
             zeros = dense(numbers[:, self._without_zero]) == 0
             rows = np.append(rows, np.flatnonzero(zeros.any(1)))
