@@ -54,6 +54,7 @@ def _estimator(saved: dict[str, Any]) -> dict[str, Any]:
         "target": _target(vars(old["target"])),
         "blend": None,
         "noise": 1.0,
+        "carried_at": 0,
         "architecture": dict(zip(_ARCHITECTURE, old["architecture"])),
     }
     columns = {name: value for name, value in vars(old["encoder"]).items() if name in _COLUMNS}

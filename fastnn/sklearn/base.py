@@ -147,14 +147,15 @@ class BaseMLP(FittedMLP):
         masks = training.held_out(strata, fraction, ensemble.seed, count)
         blends = self.linear and bool(masks.any()) and blend.smallness(encoder, len(y)) > 0
         variance = 0.0 if partial else examples.variance()
-        curves, trials = [], []
+        fresh, curves, trials = ensemble.steps_since_carried(), [], []
         for network, mask in zip(ensemble.networks, masks):
             kept, validation = examples, own
             if mask.any():
                 rows, counts = training.validation_rows(strata, mask, weight)
                 kept, held = examples.take(np.flatnonzero(~mask)), examples.take(rows)
                 validation = Validation(held._replace(weight=counts), encoder, [], blends)
-            job = Job(len(kept.y), variance, target.sgd_factor, bool(validation), partial, seen)
+            validated = bool(validation)
+            job = Job(len(kept.y), variance, target.sgd_factor, validated, partial, seen, fresh)
             network.to(self.device)
             if not partial:
                 network.reset_optimizer()

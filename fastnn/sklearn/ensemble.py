@@ -20,7 +20,8 @@ from fastnn.sklearn.targets import Classes, Numbers, Target
 class Ensemble:
     """Networks of one architecture between an encoder and a target. `seed` fixes their draws.
 
-    `noise` is about the error of their outputs, and at most 1.
+    `noise` is about the error of their outputs, and at most 1. `carried_at` is the first network's
+    step when they were last carried over, and so lost their optimizer's moments.
     """
 
     def __init__(
@@ -30,7 +31,7 @@ class Ensemble:
         self.architecture, self.seed = architecture, seed
         self.networks: list[Sequential] = []
         self.blend: Blend | None = None
-        self.noise = 1.0
+        self.noise, self.carried_at = 1.0, 0
         self._doubles: Doubles | None = None
 
     def add_network(self, bias: np.ndarray, device: str, solver: str) -> None:
@@ -43,8 +44,9 @@ class Ensemble:
         """The same networks, between an encoder and a target that have had `rows` more."""
         new = type(self)(encoder, target, self.architecture, self.seed)
         new.networks, conversion = self.networks, target.conversion(self.target)
-        new.noise = self.noise
+        new.noise, new.carried_at = self.noise, self.carried_at
         if conversion or encoder.differs(self.encoder):
+            new.carried_at = self.networks[0].steps
             first_weight = functools.partial(encoder.carried, self.encoder)
             new.networks = [
                 networks.carried(network, seed, first_weight, conversion)
@@ -53,6 +55,9 @@ class Ensemble:
         if self.blend:
             new.blend = self.blend.faded(rows, self.encoder, encoder, target, conversion)
         return new
+
+    def steps_since_carried(self) -> int | None:
+        return self.networks[0].steps - self.carried_at if self.carried_at else None
 
     def note_loss(self, loss: float, weight: float) -> None:
         """Moves `noise` by this part of the way to what the loss shows of it."""
@@ -98,6 +103,7 @@ class Ensemble:
             "seed": self.seed,
             "networks": self.networks,
             "noise": self.noise,
+            "carried_at": self.carried_at,
             "blend": self.blend and self.blend.plain(),
         }
 
@@ -106,6 +112,6 @@ class Ensemble:
         target = (Classes if "classes" in state["target"] else Numbers).from_plain(state["target"])
         self = cls(state["encoder"], target, Architecture(**state["architecture"]), state["seed"])
         self.networks = list(state["networks"])
-        self.noise = state["noise"]
+        self.noise, self.carried_at = state["noise"], state["carried_at"]
         self.blend = state["blend"] and Blend.from_plain(state["blend"])
         return self

@@ -43,7 +43,7 @@ class FittedMLP(Parameters, TableEstimator):
         ensemble = self._fitted()
         # SHAP clears the names to say that its arrays hold the fitted columns in their order.
         if vars(self).get("feature_names_in_", ()) is None and isinstance(X, np.ndarray):
-            X = pd.DataFrame(X, columns=ensemble.encoder.feature_names_in_)
+            X = pd.DataFrame(X, columns=self._fitted_reader().names)
         return ensemble.mean(X, self.linear)
 
     def _plain(self) -> PlainState:

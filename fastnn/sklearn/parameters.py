@@ -16,6 +16,7 @@ from fastnn.schedules import Cosine, Schedule
 _NETWORKS = 5
 _PEAK_RATE, _STEADY_RATE = 1e-2, 2e-3
 _WARM_UP = 0.05  # of all steps
+_FRESH_STEPS = 12
 _PATIENCE, _LEAST_PATIENCE = 0.25, 10  # of all epochs, and in epochs
 _HELD_OUT_ROWS = 100  # that "auto" aims for, between a tenth and a fifth
 _FEWEST_VALIDATED = 10  # with fewer rows, each is needed for training
@@ -170,6 +171,7 @@ class Job(NamedTuple):
     validated: bool
     partial: bool
     rows_before: int
+    steps_since_carried: int | None
 
 
 def recipe(p: Parameters, job: Job) -> Recipe:
@@ -205,6 +207,9 @@ def _optimizer(p: Parameters, job: Job, epochs: int, batch_size: int) -> Optimiz
         # would then pass the best fit before it could be seen.
         lr *= min(job.rows / _FULL_RATE_ROWS, 1) ** 0.5
         lr /= max(job.variance / _FULL_RATE_VARIANCE, 1) ** 0.5
+    elif p.learning_rate_init == "auto" and job.partial and job.steps_since_carried is not None:
+        # With no moments, its first steps move all weights at once, which would undo a good fit.
+        lr *= min((job.steps_since_carried + epoch_steps) / _FRESH_STEPS, 1)
     if _decays(p, job.partial):
         lr = Cosine(lr, epochs * epoch_steps, int(_WARM_UP * epochs * epoch_steps))
     elif p.learning_rate == "invscaling" and p.solver == "sgd":

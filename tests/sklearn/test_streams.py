@@ -108,6 +108,19 @@ def test_a_blend_is_carried_over_and_fades(loss):
     assert_allclose(model.predict(first[:60]), (blended + plain) / 2, rtol=2e-3)
 
 
+def test_a_few_rows_of_a_new_level_do_not_shake_a_good_fit():
+    x, y = numbers(3000)
+    table, model = (
+        pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "kind": "old"}),
+        MLPRegressor(random_state=0),
+    )
+    for _ in range(10):
+        model.partial_fit(table, y)
+    before = 1 - model.score(table, y)
+    model.partial_fit(table[:16].assign(kind="new"), y[:16])
+    assert 1 - model.score(table, y) < 2 * before
+
+
 def test_warm_start_learns_new_levels_and_scales_too():
     table, y = ordered("20 levels")
     model = MLPRegressor(**QUICK | {"max_iter": 5}, warm_start=True).fit(table[:200], y[:200])

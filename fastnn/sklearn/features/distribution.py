@@ -25,8 +25,8 @@ class Distribution:
     """Each column's quantiles, median and scale, in float64. NaN is left out.
 
     The scale is above 0. A `constant` column has no spread to give one, and gets its own size. A
-    `rare` one has the same value in nine rows of ten. Where a quartile is the median, any
-    scale up to `largest_scale` is as good.
+    `rare` one has the same value in nine rows of ten. Where a quartile is the median, any scale up
+    to `largest_scale` is as good.
     """
 
     def __init__(self, matrix: Matrix) -> None:
@@ -51,9 +51,7 @@ class Distribution:
             spreads.append(np.nan_to_num(high - low))
         varies = [spread > np.maximum(noise, 1e-290) for spread in spreads]
         self.scale = np.select(varies, spreads, np.maximum(abs(self.median), 1))
-        others = (
-            np.count_nonzero(self.sample != self.median, axis=0) - len(self.sample) + self.counts
-        )
+        others = np.count_nonzero((self.sample < self.median) | (self.sample > self.median), axis=0)
         self.constant = ~varies[-1]
         self.rare = ~varies[1] | (others < np.minimum(self.counts / 2, _FEWEST_OTHERS))
         tied = (self.quantile(0.25) == self.median) | (self.quantile(0.75) == self.median)
