@@ -76,6 +76,17 @@ def test_estimators_train_on(name, how, folder):
     assert estimator.loss_ < estimator.loss_curve_[0]
 
 
+@pytest.mark.filterwarnings("ignore:column '(city|crowded)'")
+def test_an_estimator_takes_new_scales_and_levels_and_keeps_its_predictions(folder, expected):
+    estimator, table = opened(folder / "regressor.pickle"), inputs.frame()
+    later = table.assign(number=100 * table["number"], city="Bern")
+    estimator.set_params(learning_rate_init=1e-30).partial_fit(
+        later, 9 * inputs.targets()["amount"]
+    )
+    assert {"number_scale2", "city_Bern"} < set(estimator.preprocessor_.get_feature_names_out())
+    assert_close(estimator.predict(table[:64]), expected["regressor"], 1e-5)
+
+
 @pytest.mark.filterwarnings("ignore:Trying to unpickle estimator Pipeline")
 def test_a_pipeline_a_preprocessor_and_an_unfitted_estimator(folder, expected):
     table = inputs.frame()
