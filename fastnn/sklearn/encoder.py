@@ -1,18 +1,31 @@
 """The transformer from a table to a network's inputs."""
 
+import collections
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
-from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.base import TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 
-from fastnn.sklearn.categorical import Categories, CategoryEncoder
-from fastnn.sklearn.numeric import NumberEncoder
-from fastnn.sklearn.reading import Matrix, Table, columns
+from fastnn.pickles import PlainState
+from fastnn.sklearn.described import TableEstimator
+from fastnn.sklearn.features.categorical import Categories, CategoryEncoder
+from fastnn.sklearn.features.distribution import padded
+from fastnn.sklearn.features.numeric import NumberEncoder
+from fastnn.sklearn.features.order import Order
+from fastnn.sklearn.reading import Columns, Matrix, Reader
+from fastnn.sklearn.stored import with_live_parts, with_plain_parts
 
 _BLOCK_VALUES = 1 << 18  # encoded at a time, so that the temporaries stay in the cache
+
+_PARTS: dict[str, Any] = {
+    "_reader": Reader,
+    "_order": Order,
+    "numbers_": NumberEncoder,
+    "categories_": CategoryEncoder,
+}
 
 
 class Packed(NamedTuple):
@@ -35,15 +48,15 @@ class Packed(NamedTuple):
             yield where, self.take(where) if self.rows > rows else self
 
 
-class TableEncoder(TransformerMixin, BaseEstimator):
+class TableEncoder(TransformerMixin, TableEstimator):
     """From a frame, an array or a sparse matrix to a dense matrix of features of about unit scale.
 
     `n_bins` is the number of quantile bins of each number; None chooses it from their count. The
     `y` of `fit` is optional: columns of about unit scale, whose means encode crowded categories.
 
     Attributes:
-        kinds_: how each column is read.
-        n_features_out_: the width of the result.
+        n_features_in_: the number of columns that `fit` had.
+        feature_names_in_: their names, if all were text.
     """
 
     def __init__(self, n_bins: int | None = None) -> None:
@@ -63,41 +76,104 @@ class TableEncoder(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         return self.expand(self.pack(X))
 
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """A distinct name for each of the `n_features_out_`, which starts with its column's."""
+        reader = self._fitted_reader()
+        if input_features is not None:
+            given, known = list(input_features), getattr(self, "feature_names_in_", None)
+            if known is not None and given != list(known):
+                raise ValueError("input_features is not equal to feature_names_in_")
+            if len(given) != reader.width:
+                raise ValueError(
+                    "input_features should have length equal to number of features "
+                    f"({reader.width}), got {len(given)}"
+                )
+            reader = copy.copy(reader)
+            reader.names = [*map(str, given)]
+        numbers, labels = (self._order or Order.of(reader)).names(reader)
+        names = self.numbers_.names(numbers)
+        names += self.categories_.names(labels) if self.categories_ else []
+        return np.array(_distinct(names), object)
+
     def fit_pack(self, X: Any, y: Any = None, rows: np.ndarray | None = None) -> Packed:
         """`fit`, then `pack`, on these `rows` of `X`. `y` has those rows only."""
-        table = columns.as_table(X)
-        validate_data(self, table, skip_check_array=True)
-        self.kinds_ = columns.kinds_of(table)
-        self._names = getattr(table, "columns", None)
-        self._plain = set(self.kinds_) == {columns.Kind.NUMBER}
-        read = columns.read(
-            table, None if self._plain else [columns.Kind(k.value) for k in self.kinds_]
-        )
+        reader, read = Reader.fitted(X)
         numbers, labels = read if rows is None else read.take(rows)
+        self._read_by(reader)
+        self._reader = reader
+        self._order: Order | None = None
         self.numbers_ = NumberEncoder(numbers, self.n_bins)
-        self.categories_, self.n_features_out_ = None, self.numbers_.width
-        if not labels:
-            return Packed(numbers, None)
-        self.categories_ = CategoryEncoder()
+        self.categories_ = CategoryEncoder() if labels else None
         targets = None if y is None else np.reshape(y, (numbers.shape[0], -1))
-        categories = self.categories_.fit_pack(labels, targets)
-        self.n_features_out_ += self.categories_.width
+        categories = self.categories_.fit_pack(labels, targets) if self.categories_ else None
         return Packed(numbers, categories)
+
+    def extended(self, X: Any, rows: np.ndarray | None, settled: bool) -> tuple[Self, Packed]:
+        """An encoder that has been fitted to these `rows` of `X` as well, and its `pack` of them.
+
+        It keeps each feature that there was, unless no network has `settled` on them yet.
+        """
+        new = object.__new__(type(self))
+        new.__dict__.update(vars(self))
+        new._reader, read = self._reader.extended(X)
+        if new._reader.kinds != self._reader.kinds:
+            order = self._order or Order.of(self._reader)
+            new._order = order.following(self._reader, new._reader)
+        numbers, labels = read = new._ordered(read if rows is None else read.take(rows))
+        new.numbers_ = self.numbers_.extended(numbers, self.n_bins, settled)
+        if self.categories_:
+            new.categories_ = self.categories_.extended(labels)
+        elif labels:
+            new.categories_ = CategoryEncoder()
+            new.categories_.fit_pack(labels, None)
+        return new, new._packed(read)
+
+    def differs(self, old: "TableEncoder") -> bool:
+        """Whether the weights for the features of `old`, which it extends, must be `carried`."""
+        return self.n_features_out_ != old.n_features_out_ or self.numbers_.differs(old.numbers_)
+
+    def carried(self, old: "TableEncoder", weight: np.ndarray) -> np.ndarray:
+        """From `(outputs, features)` for `old` to the weights that do the same with this one."""
+        numbers, categories = np.split(weight, [old.numbers_.width], axis=1)
+        numbers = self.numbers_.carried(old.numbers_, numbers)
+        return np.hstack([numbers, self.carried_categories(old, categories)])
+
+    def carried_categories(self, old: "TableEncoder", weight: np.ndarray) -> np.ndarray:
+        """`carried`, for just the features of `categories_`."""
+        if self.categories_ and old.categories_:
+            return self.categories_.carried(old.categories_, weight)
+        return padded(weight, self.n_features_out_ - self.numbers_.width)
 
     def pack(self, X: Any) -> Packed:
         """The first half of `transform`, which makes nothing dense."""
-        table = columns.as_table(X)
-        if not self._is_as_fitted(table):  # this check would take most of one row's time
-            validate_data(self, table, reset=False, skip_check_array=True)
-        numbers, labels = columns.read(
-            table, None if self._plain else [columns.Kind(k.value) for k in self.kinds_]
-        )
-        return Packed(numbers, self.categories_.pack(labels) if self.categories_ else None)
+        return self._packed(self._ordered(self._reader.read(X)))
 
-    def _is_as_fitted(self, table: Table) -> bool:
-        if isinstance(table, pd.DataFrame):
-            return self._names is not None and table.columns.equals(self._names)
-        return table.shape[1] == self.n_features_in_ and not hasattr(self, "feature_names_in_")
+    def _ordered(self, read: Columns) -> Columns:
+        return self._order.applied(read) if self._order else read
+
+    def _packed(self, read: Columns) -> Packed:
+        categories = self.categories_.pack(read.labels) if self.categories_ else None
+        return Packed(read.numbers, categories)
+
+    @property
+    def n_features_out_(self) -> int:
+        """The width of the result."""
+        return self.numbers_.width + (self.categories_.width if self.categories_ else 0)
+
+    @property
+    def kinds_(self) -> list[Any]:
+        """What each column is read as."""
+        return list(self._fitted_reader().kinds)
+
+    def _fitted_reader(self) -> Reader:
+        check_is_fitted(self)
+        return self._reader
+
+    def _plain(self) -> PlainState:
+        return with_plain_parts(super()._plain(), _PARTS)
+
+    def _set_plain(self, state: PlainState) -> None:
+        super()._set_plain(with_live_parts(state, _PARTS))
 
     def expand(self, packed: Packed, dtype: Any = np.float64) -> np.ndarray:
         """The dense features of what `pack` gave, or of some of its rows."""
@@ -117,3 +193,16 @@ class TableEncoder(TransformerMixin, BaseEstimator):
     def rows_in(self, values: int) -> int:
         """How many rows have about this many features in all."""
         return max(1, values // self.n_features_out_)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A name that is taken, as by a column "a_b" and the level "b" of "a", gets a number."""
+    counts: collections.Counter[str] = collections.Counter()
+    result = []
+    for name in names:
+        while counts[name]:
+            counts[name] += 1
+            name = f"{name}_{counts[name]}"
+        counts[name] = 1
+        result.append(name)
+    return result
