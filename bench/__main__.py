@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import fastnn
 from bench import cases, chart, peaks, runner, tables
 from fastnn import devices
-from fastnn.cpu import host
+from fastnn.compiler.cpu import host
 
 THREAD_TOLERANCE = 0.05
 

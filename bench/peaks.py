@@ -8,8 +8,8 @@ import numpy as np
 
 import fastnn
 from bench import cases
-from fastnn.cpu.pointers import address, aligned_zeros, pointer_to
-from fastnn.cpu.simd import join, lane_sum, lanes, load, store
+from fastnn.compiler.cpu.pointers import address, aligned_zeros, pointer_to
+from fastnn.compiler.cpu.simd import join, lane_sum, lanes, load, store
 
 FOOTPRINTS = [2**power for power in range(15, 30)]  # in bytes
 

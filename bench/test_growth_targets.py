@@ -8,7 +8,7 @@ import pytest
 
 import fastnn
 from fastnn import ops
-from fastnn.cpu import recycling
+from fastnn.cpu.runtime import recycling
 from fastnn.sklearn import MLPClassifier
 from tests.helpers import table
 

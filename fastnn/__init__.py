@@ -1,7 +1,7 @@
 """Fast feed-forward neural networks on Numba kernels."""
 
 from fastnn import ops, schedules
-from fastnn.cpu.team import get_num_threads, set_num_threads
+from fastnn.cpu.runtime.team import get_num_threads, set_num_threads
 from fastnn.errors import DeviceError, DivergenceError
 from fastnn.formulas import activations as _activations
 from fastnn.formulas import losses as _losses
@@ -10,18 +10,18 @@ from fastnn.formulas.activations import *  # noqa: F403
 from fastnn.formulas.custom import Activation, Loss
 from fastnn.formulas.losses import *  # noqa: F403
 from fastnn.formulas.optimizers import *  # noqa: F403
+from fastnn.layers import norms as _norm_layers
+from fastnn.layers.linear import Dropout, Linear, Residual
+from fastnn.layers.norms import *  # noqa: F403
 from fastnn.migration import paths as _paths
 from fastnn.nn import fixed_layers as _fixed_layers
 from fastnn.nn.checkpoints import Checkpoint, load
 from fastnn.nn.fixed_layers import *  # noqa: F403
-from fastnn.nn.history import History
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
 from fastnn.nn.recorder import Recorder
+from fastnn.nn.training.history import History
 from fastnn.pickles import _restore as _restore
-from fastnn.plan import norm_layers as _norm_layers
-from fastnn.plan.layers import Dropout, Linear, Residual
-from fastnn.plan.norm_layers import *  # noqa: F403
 
 __version__ = "0.2.0"
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from fastnn.errors import needing_extra
-from fastnn.nn.history import History
 from fastnn.nn.recorder import Recorder
+from fastnn.nn.training.history import History
 
 with needing_extra("plot", "Matplotlib"):
     from matplotlib import colormaps, pyplot

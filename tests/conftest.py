@@ -8,7 +8,8 @@ import pytest
 
 import fastnn
 from fastnn import devices
-from fastnn.cpu import sharing, team, templates
+from fastnn.cpu.eager import templates
+from fastnn.cpu.runtime import sharing, team
 
 
 def pytest_addoption(parser):

@@ -3,10 +3,13 @@
 import numpy as np
 from numpy import ndarray
 
-from fastnn.cpu import host, op_routines, recycling, transfer
-from fastnn.cpu.pointers import aligned_zeros
-from fastnn.cpu.program import Program
-from fastnn.cpu.templates import Arrays, Builder, run
+from fastnn.compiler.cpu import host
+from fastnn.compiler.cpu.pointers import aligned_zeros
+from fastnn.cpu.eager import routines
+from fastnn.cpu.eager.templates import Arrays, Builder, run
+from fastnn.cpu.kernels import transfer
+from fastnn.cpu.runtime import recycling
+from fastnn.cpu.schedule.program import Program
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.backend import NormArrays
 
@@ -40,7 +43,7 @@ class CpuBackend:
         ):
             out[...] = source
         else:  # by the threads that will read it, and in a way that can be replayed
-            run(op_routines.convert, (source.ravel(), out.ravel()) if flat else (source, out))
+            run(routines.convert, (source.ravel(), out.ravel()) if flat else (source, out))
 
     def find_invalid(self, x: ndarray, low: float, high: float, whole: bool) -> int:
         size = x.size
@@ -50,25 +53,25 @@ class CpuBackend:
         contiguous, found = x.flags.c_contiguous, np.array(size, np.int64)
         if not contiguous and x.flags.f_contiguous and self.find_invalid(x.T, low, high, whole) < 0:
             return -1  # in the order that it lies, which is several times as fast
-        run(op_routines.scan, (x, found), contiguous, low, high, whole)
+        run(routines.scan, (x, found), contiguous, low, high, whole)
         return first if (first := found.item()) < size else -1
 
     def matmul(
         self, a: ndarray, b: ndarray, bias: ndarray | None, out: ndarray, precision: str
     ) -> None:
-        run(op_routines.matmul, (a, b, bias, out), precision)
+        run(routines.matmul, (a, b, bias, out), precision)
 
     def column_sums(self, x: ndarray, out: ndarray) -> None:
-        run(op_routines.column_sums, (x, out))
+        run(routines.column_sums, (x, out))
 
     def activate(
         self, activation: ActivationLayer, x: ndarray, dy: ndarray | None, out: ndarray
     ) -> None:
         flat = x.ravel(), None if dy is None else dy.ravel(), out.ravel()
-        run(op_routines.activate, flat, activation)
+        run(routines.activate, flat, activation)
 
     def batch_norm(self, x: ndarray, arrays: NormArrays, measure: bool, out: ndarray) -> None:
-        _run_norm(op_routines.batch_norm, x, arrays, measure, out)
+        _run_norm(routines.batch_norm, x, arrays, measure, out)
 
     def batch_norm_backward(
         self,
@@ -79,10 +82,10 @@ class CpuBackend:
         dweight: ndarray,
         dbias: ndarray,
     ) -> None:
-        _run_norm(op_routines.batch_norm, x, arrays, False, out, (dy, dweight, dbias))
+        _run_norm(routines.batch_norm, x, arrays, False, out, (dy, dweight, dbias))
 
     def row_norm(self, x: ndarray, arrays: NormArrays, centered: bool, out: ndarray) -> None:
-        _run_norm(op_routines.norm_of_rows, x, arrays, centered, out)
+        _run_norm(routines.norm_of_rows, x, arrays, centered, out)
 
     def row_norm_backward(
         self,
@@ -94,7 +97,7 @@ class CpuBackend:
         dweight: ndarray,
         dbias: ndarray,
     ) -> None:
-        _run_norm(op_routines.norm_of_rows, x, arrays, centered, out, (dy, dweight, dbias))
+        _run_norm(routines.norm_of_rows, x, arrays, centered, out, (dy, dweight, dbias))
 
 
 def _run_norm(

@@ -1,7 +1,7 @@
 """The CUDA back end: `@cuda.jit` kernels with inline PTX, replayed as graphs."""
 
-from fastnn.cuda import replay
-from fastnn.cuda.array import DeviceArray
+from fastnn.cuda.eager import replay
 from fastnn.cuda.interop import adopt, backend
+from fastnn.cuda.runtime.array import DeviceArray
 
 __all__ = ["DeviceArray", "adopt", "backend", "replay"]

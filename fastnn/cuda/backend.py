@@ -4,9 +4,12 @@ import math
 
 import numpy as np
 
-from fastnn.cuda import gemm, ops, program, row_norms, streaming, strided
-from fastnn.cuda.array import DeviceArray, mirage
-from fastnn.cuda.device import Device
+from fastnn.cuda.eager import routines
+from fastnn.cuda.kernels import gemm, strided
+from fastnn.cuda.kernels.norms import row_norm
+from fastnn.cuda.runtime.array import DeviceArray, mirage
+from fastnn.cuda.runtime.device import Device
+from fastnn.cuda.schedule import program, streaming
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.backend import Array, Buffers, NormArrays, Program
 from fastnn.plan.steps import Plan
@@ -77,21 +80,21 @@ class CudaBackend:
         gemm.matmul(self.device, a, b, bias, out, precision)
 
     def column_sums(self, x: Array, out: Array) -> None:
-        ops.column_sums(self, x, out)
+        routines.column_sums(self, x, out)
 
     def activate(self, activation: ActivationLayer, x: Array, dy: Array | None, out: Array) -> None:
-        ops.activate(self, activation, x, dy, out)
+        routines.activate(self, activation, x, dy, out)
 
     def batch_norm(self, x: Array, arrays: NormArrays, measure: bool, out: Array) -> None:
-        ops.batch_norm(self, x, arrays, measure, out)
+        routines.batch_norm(self, x, arrays, measure, out)
 
     def batch_norm_backward(
         self, dy: Array, x: Array, arrays: NormArrays, out: Array, dweight: Array, dbias: Array
     ) -> None:
-        ops.batch_norm_backward(self, dy, x, arrays, out, dweight, dbias)
+        routines.batch_norm_backward(self, dy, x, arrays, out, dweight, dbias)
 
     def row_norm(self, x: Array, arrays: NormArrays, centered: bool, out: Array) -> None:
-        row_norms.row_norm(self.device, x, arrays, centered, out)
+        row_norm.row_norm(self.device, x, arrays, centered, out)
 
     def row_norm_backward(
         self,
@@ -103,4 +106,4 @@ class CudaBackend:
         dweight: Array,
         dbias: Array,
     ) -> None:
-        row_norms.row_norm_backward(self.device, dy, x, arrays, centered, out, dweight, dbias)
+        row_norm.row_norm_backward(self.device, dy, x, arrays, centered, out, dweight, dbias)

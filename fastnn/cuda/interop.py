@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cuda import driver
-from fastnn.cuda.array import DEFAULT_STREAMS, DeviceArray, torch_stream
 from fastnn.cuda.backend import CudaBackend
-from fastnn.cuda.device import Device
+from fastnn.cuda.runtime import driver
+from fastnn.cuda.runtime.array import DEFAULT_STREAMS, DeviceArray, torch_stream
+from fastnn.cuda.runtime.device import Device
 
 _backends: dict[int, CudaBackend] = {}
 _LEGACY_STREAM = 1

@@ -58,9 +58,9 @@ def to_onnx(model: Sequential, path: atomic.PathLike, *, input_dtype: Any = None
     `Standardize` or `Whiten` must see unrounded, such as Unix times.
     """
     with needing_extra("onnx", "ONNX"):
-        from fastnn.interop import onnx_export
+        from fastnn.export import onnx
 
-    atomic.write(path, onnx_export.convert(_checked(model)._frozen(), input_dtype))
+    atomic.write(path, onnx.convert(_checked(model)._frozen(), input_dtype))
 
 
 def _checked(model: object) -> Sequential:

@@ -9,10 +9,10 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
 from fastnn.formulas.activations import ReLU, Sigmoid, Tanh
+from fastnn.layers.linear import Layer, Linear
 from fastnn.nn.fixed_layers import Standardize
 from fastnn.nn.model import Sequential
 from fastnn.plan.backend import Precision
-from fastnn.plan.layers import Layer, Linear
 
 _HIDDEN: dict[str, list[Layer]] = {
     "identity": [],

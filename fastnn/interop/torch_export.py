@@ -5,8 +5,8 @@ from torch import nn
 
 import fastnn
 from fastnn.interop import torch_modules
-from fastnn.plan.fixed_layers import FixedLayer
-from fastnn.plan.layers import Layer
+from fastnn.layers.fixed import FixedLayer
+from fastnn.layers.linear import Layer
 
 
 def convert(model: fastnn.Sequential) -> nn.Sequential:

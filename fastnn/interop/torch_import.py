@@ -11,8 +11,8 @@ from torch.nn.utils import parametrize
 
 import fastnn
 from fastnn.interop import torch_modules
+from fastnn.layers.linear import Layer
 from fastnn.plan.backend import Precision
-from fastnn.plan.layers import Layer
 
 _LAYERS = {module: (layer, names) for layer, (module, names) in torch_modules.TWINS.items()}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fastnn
-from fastnn.plan.fixed_layers import FirstLayer, FixedLayer
+from fastnn.layers.fixed import FirstLayer, FixedLayer
 
 
 class Residual(nn.Sequential):

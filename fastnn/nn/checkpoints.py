@@ -8,9 +8,9 @@ from fastnn import arguments, atomic, devices
 from fastnn.formulas.custom import Activation
 from fastnn.nn import files
 from fastnn.nn.files import architecture
-from fastnn.nn.fitting import Callback
-from fastnn.nn.history import History
 from fastnn.nn.model import Sequential
+from fastnn.nn.training.fitting import Callback
+from fastnn.nn.training.history import History
 
 
 def load(

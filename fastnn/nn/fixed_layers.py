@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from fastnn import arguments, devices
-from fastnn.nn import data, streams
-from fastnn.plan.fixed_layers import FirstLayer, LastLayer
+from fastnn.layers.fixed import FirstLayer, LastLayer
+from fastnn.nn.data import datasets, streams
 
 __all__ = ["Standardize", "Unstandardize", "Whiten"]
 
@@ -81,7 +81,7 @@ class _Data:
         array = array if isinstance(array, streams.Sliced) else devices.to_host(array)
         self.rows, self.dtype = len(array), array.dtype
         self._array = array.reshape((self.rows, array.size // self.rows))
-        data.check_values(name, self._array, np.dtype(np.float64))
+        datasets.check_values(name, self._array, np.dtype(np.float64))
 
     def __iter__(self) -> Iterator[np.ndarray]:
         step = max(1, _PIECE // self._array.shape[1])

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from fastnn import devices
-from fastnn.nn import data, folding, streams, tensors
+from fastnn.export import folding
+from fastnn.layers.linear import Layer
+from fastnn.nn import tensors
+from fastnn.nn.data import datasets, streams
 from fastnn.nn.initial import blank
 from fastnn.nn.state import State
 from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Backend, Feed, Program
-from fastnn.plan.layers import Layer
 from fastnn.plan.network import Network, RowNorm, Whitening
 
 
@@ -45,7 +47,7 @@ class Inference:
                 idle.append(program)
                 if out is not None and source.stamp == stamp:
                     return out
-        return source.read(self._checked, data.matrix("X", X, source.network.inputs, True))
+        return source.read(self._checked, datasets.matrix("X", X, source.network.inputs, True))
 
     def _checked(self, x: Any) -> Any:
         if self._follows and self._stamp != self._source.stamp:
@@ -62,7 +64,7 @@ class Inference:
         out = output(state, home, (rows, self._width))
         if rows:
             program = state.take(idle, None, self._lower)
-            program.sweep(Feed(rows, x if at_home else data.staged(state, x), out=out))
+            program.sweep(Feed(rows, x if at_home else datasets.staged(state, x), out=out))
             idle.append(program)
         return out if at_home else devices.move(out, home)
 

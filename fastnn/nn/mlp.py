@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable
 
 from fastnn import arguments
 from fastnn.formulas.activations import ACTIVATIONS, ActivationLayer
-from fastnn.nn.model import Sequential
-from fastnn.plan.backend import Precision
-from fastnn.plan.layers import Dropout, Layer, Linear
-from fastnn.plan.norm_layers import (
+from fastnn.layers.linear import Dropout, Layer, Linear
+from fastnn.layers.norms import (
     BatchNorm,
     BatchRenorm,
     BatchWhitening,
@@ -18,6 +16,8 @@ from fastnn.plan.norm_layers import (
     NormLayer,
     RMSNorm,
 )
+from fastnn.nn.model import Sequential
+from fastnn.plan.backend import Precision
 
 _GROUP_SIZE = 32
 

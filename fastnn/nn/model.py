@@ -11,25 +11,26 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastnn import arguments, atomic, devices
-from fastnn.cpu import embedded
 from fastnn.errors import DeviceError
+from fastnn.export import njit
+from fastnn.export.freezing import freeze
 from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Adam, Optimizer
-from fastnn.nn import data, files, tensors
+from fastnn.layers.fixed import FixedLayer
+from fastnn.layers.linear import Layer, checked
+from fastnn.nn import files, tensors
+from fastnn.nn.data import datasets
+from fastnn.nn.data.group import Group
 from fastnn.nn.files.contents import Contents
-from fastnn.nn.fitting import Callback, Fit, check_validation, checked_callbacks, mean_loss
-from fastnn.nn.freezing import freeze
-from fastnn.nn.group import Group
-from fastnn.nn.history import History
 from fastnn.nn.inference import Inference, output
 from fastnn.nn.initial import initial
 from fastnn.nn.locks import Locks
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import Trainer, check_batch_rows, update_of
+from fastnn.nn.training.fitting import Callback, Fit, check_validation, checked_callbacks, mean_loss
+from fastnn.nn.training.history import History
+from fastnn.nn.training.trainer import Trainer, check_batch_rows, update_of
 from fastnn.pickles import Picklable, PlainState
 from fastnn.plan.backend import DTYPES, Backend, Feed, Precision, Program
-from fastnn.plan.fixed_layers import FixedLayer
-from fastnn.plan.layers import Layer, checked
 from fastnn.plan.network import Network
 from fastnn.plan.primitives import Frozen
 
@@ -149,8 +150,8 @@ class Sequential(Picklable):
         `y`.
         """
         state = self._state
-        loss = data.loss_function(loss)
-        return mean_loss(state, data.dataset(state, loss, X, y, sample_weight, streamed=True))
+        loss = datasets.loss_function(loss)
+        return mean_loss(state, datasets.dataset(state, loss, X, y, sample_weight, streamed=True))
 
     def fit(
         self,
@@ -191,7 +192,7 @@ class Sequential(Picklable):
         group = Group(comm)
         with self._locks.training, group.running():
             with group.together():
-                loss, callbacks = data.loss_function(loss), checked_callbacks(callbacks)
+                loss, callbacks = datasets.loss_function(loss), checked_callbacks(callbacks)
                 check_validation(validation_data, patience)
                 update_of(optimizer)
                 options: dict[str, Any] = {
@@ -211,7 +212,9 @@ class Sequential(Picklable):
                 self._join(
                     group, loss=loss, use_of_validation_data=bool(validation_data), **options
                 )
-            prepare = functools.partial(data.dataset, self._state, loss, group=group, streamed=True)
+            prepare = functools.partial(
+                datasets.dataset, self._state, loss, group=group, streamed=True
+            )
             training = prepare(X, y, sample_weight)
             validation = prepare(*validation_data, role="validation ") if validation_data else None
             with group.together():
@@ -269,7 +272,9 @@ class Sequential(Picklable):
         update = update_of(optimizer)
         with self._locks.training:
             state = self._state
-            feed, objective, *_ = data.dataset(state, data.loss_function(loss), x, y, sample_weight)
+            feed, objective, *_ = datasets.dataset(
+                state, datasets.loss_function(loss), x, y, sample_weight
+            )
             check_batch_rows(state, feed.rows)
             self._trainer.check_schedule(optimizer, 1)
             state.reserve(update.rule.moments)
@@ -280,10 +285,10 @@ class Sequential(Picklable):
         """A training-mode pass from `(rows, inputs)` to `(rows, outputs)`, for your own loss."""
         with self._locks.training:
             state = self._state
-            x = data.matrix("x", x, state.network.inputs)
-            home, rows, x = devices.backend_of(x), x.shape[0], data.staged(state, x)
+            x = datasets.matrix("x", x, state.network.inputs)
+            home, rows, x = devices.backend_of(x), x.shape[0], datasets.staged(state, x)
             check_batch_rows(state, arguments.integer("the number of rows", rows))
-            data.check_inputs("x", x, state)
+            datasets.check_inputs("x", x, state)
             state.reserve(0)
             self._pending, trainer = None, self._trainer
             out = output(state, home, (rows, state.network.outputs))
@@ -303,13 +308,13 @@ class Sequential(Picklable):
             program, table, stamp = self._pending
             if stamp != state.stamp:
                 raise RuntimeError("the model has changed since forward; call forward again")
-            dy, rows = data.matrix("dy", dy, state.network.outputs), int(table["rows"][0])
+            dy, rows = datasets.matrix("dy", dy, state.network.outputs), int(table["rows"][0])
             if dy.shape[0] != rows:
                 raise ValueError(
                     f"dy must have the {rows} rows that forward had, got {dy.shape[0]}"
                 )
-            home, dy = devices.backend_of(dy), data.staged(state, dy)
-            data.check_values("dy", dy, state.result_dtype)
+            home, dy = devices.backend_of(dy), datasets.staged(state, dy)
+            datasets.check_values("dy", dy, state.result_dtype)
             out = output(state, home, (rows, state.network.inputs))
             self._pending, self._gradient_rows = None, 0
             program.run(Feed(rows, dy, out=out), table, 1)
@@ -373,7 +378,7 @@ class Sequential(Picklable):
         It is `f(x, out)`, for `(inputs,)` and `(outputs,)`, or with `jacobian`, `f(x, out, jac)`,
         where `jac` is `(outputs, inputs)`. It runs on the CPU, with no GIL and no allocation.
         """
-        return embedded.compiled(self._frozen(), jacobian)
+        return njit.compiled(self._frozen(), jacobian)
 
     def _frozen(self) -> Frozen:
         with self._locks.training:

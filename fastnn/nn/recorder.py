@@ -8,13 +8,13 @@ import numpy as np
 from fastnn import arguments, devices
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.losses import LossFunction
-from fastnn.nn import data
-from fastnn.nn.batches import batch_table
-from fastnn.nn.fitting import Callback
-from fastnn.nn.history import History
+from fastnn.nn.data import datasets
+from fastnn.nn.data.batches import batch_table
 from fastnn.nn.model import Sequential
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import check_batch_rows
+from fastnn.nn.training.fitting import Callback
+from fastnn.nn.training.history import History
+from fastnn.nn.training.trainer import check_batch_rows
 from fastnn.plan import lowering
 from fastnn.plan.backend import Feed
 from fastnn.plan.lowering import Objective
@@ -46,7 +46,7 @@ class Recorder(Callback):
         if (y is None) != (loss is None):
             raise ValueError("gradients need both y and loss; give both or neither")
         self.q = tuple(arguments.number("each of q", each, "[0, 100]") for each in _many(q))
-        self._x, self._y, self._loss = X, y, None if loss is None else data.loss_function(loss)
+        self._x, self._y, self._loss = X, y, None if loss is None else datasets.loss_function(loss)
         self._layers = None if layers is None else _many(layers)
         self.steps: list[int] = []
         self._percentiles: dict[str, list[np.ndarray]] = {}
@@ -71,9 +71,9 @@ class Recorder(Callback):
 
     def _rows(self, state: State) -> tuple[Feed, Objective | None]:
         if self._loss:
-            feed, objective, *_ = data.dataset(state, self._loss, self._x, self._y)
+            feed, objective, *_ = datasets.dataset(state, self._loss, self._x, self._y)
         else:
-            x = data.staged(state, data.matrix("X", self._x, state.network.inputs))
+            x = datasets.staged(state, datasets.matrix("X", self._x, state.network.inputs))
             feed, objective = Feed(arguments.integer("the number of rows", x.shape[0]), x), None
         check_batch_rows(state, feed.rows)
         return feed, objective

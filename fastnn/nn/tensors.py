@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fastnn import devices
+from fastnn.layers.fixed import FixedLayer
+from fastnn.layers.linear import Layer, Residual
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.statistics import SAMPLE_ROWS, worth
-from fastnn.plan.fixed_layers import FixedLayer
-from fastnn.plan.layers import Layer, Residual
+from fastnn.nn.training.statistics import SAMPLE_ROWS, worth
 from fastnn.plan.network import MAGNITUDE, PROJECTION, Network, Slot
 
 _COUNT = "num_batches_tracked"

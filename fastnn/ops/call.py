@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from fastnn import devices
-from fastnn.cpu import replay
+from fastnn.cpu.eager import replay
 from fastnn.plan.backend import DTYPES, Array
 
 _SINGLE, _DOUBLE = DTYPES["float32"], DTYPES["float64"]

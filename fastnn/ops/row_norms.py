@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn import arguments, devices
+from fastnn.layers.norms import check_group_size, check_groups
 from fastnn.ops.call import Call, expect_shape, replayed
 from fastnn.ops.norms import Statistics, expect_statistics
 from fastnn.plan.backend import DTYPES, Array, NormArrays
-from fastnn.plan.norm_layers import check_group_size, check_groups
 
 _DOUBLE = DTYPES["float64"]
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnn.formulas.activations import ActivationLayer
-from fastnn.plan.fixed_layers import FirstLayer, FixedLayer, LastLayer
-from fastnn.plan.layers import Dropout, Layer, Linear, Residual
-from fastnn.plan.norm_layers import (
+from fastnn.layers.fixed import FirstLayer, FixedLayer, LastLayer
+from fastnn.layers.linear import Dropout, Layer, Linear, Residual
+from fastnn.layers.norms import (
     BatchLayer,
     BatchNorm,
     BatchWhitening,

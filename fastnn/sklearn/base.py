@@ -9,7 +9,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 
 from fastnn import Linear, Sequential
-from fastnn.nn.folding import fold
+from fastnn.export.folding import fold
 from fastnn.plan.backend import DTYPES
 from fastnn.sklearn import parameters, training
 from fastnn.sklearn.encoder import TableEncoder

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn import Sequential
-from fastnn.cpu import tables
-from fastnn.nn.folding import fold
+from fastnn.cpu.kernels import tables
+from fastnn.export.folding import fold
+from fastnn.layers.linear import Layer
+from fastnn.layers.norms import RMSNorm
 from fastnn.plan.backend import DTYPES
-from fastnn.plan.layers import Layer
-from fastnn.plan.norm_layers import RMSNorm
 from fastnn.sklearn.encoder import Packed, TableEncoder
 from fastnn.sklearn.reading import Matrix
 

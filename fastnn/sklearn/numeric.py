@@ -7,7 +7,7 @@ than a whole prediction may, so this part has kernels of its own.
 import numpy as np
 from scipy import sparse
 
-from fastnn.cpu import tables
+from fastnn.cpu.kernels import tables
 from fastnn.sklearn.reading import Matrix
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 1 << 14, 1 << 22  # what quantiles are taken from, at most

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn import History, Sequential
-from fastnn.nn import streams
+from fastnn.nn.data import streams
 from fastnn.sklearn.encoder import Packed, TableEncoder
 from fastnn.sklearn.parameters import Parameters, Recipe
 from fastnn.sklearn.targets import Target

@@ -14,7 +14,7 @@ import sys
 import llvmlite.binding as llvm
 import numpy as np
 
-X86_ONLY = ["fastnn.cpu.gemm.bfloat16"]
+X86_ONLY = ["fastnn.cpu.kernels.gemm.bfloat16"]
 
 
 def aim_at_arm():
@@ -28,7 +28,8 @@ def aim_at_arm():
 def variants():
     """The arguments of each function that makes kernels."""
     import fastnn
-    from fastnn.cpu import channel_norm, copies, elementwise, loss, transfer, update
+    from fastnn.cpu.kernels import copies, elementwise, losses, transfer, update
+    from fastnn.cpu.kernels.norms import channel_norm
     from fastnn.formulas.activations import ACTIVATIONS
     from fastnn.formulas.losses import ElementwiseLoss
 
@@ -41,7 +42,7 @@ def variants():
             *((kind, "both") for kind in ACTIVATIONS.values()),
             *((fastnn.GELU, "chain"), (fastnn.Sine, "value"), (None, "value")),
         ],
-        loss.elementwise: [(kind,) for kind in losses if kind is not fastnn.Loss],
+        losses.elementwise: [(kind,) for kind in losses if kind is not fastnn.Loss],
         update.update: [(each.rule, outer) for each in optimizers for outer in (False, True)],
         channel_norm.passes: [(a, b) for a in (False, True) for b in (False, True)],
         copies.convert: sources[-2:],
@@ -52,7 +53,7 @@ def variants():
 
 def kernels():
     import fastnn.cpu
-    from fastnn.cpu.kernel import Kernel
+    from fastnn.compiler.cpu.kernel import Kernel
 
     arguments = variants()
     for module in pkgutil.walk_packages(fastnn.cpu.__path__, "fastnn.cpu."):

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from fastnn.cpu import host
-from fastnn.cpu.gemm import bfloat16, dense, sparse, thin
-from fastnn.cpu.gemm.cells import Product
-from fastnn.cpu.gemm.choice import Multiplier
-from fastnn.cpu.pointers import Matrix, Strided, address
-from fastnn.cpu.routine import Routine
-from fastnn.cpu.workspace import Workspace
+from fastnn.compiler.cpu import host
+from fastnn.compiler.cpu.pointers import Matrix, Strided, address
+from fastnn.cpu.kernels.gemm import bfloat16, dense, sparse, thin
+from fastnn.cpu.kernels.gemm.cells import Product
+from fastnn.cpu.kernels.gemm.choice import Multiplier
+from fastnn.cpu.runtime.routine import Routine
+from fastnn.cpu.runtime.workspace import Workspace
 
 SIZES = [1, 2, 5, 16, 31, 33, 64, 100, 129, 257, 300, 530]
 

@@ -112,7 +112,7 @@ def test_ctrl_c_ends_a_long_epoch_and_leaves_a_usable_model():
 def test_four_cold_starts_at_once_fill_one_cache(tmp_path):
     processes = [start_python(RELU, FASTNN_CACHE_DIR=str(tmp_path)) for _ in range(4)]
     assert [output_of(process) for process in processes] == ["[-1.0, 2.0]"] * 4
-    warm = f"import fastnn.cpu.kernel as k; del k.Kernel.compile; {RELU}"
+    warm = f"import fastnn.compiler.cpu.kernel as k; del k.Kernel.compile; {RELU}"
     assert run_python(warm, FASTNN_CACHE_DIR=str(tmp_path)) == "[-1.0, 2.0]"
     for file in tmp_path.glob("*/*"):
         file.write_bytes(file.read_bytes()[:-9])
@@ -136,7 +136,7 @@ def test_a_cache_that_cannot_be_written(tmp_path):
 def test_new_widths_and_depths_compile_nothing():
     code = """
 train()
-import fastnn.cpu.kernel as k
+import fastnn.compiler.cpu.kernel as k
 del k.Kernel.compile
 for sizes in ([64, 3, 64], [64, 700, 33, 129, 64]):
     print(len(fastnn.mlp(sizes, norm="batch").fit(x, x, loss="mse", epochs=1, batch_size=16).loss))

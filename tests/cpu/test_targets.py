@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fastnn
-from fastnn.cpu import host
+from fastnn.compiler.cpu import host
 from tests.helpers import ROOT, run_python, table
 
 SELECTION = [
@@ -30,8 +30,8 @@ def test_narrower_vectors(unit, name, features):
     if unit == "AVX2" and "+avx2" not in host.FEATURES:
         pytest.skip("needs AVX2")
     code = f"""
-        import sys, pytest, fastnn.cpu.host
-        assert fastnn.cpu.host.UNIT.name == {unit!r}
+        import sys, pytest, fastnn.compiler.cpu.host
+        assert fastnn.compiler.cpu.host.UNIT.name == {unit!r}
         sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "not cuda", *{SELECTION!r}]))
     """
     assert "passed" in run_python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)

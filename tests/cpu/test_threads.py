@@ -3,7 +3,7 @@
 import pytest
 
 import fastnn
-from fastnn.cpu import team
+from fastnn.cpu.runtime import team
 from tests.helpers import assert_close, table
 
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import pytest
 
-from fastnn.cuda import driver, toolchain
+from fastnn.compiler.cuda import toolchain
 from fastnn.cuda.backend import CudaBackend
-from fastnn.cuda.device import Device
+from fastnn.cuda.runtime import driver
+from fastnn.cuda.runtime.device import Device
 from fastnn.errors import DeviceError
 
 TURING, AMPERE, HOPPER = TARGETS = (7, 5), (8, 0), (9, 0)

@@ -17,9 +17,9 @@ from types import SimpleNamespace
 import numpy as np
 from greenlet import getcurrent, greenlet
 
-from fastnn.cuda import toolchain
-from fastnn.cuda.driver import OutOfMemoryError
-from fastnn.cuda.pool import Pool
+from fastnn.compiler.cuda import toolchain
+from fastnn.cuda.runtime.driver import OutOfMemoryError
+from fastnn.cuda.runtime.pool import Pool
 
 WARP = 32
 PEER_SHIFT = 24  # an address in a cluster's shared memory has its block's rank + 1 above this bit
@@ -211,7 +211,7 @@ class ExactPool(Pool):
 
 
 class SimulatedDriver:
-    """The methods of `fastnn.cuda.driver.Driver`. Work runs as soon as it is queued."""
+    """The methods of `fastnn.cuda.runtime.driver.Driver`. Work runs as soon as it is queued."""
 
     index, name, default_stream = 0, "Simulator", 1
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fastnn.cuda import toolchain
-from fastnn.cuda.toolchain import cuda
+from fastnn.compiler.cuda import toolchain
+from fastnn.compiler.cuda.toolchain import cuda
 from tests.cuda import simulator
 from tests.cuda.simulator import PEER_SHIFT, KernelError, current, memory
 

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from fastnn.cuda import strided
+from fastnn.cuda.kernels import strided
 from tests.cuda.harness import TARGETS, assemble, simulated_backend
 
 VIEWS = {
@@ -84,7 +84,7 @@ def test_overlap(simulated):
 
 
 def test_stage_leaves_on_the_host_what_does_not_fit(monkeypatch):
-    monkeypatch.setattr("fastnn.cuda.streaming.PIECE_BYTES", 100)
+    monkeypatch.setattr("fastnn.cuda.schedule.streaming.PIECE_BYTES", 100)
     backend = simulated_backend(memory=10_000)
     small, large = np.asfortranarray(np.arange(60.0).reshape(6, 10)), np.ones((100, 10))
     np.testing.assert_array_equal(backend.stage(small).numpy(), small)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import fastnn
-from fastnn.cuda import losses
-from fastnn.cuda.gemm import Form
-from fastnn.cuda.pointwise import Variant
-from fastnn.cuda.transforms import forward_kernel
+from fastnn.cuda.kernels import losses
+from fastnn.cuda.kernels.gemm import Form
+from fastnn.cuda.kernels.norms.batch_norm import forward_kernel
+from fastnn.cuda.kernels.norms.neurons import Variant
 from tests.cuda.harness import AMPERE, HOPPER, assemble
 from tests.cuda.test_fused import Case, kernels_of, stack
 from tests.formulas.test_custom import huber, huber_slope, swish, swish_slope, with_numpy

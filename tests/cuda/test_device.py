@@ -10,10 +10,12 @@ import pytest
 
 import fastnn.cuda
 from fastnn import DeviceError
-from fastnn.cuda import array, driver, interop, ptx
-from fastnn.cuda.device import Device
-from fastnn.cuda.kernel import kernel
-from fastnn.cuda.toolchain import cuda, pointer
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.kernel import kernel
+from fastnn.compiler.cuda.toolchain import cuda, pointer
+from fastnn.cuda import interop
+from fastnn.cuda.runtime import array, driver
+from fastnn.cuda.runtime.device import Device
 from tests.cuda.harness import simulated_backend
 from tests.helpers import python_calls_in
 

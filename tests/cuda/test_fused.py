@@ -10,7 +10,7 @@ from fastnn import SGD, Adam, AdamW, BatchNorm, Dropout, Linear
 from fastnn.cuda import fused, interop
 from fastnn.cuda.fused.narrow.schedule import NarrowSchedule
 from fastnn.cuda.fused.small.schedule import SmallSchedule
-from fastnn.cuda.table import Table
+from fastnn.cuda.kernels.table import Table
 from fastnn.plan import lowering
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Network

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from fastnn.cuda import gemm
-from fastnn.cuda.gemm import ampere, hopper, plain, splitting, tiling
-from fastnn.cuda.toolchain import device_function, pointer, tabulated
+from fastnn.compiler.cuda.toolchain import device_function, pointer, tabulated
+from fastnn.cuda.kernels import gemm
+from fastnn.cuda.kernels.gemm import ampere, hopper, plain, splitting, tiling
 from tests.cuda.harness import AMPERE, HOPPER, TURING, simulated_backend
 
 ROUNDED, SPLIT = gemm.Form(np.float32, 1), gemm.Form(np.float32, 3)

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from fastnn.cuda import gemm
-from fastnn.cuda.gemm import (
+from fastnn.cuda.kernels import gemm
+from fastnn.cuda.kernels.gemm import (
     ampere,
     conversion,
     epilogues,
@@ -16,7 +16,7 @@ from fastnn.cuda.gemm import (
     splitting,
     tiling,
 )
-from fastnn.cuda.gemm.tiling import Layout
+from fastnn.cuda.kernels.gemm.tiling import Layout
 from tests.cuda.harness import AMPERE, HOPPER, TARGETS, TURING, assemble
 
 ROUNDED, SPLIT = gemm.Form(np.float32, 1), gemm.Form(np.float32, 3)

@@ -8,7 +8,7 @@ import pytest
 
 import fastnn.cuda
 from fastnn import DeviceError, ops
-from fastnn.cuda import driver
+from fastnn.cuda.runtime import driver
 
 _CYCLES = 200_000_000  # of `torch.cuda._sleep`: long enough for unordered work to overtake it
 

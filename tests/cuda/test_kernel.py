@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from fastnn import cache
-from fastnn.cpu import simd
-from fastnn.cuda import ptx, toolchain
-from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.toolchain import cuda, device_function, instruction, pointer, unroll
+from fastnn.compiler.cpu import simd
+from fastnn.compiler.cuda import ptx, toolchain
+from fastnn.compiler.cuda.kernel import Kernel, kernel
+from fastnn.compiler.cuda.toolchain import cuda, device_function, instruction, pointer, unroll
 from fastnn.formulas.activations import Sine
 from fastnn.formulas.elementary import formula
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble, has_gpu

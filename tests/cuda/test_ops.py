@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import fastnn
-from fastnn.cuda import ops, walk
+from fastnn.cuda.eager import routines
+from fastnn.cuda.kernels import walk
 from fastnn.plan.backend import NormArrays
 
 EPS = 1e-5
@@ -96,7 +97,7 @@ def test_column_sums(backend, shape):
 
 @pytest.mark.parametrize(("size", "skew"), [(0, 0), (37, 0), (64, 1), (9000, 0), (103, 0)])
 def test_activation_and_its_backward(backend, monkeypatch, size, skew):
-    monkeypatch.setattr(ops, "_WORTH_A_TAIL", 100)
+    monkeypatch.setattr(routines, "_WORTH_A_TAIL", 100)
     x, dy = np.random.default_rng(0).normal(size=(2, size)).astype(np.float32)
     x[:1] = np.nan
     layer, (y, dx) = fastnn.LeakyReLU(0.25), (backend.empty(x.shape, x.dtype) for _ in range(2))

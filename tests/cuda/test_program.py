@@ -7,7 +7,9 @@ import pytest
 
 import fastnn
 from fastnn import BatchNorm, Dropout, Linear, Residual
-from fastnn.cuda import fused, interop, operations, schedule, streaming, table, workspace
+from fastnn.cuda import fused, interop
+from fastnn.cuda.kernels import table
+from fastnn.cuda.schedule import general, matrices, operations, streaming
 from tests.nn.test_peers import ranks  # noqa: F401
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-11, "bfloat16": 3e-2}
@@ -58,8 +60,8 @@ def test_a_few_rows_are_stored_alike_whatever_came_before(card, monkeypatch):
     """Another form would round differently, so a prediction would depend on the earlier ones."""
     if card.device.capability != (9, 0):
         pytest.skip("only Hopper has a form for few rows")
-    multiply = mock.Mock(wraps=schedule.gemm.multiply)
-    monkeypatch.setattr(schedule.gemm, "multiply", multiply)
+    multiply = mock.Mock(wraps=general.gemm.multiply)
+    monkeypatch.setattr(general.gemm, "multiply", multiply)
     (model, _), (x, _) = twins([Linear(5, 70)]), data(65)
     first, _, again = (model.predict(x[:rows]) for rows in (2, 65, 2))
     forms = [call.args[1].form for call in multiply.call_args_list]
@@ -83,7 +85,7 @@ def test_fit_and_predict(card, precision):
 @pytest.mark.parametrize(("precision", "thin"), [("float32", 64), ("float32", 0), ("bfloat16", 0)])
 def test_products_update_large_weights_themselves(card, monkeypatch, precision, thin):
     monkeypatch.setattr(operations, "_LARGE_WEIGHT", 100)  # the second and third
-    monkeypatch.setattr(workspace, "STRIP", thin)
+    monkeypatch.setattr(matrices, "STRIP", thin)
     hidden = Linear(9, 9), BatchNorm(9), fastnn.Tanh(), Linear(9, 4), fastnn.GELU()
     ours, theirs = twins((Linear(5, 9), fastnn.SiLU(), Dropout(0.25), *hidden), precision)
     for model in ours, theirs:
@@ -198,9 +200,9 @@ def test_inputs_of_any_dtype_and_strides(card, dtype):
 
 
 def test_long_tables_of_mixed_batches(card, monkeypatch):
-    monkeypatch.setattr(schedule, "_LONGEST_WINDOW", 2)
+    monkeypatch.setattr(general, "_LONGEST_WINDOW", 2)
     monkeypatch.setattr(table, "CAPACITY", 7)
-    monkeypatch.setattr(fastnn.nn.fitting, "_CALL_SECONDS", 1e6)
+    monkeypatch.setattr(fastnn.nn.training.fitting, "_CALL_SECONDS", 1e6)
     models = twins([BatchNorm(3), Dropout(0.5)])
     options = {"loss": "mse", "epochs": 3, "batch_size": 4, "recalibrate": False}
     assert_close(*(model.fit(*data(17, 3), **options).loss for model in models))
@@ -227,8 +229,8 @@ def test_streaming_gives_the_same_bits(card, monkeypatch, streamed):
         history = model.fit(x, y, loss="mse", epochs=2, batch_size=4, sample_weight=weight)
         return history.loss, model.state_dict(), model.predict(x)
 
-    monkeypatch.setattr(fastnn.nn.fitting, "_CALL_SECONDS", 1e6)
-    monkeypatch.setattr(fastnn.cuda.program, "_SWEEP_VALUES", 16 * 8)
+    monkeypatch.setattr(fastnn.nn.training.fitting, "_CALL_SECONDS", 1e6)
+    monkeypatch.setattr(fastnn.cuda.schedule.program, "_SWEEP_VALUES", 16 * 8)
     expected, stage = results(), card.stage
     monkeypatch.setattr(streaming, "PIECE_BYTES", 250 if streamed == "x" else 500)
     kept = lambda array: streamed == "all" or np.shares_memory(array, x)  # noqa: E731

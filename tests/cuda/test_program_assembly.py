@@ -4,22 +4,13 @@ import numpy as np
 import pytest
 
 import fastnn
-from fastnn.cuda import (
-    gather,
-    losses,
-    maps,
-    pointwise,
-    renorm,
-    streaming,
-    sums,
-    table,
-    update,
-    weights,
-)
-from fastnn.cuda.gemm import Form, hopper, splitting, tiling
-from fastnn.cuda.gemm.tiling import Layout
-from fastnn.cuda.pointwise import Variant, identity
-from fastnn.cuda.transforms import backward_kernel, forward_kernel
+from fastnn.cuda.kernels import addition, gather, losses, rescale, table, update
+from fastnn.cuda.kernels.gemm import Form, hopper, splitting, tiling
+from fastnn.cuda.kernels.gemm.tiling import Layout
+from fastnn.cuda.kernels.norms import neurons, renorm, weight_norm
+from fastnn.cuda.kernels.norms.batch_norm import backward_kernel, forward_kernel
+from fastnn.cuda.kernels.norms.neurons import Variant, identity
+from fastnn.cuda.schedule import streaming
 from fastnn.formulas.activations import ACTIVATIONS
 from fastnn.formulas.losses import LOSSES
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble
@@ -35,8 +26,8 @@ def step_kernels(inner, product):
         gather.gather_kernel(product),
         forward_kernel(block, product),
         backward_kernel(block, inner, product),
-        sums.add_kernel(product, inner, product),
-        sums.column_sums_kernel(product, 4),
+        addition.add_kernel(product, inner, product),
+        addition.column_sums_kernel(product, 4),
         losses.score_kernel(None, True, product),
         update.squares_kernel(product.real),
         update.update_kernel(fastnn.Adam().rule, product),
@@ -64,9 +55,9 @@ def test_float64_fits_in_shared_memory():
 @pytest.mark.parametrize(("target", "form"), [(TURING, PLAIN), (HOPPER, SPLIT)])
 def test_fixed_layers_and_other_norms(target, form):
     kernels = [
-        maps.scale_kernel(DOUBLE, form),
-        maps.seed_kernel(form),
-        weights.weight_norm_kernel(form),
+        rescale.scale_kernel(DOUBLE, form),
+        rescale.seed_kernel(form),
+        weight_norm.weight_norm_kernel(form),
         renorm.forward_kernel(form.real),
         renorm.backward_kernel(form.real),
     ]
@@ -105,8 +96,8 @@ def test_epilogues_fit_beside_the_widest_product(use, product):
     inner = ROUNDED if product is ROUNDED else PLAIN
     variant = Variant(fastnn.GELU.evaluate, False, inner, drops=True)
     layout, epilogue = {
-        "forward": (Layout(True, False), pointwise.forward_epilogue(variant, product)),
-        "backward": (Layout(True, True), pointwise.backward_epilogue(variant, product)),
+        "forward": (Layout(True, False), neurons.forward_epilogue(variant, product)),
+        "backward": (Layout(True, True), neurons.backward_epilogue(variant, product)),
         "update": (Layout(False, False), update.update_epilogue(fastnn.Adam().rule, product)),
     }[use]
     if product.planes:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fastnn.cuda.row_norms import kernels
+from fastnn.cuda.kernels.norms.row_norm import kernels
 from fastnn.plan.backend import NormArrays
 from tests.cuda.harness import TARGETS, assemble
 

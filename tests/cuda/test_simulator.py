@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from fastnn.cuda import ptx
-from fastnn.cuda.kernel import kernel
-from fastnn.cuda.toolchain import cuda, pointer, shared_memory, shared_pointer
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.kernel import kernel
+from fastnn.compiler.cuda.toolchain import cuda, pointer, shared_memory, shared_pointer
 
 load = ptx.loader(np.float32, 4)
 

@@ -6,7 +6,7 @@ import pytest
 import fastnn
 from fastnn import BatchWhitening
 from fastnn.cuda import interop
-from fastnn.cuda.whitening import groups, passes
+from fastnn.cuda.kernels.norms.whitening import groups, passes
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble
 
 TOLERANCES = {"float32": 2e-6, "float64": 1e-10}

@@ -8,7 +8,8 @@ import pytest
 
 import fastnn as nn
 from fastnn import interop
-from fastnn.cpu import program, templates
+from fastnn.cpu.eager import templates
+from fastnn.cpu.schedule import program
 from tests.helpers import assert_close, wave
 
 WIDE = 6000  # whose square takes 144 MB in float32

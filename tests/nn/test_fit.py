@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fastnn as nn
-from fastnn.nn import fitting
+from fastnn.nn.training import fitting
 from tests.helpers import assert_close, assert_same_state, host, on, table
 
 X, Y = table(300)
@@ -308,6 +308,6 @@ def test_no_epochs_do_nothing():
 def test_a_long_prediction_is_cut_into_calls(monkeypatch):
     model, (x, y) = normed("cpu"), table(9000)
     expected = model.predict(x), model.evaluate(x, y, loss="cross_entropy")
-    monkeypatch.setattr("fastnn.cpu.program._CALL_WORK", 1)
+    monkeypatch.setattr("fastnn.cpu.schedule.program._CALL_WORK", 1)
     np.testing.assert_array_equal(model.predict(x), expected[0])
     assert model.evaluate(x, y, loss="cross_entropy") == expected[1]

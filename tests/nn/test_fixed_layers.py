@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import fastnn as nn
-from fastnn.nn.folding import fold
+from fastnn.export.folding import fold
 from tests import reference
 from tests.helpers import assert_close, table
 

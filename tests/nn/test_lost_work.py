@@ -189,7 +189,7 @@ def test_an_interrupted_load_is_whole(monkeypatch):
 
 def test_an_interrupted_fit_keeps_exactly_the_steps_that_it_took(monkeypatch):
     model, twin, handler = network(), network(), signal.getsignal(signal.SIGINT)
-    monkeypatch.setattr("fastnn.nn.fitting._CALL_STEPS", 1)
+    monkeypatch.setattr("fastnn.nn.training.fitting._CALL_STEPS", 1)
     interrupting(monkeypatch, nn.cpu.program.Program, "run", ctrl_c, call=64)
     with pytest.raises(KeyboardInterrupt) as caught:
         model.fit(X, Y, loss="mse", epochs=5)

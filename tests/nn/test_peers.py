@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fastnn as nn
-from fastnn.nn.batches import share
+from fastnn.nn.data.batches import share
 from tests.helpers import assert_close, assert_same_state, table
 from tests.nn.test_against_reference import STACKS
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fastnn as nn
-from fastnn.nn import streams
+from fastnn.nn.data import streams
 from tests.helpers import assert_close, assert_same_state, table
 
 X, Y = table(6001)

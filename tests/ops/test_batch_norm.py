@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fastnn import ops
-from fastnn.cpu import team
+from fastnn.cpu.runtime import team
 from tests import reference
 from tests.helpers import TOLERANCE, assert_close, host, on
 

@@ -12,7 +12,7 @@ import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from fastnn.nn import streams
+from fastnn.nn.data import streams
 from fastnn.sklearn import MLPClassifier, MLPRegressor, doubles
 from fastnn.sklearn.encoder import TableEncoder
 from tests.sklearn.tables import QUICK, numbers

@@ -15,7 +15,9 @@ import numpy as np
 import pytest
 from numba import types
 
-from fastnn.cpu import pointers, recycling, team, templates
+from fastnn.compiler.cpu import pointers
+from fastnn.cpu.eager import templates
+from fastnn.cpu.runtime import recycling, team
 
 SIDES = ["start", "end"]
 _PAGE = mmap.PAGESIZE

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from fastnn.cuda.fused.chain import Chain
 from fastnn.cuda.fused.staging import Stage, Staged
-from fastnn.cuda.learning import Flat
-from fastnn.cuda.table import Window
-from fastnn.cuda.update import Updater
+from fastnn.cuda.kernels.learning import Flat
+from fastnn.cuda.kernels.table import Window
+from fastnn.cuda.kernels.update import Updater
 from fastnn.plan.backend import Buffers
 
 if TYPE_CHECKING:

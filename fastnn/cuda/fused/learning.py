@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cuda import learning, ptx
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.toolchain import device_function
 from fastnn.cuda.fused.tiles import NO_QUAD
-from fastnn.cuda.learning import Flat, Learner, Quad
-from fastnn.cuda.toolchain import device_function
+from fastnn.cuda.kernels import learning
+from fastnn.cuda.kernels.learning import Flat, Learner, Quad
 from fastnn.plan.steps import Update
 
 load_quad, store_quad = ptx.loader(np.float32, 4, hint="cg"), ptx.storer(np.float32, 4)

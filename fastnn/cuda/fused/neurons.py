@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastnn.compiler.cuda.toolchain import DeviceFunction, device_function
 from fastnn.cuda.fused.tiles import ZERO
-from fastnn.cuda.toolchain import DeviceFunction, device_function
 from fastnn.formulas.elementary import Formula, Real, formula
 from fastnn.formulas.random import drop_threshold, keeps, row_key
 from fastnn.plan.network import Block

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, unroll
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.staging import Step, pitch_of
 from fastnn.cuda.fused.tiles import SIDE, ZERO, lane_sum
-from fastnn.cuda.reductions import among_lanes, larger
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, unroll
+from fastnn.cuda.kernels.within_block import among_lanes, larger
 from fastnn.formulas.elementary import Real
 from fastnn.formulas.losses import (
     CrossEntropy,

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import gather, losses, maps, table
+from fastnn.compiler.cuda.toolchain import device_function
 from fastnn.cuda.fused.chain import Chain
 from fastnn.cuda.fused.tiles import Matrix
-from fastnn.cuda.gemm import Form, Operand, Stored
-from fastnn.cuda.table import Window
-from fastnn.cuda.toolchain import device_function
+from fastnn.cuda.kernels import gather, losses, rescale, table
+from fastnn.cuda.kernels.gemm import Form, Operand, Stored
+from fastnn.cuda.kernels.table import Window
 
 if TYPE_CHECKING:
     from fastnn.cuda.backend import CudaBackend
@@ -84,9 +84,9 @@ class Stage:
             return Operand(form, Stored(memory.address, pitch, 0), height, width, owner=memory)
 
         self._staged = {name: allocate(Form(np.float32, 0), n) for name, n in widths.items()}
-        self._unmapped = {name: allocate(maps.WIDE, widths[name]) for name in chain.maps}
+        self._unmapped = {name: allocate(rescale.WIDE, widths[name]) for name in chain.maps}
         self._terms = {
-            name: maps.table(backend, [step.center, step.factor, step.shift])
+            name: rescale.table(backend, [step.center, step.factor, step.shift])
             for name, step in chain.maps.items()
         }
         self._constants = losses.constants(backend, loss, outputs, np.float32)
@@ -104,5 +104,5 @@ class Stage:
                 loaded = self._unmapped.get(name, out).head(out.rows)
                 gather.gather(self._device, part, name, rows, loaded)
                 if name in self._terms:
-                    maps.scale(self._device, loaded, self._terms[name], out)
+                    rescale.scale(self._device, loaded, self._terms[name], out)
             yield Staged(part, x, *others, np.float32(1 / rows))

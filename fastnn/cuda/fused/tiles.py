@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import ptx
-from fastnn.cuda.reductions import among_lanes, plus
-from fastnn.cuda.toolchain import (
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.toolchain import (
     DeviceFunction,
     cuda,
     device_function,
@@ -21,6 +20,7 @@ from fastnn.cuda.toolchain import (
     int32,
     shared_memory,
 )
+from fastnn.cuda.kernels.within_block import among_lanes, plus
 
 SIDE = 16
 PATCH = 8

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from fastnn import arguments, atomic, devices
 from fastnn.formulas.custom import Activation
+from fastnn.layers.linear import Layer
 from fastnn.migration import models as migration
 from fastnn.nn import tensors
 from fastnn.nn.files import architecture, progress
@@ -19,7 +20,6 @@ from fastnn.nn.files.contents import Contents, expect, fields_of
 from fastnn.nn.initial import blank
 from fastnn.nn.state import Snapshot, State
 from fastnn.plan.backend import DTYPES, Precision
-from fastnn.plan.layers import Layer
 from fastnn.plan.network import Network
 
 VERSION = 2

@@ -12,10 +12,10 @@ import numpy as np
 from fastnn import arguments
 from fastnn.formulas import activations
 from fastnn.formulas.custom import Activation
+from fastnn.layers.fixed import FixedLayer
+from fastnn.layers.linear import Layer, Residual
 from fastnn.nn.files.contents import Contents, expect, fields_of
 from fastnn.nn.fixed_layers import Standardize, Unstandardize, Whiten
-from fastnn.plan.fixed_layers import FixedLayer
-from fastnn.plan.layers import Layer, Residual
 from fastnn.plan.network import MAX_NESTING
 
 MAX_LAYERS = 4096  # with those inside a Residual

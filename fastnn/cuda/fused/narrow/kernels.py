@@ -5,18 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cuda import ptx, table
-from fastnn.cuda.fused import learning, scoring, tiles
-from fastnn.cuda.fused.learning import NO_STATE
-from fastnn.cuda.fused.narrow import passes, weights
-from fastnn.cuda.fused.narrow.layout import Layout
-from fastnn.cuda.fused.narrow.passes import Band
-from fastnn.cuda.fused.narrow.weights import Sums
-from fastnn.cuda.fused.staging import Staged, step_of
-from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO
-from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.learning import Flat
-from fastnn.cuda.toolchain import (
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.kernel import Kernel, kernel
+from fastnn.compiler.cuda.toolchain import (
     cuda,
     device_function,
     int32,
@@ -26,6 +17,16 @@ from fastnn.cuda.toolchain import (
     uint32,
     unroll,
 )
+from fastnn.cuda.fused import learning, scoring, tiles
+from fastnn.cuda.fused.learning import NO_STATE
+from fastnn.cuda.fused.narrow import passes, weights
+from fastnn.cuda.fused.narrow.layout import Layout
+from fastnn.cuda.fused.narrow.passes import Band
+from fastnn.cuda.fused.narrow.weights import Sums
+from fastnn.cuda.fused.staging import Staged, step_of
+from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO
+from fastnn.cuda.kernels import table
+from fastnn.cuda.kernels.learning import Flat
 from fastnn.plan.lowering import Objective
 from fastnn.plan.steps import Update
 

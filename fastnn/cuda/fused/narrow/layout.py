@@ -8,7 +8,7 @@ import numpy as np
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.chain import Chain
 from fastnn.cuda.fused.tiles import SIDE
-from fastnn.cuda.reductions import power_of_two
+from fastnn.cuda.kernels.within_block import power_of_two
 from fastnn.plan.network import Block
 
 MAX_BANDS = 8

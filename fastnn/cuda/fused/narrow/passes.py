@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import ptx
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, device_function, tabulated, unroll
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.narrow.layout import Layer, Layout
 from fastnn.cuda.fused.neurons import Neuron, firing
 from fastnn.cuda.fused.scoring import Scorer
 from fastnn.cuda.fused.staging import Step
 from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, Patch, get, put
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, tabulated, unroll
 
 
 class Band(NamedTuple):

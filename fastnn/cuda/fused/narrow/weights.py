@@ -4,15 +4,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import ptx, table
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.toolchain import (
+    DeviceFunction,
+    cuda,
+    device_function,
+    int32,
+    tabulated,
+    unroll,
+)
 from fastnn.cuda.fused import learning, tiles
 from fastnn.cuda.fused.learning import NO_STATE
 from fastnn.cuda.fused.narrow.layout import BiasJob, Job, Layout
 from fastnn.cuda.fused.staging import Step
 from fastnn.cuda.fused.tiles import NO_PATCH, NO_QUAD, PATCH, SIDE, ZERO, Matrix, Patch, get, put
-from fastnn.cuda.learning import Flat, Learner, Quad
-from fastnn.cuda.reductions import ALL_LANES
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, int32, tabulated, unroll
+from fastnn.cuda.kernels import table
+from fastnn.cuda.kernels.learning import Flat, Learner, Quad
+from fastnn.cuda.kernels.within_block import ALL_LANES
 
 _load_field = ptx.loader(np.int32, hint="nc")
 

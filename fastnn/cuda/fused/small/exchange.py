@@ -5,9 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import ptx
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.toolchain import (
+    DeviceFunction,
+    cuda,
+    device_function,
+    instruction,
+    unroll,
+)
 from fastnn.cuda.fused.tiles import SIDE, lane_sum
-from fastnn.cuda.toolchain import DeviceFunction, cuda, device_function, instruction, unroll
 
 MAX_PEERS = 8  # the largest cluster that every card with clusters can run
 _PAIR = 16

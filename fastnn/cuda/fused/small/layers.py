@@ -9,16 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import ptx, table
-from fastnn.cuda.fused import scoring, tiles
-from fastnn.cuda.fused.neurons import Neuron
-from fastnn.cuda.fused.small import products
-from fastnn.cuda.fused.small.exchange import MAILBOX_BYTES, exchange
-from fastnn.cuda.fused.small.products import THREADS, WARPS, Side
-from fastnn.cuda.fused.staging import Staged, pitch_of, step_of
-from fastnn.cuda.fused.tiles import SIDE, ZERO, Matrix
-from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.toolchain import (
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.kernel import Kernel, kernel
+from fastnn.compiler.cuda.toolchain import (
     DeviceFunction,
     cuda,
     device_function,
@@ -26,6 +19,14 @@ from fastnn.cuda.toolchain import (
     shared_pointer,
     unroll,
 )
+from fastnn.cuda.fused import scoring, tiles
+from fastnn.cuda.fused.neurons import Neuron
+from fastnn.cuda.fused.small import products
+from fastnn.cuda.fused.small.exchange import MAILBOX_BYTES, exchange
+from fastnn.cuda.fused.small.products import THREADS, WARPS, Side
+from fastnn.cuda.fused.staging import Staged, pitch_of, step_of
+from fastnn.cuda.fused.tiles import SIDE, ZERO, Matrix
+from fastnn.cuda.kernels import table
 from fastnn.formulas import norms
 from fastnn.formulas.elementary import Real
 from fastnn.plan.lowering import Objective

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import ptx
-from fastnn.cuda.fused import tiles
-from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, get, put
-from fastnn.cuda.toolchain import (
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.toolchain import (
     DeviceFunction,
     cuda,
     device_function,
     shared_pointer,
     unroll,
 )
+from fastnn.cuda.fused import tiles
+from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, get, put
 
 WARPS = 8
 THREADS = 32 * WARPS  # one for each element of a tile

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fastnn.cuda.device import Device
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.base import FusedSchedule
 from fastnn.cuda.fused.chain import Chain
@@ -17,8 +16,9 @@ from fastnn.cuda.fused.small.layers import Layer, Norm, Variant
 from fastnn.cuda.fused.small.weights import SQUARE, Job, weights_kernel
 from fastnn.cuda.fused.staging import Staged
 from fastnn.cuda.fused.tiles import SIDE
-from fastnn.cuda.matrices import address_of
-from fastnn.cuda.pool import Memory
+from fastnn.cuda.kernels.matrices import address_of
+from fastnn.cuda.runtime.device import Device
+from fastnn.cuda.runtime.pool import Memory
 from fastnn.plan import network
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Block, Slot, padded

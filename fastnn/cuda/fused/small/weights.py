@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.cuda import ptx, table
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.kernel import Kernel, kernel
+from fastnn.compiler.cuda.toolchain import cuda, pointer, tabulated
 from fastnn.cuda.fused import learning
 from fastnn.cuda.fused.learning import NO_STATE
 from fastnn.cuda.fused.small import products
 from fastnn.cuda.fused.small.products import THREADS, Side
 from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO, Matrix
-from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.learning import Flat
-from fastnn.cuda.toolchain import cuda, pointer, tabulated
+from fastnn.cuda.kernels import table
+from fastnn.cuda.kernels.learning import Flat
 from fastnn.plan.steps import Update
 
 SQUARE = 2 * SIDE

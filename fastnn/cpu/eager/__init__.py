@@ -1,0 +1,1 @@
+"""The ops of `fastnn.ops`, which run at once and with no plan."""

@@ -1,0 +1,72 @@
+"""Copies blocks of a product's operands to a thread's scratch, in the order they will be read."""
+
+from typing import Any
+
+from numba import types
+from numba.extending import intrinsic
+
+from fastnn.compiler.cpu import vector_ir as v
+from fastnn.compiler.cpu.pointers import Matrix, Strided, advance, prefetch, row
+from fastnn.compiler.cpu.simd import Context, Type, Typed, lanes, load, store
+from fastnn.compiler.cpu.vector_ir import I64, Builder, Value
+from fastnn.cpu.kernels.gemm.cells import corner
+from fastnn.formulas.elementary import formula
+
+# The scratch has a large area that stays in the L2 cache, then a medium and a small one.
+LARGE_BYTES, MEDIUM_BYTES, SMALL_BYTES = 256 << 10, 96 << 10, 32 << 10
+MEDIUM_AT, SMALL_AT = LARGE_BYTES, LARGE_BYTES + MEDIUM_BYTES
+SCRATCH_BYTES = SMALL_AT + SMALL_BYTES
+
+AHEAD = 8  # rows that are on their way from memory
+
+
+@intrinsic
+def transpose_square(
+    _: Context, source: Type, pitch: Type, rows: Type, columns: Type, out: Type, out_pitch: Type
+) -> Typed:
+    """Transposes up to a register's worth of rows and columns, and writes the whole square."""
+
+    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
+        source, pitch, rows, columns, out, out_pitch = args
+        lanes, last = v.lanes_of(source.type.pointee), b.sub(rows, I64(1))
+        indices = [v.call(b, "llvm.smin.i64", I64, I64(i), last) for i in range(lanes)]
+        square = [v.load(b, b.gep(source, [b.mul(i, pitch)]), lanes, columns) for i in indices]
+        for i, vector in enumerate(v.transpose(b, square)):
+            v.store(b, b.gep(out, [b.mul(I64(i), out_pitch)]), vector)
+        return ctx.get_dummy_value()
+
+    word = types.int64
+    return types.void(source, word, word, word, out, word), emit
+
+
+@formula
+def pack(x: Strided, rows: int, columns: int, out: Matrix, spacing: int) -> None:
+    """Copies `x` to panels of `out.pitch` columns, `spacing` elements apart, in the order it lies.
+
+    The panels have room for whole squares of a register's width.
+    """
+    step = lanes(out.data)
+    if x.across == 1:
+        whole = columns // step * step
+        for i in range(rows):
+            source, target, room = advance(x.data, i * x.down), row(out, i), out.pitch
+            for j in range(0, whole, step):
+                prefetch(source, j + AHEAD * x.down)
+                store(target, j, step, load(source, j, step))
+                room -= step
+                if room == 0:
+                    target, room = advance(target, spacing - out.pitch), out.pitch
+            if whole < columns:
+                store(target, whole, step, load(source, whole, columns - whole))
+        return
+    for j in range(0, columns, step):
+        panel, place = divmod(j, out.pitch)
+        strip = Matrix(advance(out.data, panel * spacing + place), out.pitch)
+        if x.down == 1 and 4 * rows > step:
+            for i in range(0, rows, step):
+                source = corner(x, i, j).data
+                transpose_square(source, x.across, columns - j, rows - i, row(strip, i), out.pitch)
+        else:
+            for i in range(rows):
+                for lane in range(min(step, columns - j)):
+                    row(strip, i)[lane] = corner(x, i, j + lane).data[0]

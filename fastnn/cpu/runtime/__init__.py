@@ -1,0 +1,1 @@
+"""Threads and memory, and the compiled loop that runs a routine of kernels on them."""

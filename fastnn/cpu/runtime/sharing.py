@@ -1,0 +1,97 @@
+"""How many threads a piece of work deserves, and how to cut a matrix product among them.
+
+Work is counted in float32 multiply-adds.
+"""
+
+import math
+
+from fastnn.cpu.runtime.team import get_num_threads
+from fastnn.plan.network import ALIGNMENT, padded
+from fastnn.plan.steps import Backward, Forward, Plan, Update
+
+VALUE_WORK = 64  # one pass over one value takes about as long as this many multiply-adds
+_PASS_WORK = 8  # or this many, for the simplest one over a value in the cache
+_ROW_WORK = 1000  # selecting, gathering and scoring a row
+_MEETING_WORK = 400_000  # what each further thread adds in waiting and in traffic between caches
+_FETCH_ROWS = 12  # fetching and packing B takes about as long as multiplying this many rows by it
+_RESIDENT_ROWS = 32  # with fewer, weights tend to stay with their parts, which takes more barriers
+_CACHED_BYTES = 1 << 20  # fewer weights than this are fetched from the L2 cache, and so sooner
+_EXCHANGE_WORK = 200  # a value that goes to other cores, and is written again afterwards
+# The cost of moving a value between cores, against reading it from another one's cache.
+_SUMMED = 2  # as a slice of a sum
+_SHARED = 5  # writing it again, after others have read it
+_BARRIER = 8192  # and that of a few more barriers
+LONGEST_SUM = 1 << 14  # a longer float32 sum would drift, so its pieces are added in float64
+
+
+def parts_for(work: int, meetings: float = 1) -> int:
+    """The thread count that minimizes `work / threads + threads * meetings * _MEETING_WORK`."""
+    return max(1, min(int(math.sqrt(work / (meetings * _MEETING_WORK))), get_num_threads()))
+
+
+def plan_meetings(plan: Plan, rows: int) -> float:
+    """Threads that learn exchange each layer's weights, or with a few rows its activations too."""
+    if not any(isinstance(step, Update) for step in plan.passes[0]):
+        return 1
+    return max(2, len(plan.network.blocks) * 2 / 3) * (2 if rows < _RESIDENT_ROWS else 1)
+
+
+def plan_work(plan: Plan, itemsize: int) -> tuple[int, int]:
+    """The work of a batch, and that of each of its rows."""
+    fixed, each_row = 0, _ROW_WORK
+    fetch = _FETCH_ROWS if plan.network.size * itemsize > _CACHED_BYTES else _FETCH_ROWS // 4
+    for step in (step for part in plan.passes for step in part):
+        if isinstance(step, Update):
+            fixed += plan.network.size * _PASS_WORK * (1 + step.rule.moments) * 3 // 4
+        elif isinstance(step, Forward | Backward):
+            block = step.block if isinstance(step, Forward) else step.forward.block
+            products = 1 if isinstance(step, Forward) else step.learns + bool(step.dx)
+            weights = products * block.affine.weight.size if block.affine else 0
+            curved = block.activation is not None and not block.activation.gates
+            passes = 1 + 2 * bool(block.norm) + 2 * curved + bool(block.dropout)
+            fixed += fetch * weights
+            each_row += weights + passes * _PASS_WORK * padded(block.outputs)
+    return fixed, each_row
+
+
+def product_work(m: int, n: int, k: int) -> int:
+    return (m + _FETCH_ROWS) * padded(n) * k
+
+
+def grid(m: int, n: int, k: int, parts: int, exchanges: bool = False) -> tuple[int, int]:
+    """The cuts of m and of n that leave the least work in a cell. A near tie goes to rows.
+
+    With `exchanges`, the steps before and after the product keep to their own rows.
+    """
+    vectors = padded(n) // ALIGNMENT
+
+    def cost(n_cuts: int) -> float:
+        rows, columns = -(-m // (parts // n_cuts)), (-(-vectors // n_cuts) + 0.5) * ALIGNMENT
+        cell = (rows + _FETCH_ROWS) * columns * k
+        exchange = _EXCHANGE_WORK * m / parts * (n + k) + _MEETING_WORK / 4 if exchanges else 0
+        return cell if n_cuts == 1 else 1.15 * cell + exchange
+
+    n_cuts = min((cuts for cuts in range(1, parts + 1) if parts % cuts == 0), key=cost)
+    return parts // n_cuts, n_cuts
+
+
+def depth_cuts(m: int, n: int, k: int, parts: int) -> int:
+    """The cuts of k: 1, or a multiple of `parts`.
+
+    They pay where the parts' results are less to exchange than their operands.
+    """
+    if k > LONGEST_SUM:
+        # The slices take no more memory than the operands do.
+        pieces = min(-(-k // LONGEST_SUM), max(1, k * (m + n) // max(m * n, 1)))
+        return -(-pieces // parts) * parts if pieces > 1 else 1
+    return parts if _SUMMED * m * padded(n) < k * (_SHARED * (m + n) // parts + n) else 1
+
+
+def keeps_weight(rows: int, inputs: int, outputs: int, parts: int, gathered: bool) -> bool:
+    """Whether a layer in training moves less between cores with its weight's rows resident."""
+    activations = rows * (
+        (_SHARED + _SUMMED * parts) * outputs + (0 if gathered else 2 * _SHARED * inputs)
+    )
+    return parts > 1 and activations + _BARRIER * parts < (_SHARED + parts) * inputs * padded(
+        outputs
+    )

@@ -1,0 +1,191 @@
+"""Puts the three matrix products of a `Linear` layer into a routine, shared out to move the least.
+
+A cache line that one core writes after another has read it is the dearest thing in a step. So
+either the rows of the batch stay with their parts and the weight travels, or, where the weight is
+the larger, its rows stay with their parts (they are `resident`) and the activations travel.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fastnn.compiler.cpu.kernel import Kernel
+from fastnn.compiler.cpu.pointers import ABSENT, NO_VIEWS, Matrix, Strided, Views, slot_address
+from fastnn.cpu.kernels import update
+from fastnn.cpu.kernels.gemm.cells import Product
+from fastnn.cpu.kernels.gemm.choice import Multiplier
+from fastnn.cpu.kernels.gemm.slices import Slices, sum_slices
+from fastnn.cpu.kernels.norms import weight_norm
+from fastnn.cpu.runtime import sharing
+from fastnn.cpu.runtime.routine import Routine
+from fastnn.cpu.runtime.walker import BATCH_ROWS
+from fastnn.cpu.runtime.workspace import Workspace
+from fastnn.formulas.optimizers import Rule
+from fastnn.plan.backend import Buffers
+from fastnn.plan.network import ALIGNMENT, Affine
+from fastnn.plan.steps import Update
+
+_FUSED_ROWS = 6  # in a batch: the update then works out each gradient as it needs it
+
+
+class Slope(NamedTuple):
+    """That of an activation and dropout together, as the `factor` and `gate` of a `Product`."""
+
+    factor: Matrix = ABSENT
+    gate: float = 0.0
+    gaps: bool = False  # whether it may be 0 in many places
+
+
+class AffineSteps:
+    """`step` is the update that takes the gradient straight from this pass, if any.
+
+    `gathered` says whether the input comes straight from the user's data, and goes nowhere else.
+    `zeros` says whether it may have many.
+    """
+
+    def __init__(
+        self,
+        space: Workspace,
+        buffers: Buffers,
+        rows: int,
+        layer: Affine,
+        step: Update | None,
+        gathered: bool,
+        zeros: bool,
+    ) -> None:
+        self._multiplier, self._zeros = Multiplier(space.dtype, buffers.precision, rows), zeros
+        self._space, self._buffers, self._layer, self._parts = space, buffers, layer, space.parts
+        slot = layer.weight
+        self._rows, self._inputs, self._outputs = shape = rows, slot.rows, slot.width
+        self._weight = Matrix(slot_address(buffers.parameters, slot), slot.pitch)
+        if layer.magnitude:
+            self._weight = Matrix(space.allocate(slot.size, space.dtype), slot.pitch)
+        plain = step is not None and not layer.magnitude
+        self._direct = plain and step is not None and not step.clip  # nothing else needs it whole
+        self.resident = plain and sharing.keeps_weight(*shape, space.parts, gathered)
+        self._cuts = sharing.grid(rows, slot.width, slot.rows, space.parts, exchanges=True)
+        self._views = NO_VIEWS
+        self.gathers_columns = self.resident and gathered
+        self.by_rows = not layer.magnitude  # whether a part ends with its own rows of the gradient
+        self._slices: Slices | None = None  # the gradient, if the update is to add it up
+        self._factors: tuple[Matrix, Matrix] | None = None  # or if the update is to work it out
+
+    def borrow_input(self) -> Views:
+        """Where the step that loads the input may point this layer's `forward` to it instead."""
+        if not self.resident and self._cuts[1] == 1:
+            self._views = self._space.views()
+        return self._views
+
+    def forward(self, routine: Routine, x: Matrix, out: Matrix) -> None:
+        a, b, n, k = Strided(*x, 1), Strided(*self._weight, 1), self._outputs, self._inputs
+        bias = slot_address(self._buffers.parameters, self._layer.bias)
+        if self._layer.magnitude:
+            self._reparametrize(routine, weight_norm.forward, self._weight.data, 0)
+            routine.barrier()
+        if not self.resident:
+            product = Product(a, b, out, bias, BATCH_ROWS, n, k, *self._cuts, 1, views=self._views)
+            self._project(routine, product, self._zeros)
+            return
+        if not self.gathers_columns:
+            routine.open_rows(x)
+        slices, spacing = self._space.slices(self._parts, self._rows, out.pitch)
+        product = Product(a, b, slices, bias, BATCH_ROWS, n, k, 1, 1, self._parts, spacing)
+        self._multiply(routine.add, product, self._zeros)
+        routine.barrier()
+        routine.add(sum_slices, Slices(slices, spacing, self._parts, out, n))
+
+    def learn(self, routine: Routine, x: Matrix, dz: Matrix, goes_on: bool) -> tuple[Matrix, ...]:
+        """The weight's gradient. Returns the matrices that deferred steps will still read."""
+        parts, m, n = self._parts, self._inputs, self._outputs
+        a, b = Strided(x.data, 1, x.pitch), Strided(*dz, 1)
+        out = Matrix(slot_address(self._buffers.gradients, self._layer.weight), self._weight.pitch)
+        depth = 1 if self.resident else sharing.depth_cuts(m, n, self._rows, parts)
+        if depth > 1:  # each part multiplies its own rows now, and the results are added later
+            slices, spacing = self._space.slices(depth, m, out.pitch)
+            product = Product(a, b, slices, 0, m, n, BATCH_ROWS, 1, 1, depth, spacing)
+            self._multiply(routine.add, product, self._zeros)
+            total = Slices(slices, spacing, depth, out, n)
+            if self._direct and depth == parts:
+                self._slices = total
+            else:
+                routine.defer(sum_slices, total, m)
+            return ()
+        fused = self._direct and self._rows <= _FUSED_ROWS
+        cuts = (parts, 1) if self.resident or fused else sharing.grid(m, n, self._rows, parts)
+        product = Product(a, b, out, 0, m, n, BATCH_ROWS, *cuts, 1)
+        self.by_rows &= cuts[1] == 1
+        self._space.share(dz)
+        if not self.gathers_columns:
+            self._space.share(x)
+        if fused:
+            self._factors = x, dz
+            if self.resident and goes_on:  # `backward` counts on this
+                routine.barrier()
+            return x, dz
+        if parts == 1 or (self.resident and goes_on):  # `backward` needs this barrier anyway
+            routine.barrier()
+            self._multiply(routine.add, product, self._zeros)
+            return ()
+        self._multiply(routine.defer, product, self._zeros)
+        return x, dz
+
+    def backward(self, routine: Routine, dz: Matrix, zeros: bool, dx: Matrix, slope: Slope) -> None:
+        """The input's gradient, times `slope`. `zeros` says whether `dz` may have many."""
+        m, n, parts = self._inputs, self._outputs, self._parts
+        cuts = (
+            (1, parts) if self.resident else sharing.grid(self._rows, m, n, parts, exchanges=True)
+        )
+        a, transposed = Strided(*dz, 1), Strided(self._weight.data, 1, self._weight.pitch)
+        product = Product(a, transposed, dx, 0, BATCH_ROWS, m, n, *cuts, 1, 0, *slope[:2])
+        self._project(routine, product, zeros, slope.gaps, waits=not self.resident)
+
+    def finish(self, routine: Routine) -> None:
+        """What is left once the deferred steps are in."""
+        if self._layer.magnitude:
+            gradients, layer = self._buffers.gradients, self._layer
+            routine.barrier()
+            dweight, dmagnitude = (
+                slot_address(gradients, s) for s in (layer.weight, layer.magnitude)
+            )
+            self._reparametrize(routine, weight_norm.backward, dweight, dmagnitude)
+
+    def apply(self, routine: Routine, rule: Rule, record: update.Apply) -> None:
+        """Appends the weight's update, for which `record` has the whole gradient."""
+        record = record._replace(travels=record.travels and not self.resident)
+        if self._slices:
+            first, spacing, cuts, *_ = self._slices
+            record = record._replace(gradients=first.data, spacing=spacing, cuts=cuts)
+        if self._factors:
+            x, dz = self._factors
+            # It goes a whole row at a time, which may not fit the scratch that `travels` uses.
+            record = record._replace(x=x, dz=dz, width=self._outputs, travels=False)
+        routine.add(update.update(rule, bool(self._factors)), record, self._inputs)
+
+    def _reparametrize(self, routine: Routine, kernel: Kernel, out: int, dmagnitude: int) -> None:
+        layer, pitch = self._layer, self._weight.pitch
+        v, g = (slot_address(self._buffers.parameters, s) for s in (layer.weight, layer.magnitude))
+        record = weight_norm.Columns(
+            Matrix(v, pitch), g, Matrix(out, pitch), dmagnitude, self._inputs
+        )
+        routine.add(kernel, record, pitch // ALIGNMENT)
+
+    def _multiply(self, append: Callable[..., None], product: Product, *hints: bool) -> None:
+        for step in self._multiplier.steps(product, *hints):
+            append(*step)
+
+    def _project(
+        self,
+        routine: Routine,
+        product: Product,
+        zeros: bool,
+        gaps: bool = False,
+        waits: bool = True,
+    ) -> None:
+        """A product with the batch's rows. Cut by columns, it touches other parts' rows."""
+        if product.n_cuts > 1:
+            for matrix in (product.a, product.c, product.factor):
+                self._space.share(matrix)
+            if waits:
+                routine.barrier()
+        self._multiply(routine.add, product, zeros, gaps)
+        if product.n_cuts > 1:
+            routine.barrier()

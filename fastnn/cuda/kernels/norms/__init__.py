@@ -1,0 +1,1 @@
+"""The kernels of each kind of norm, with the activation and dropout that follow one."""

@@ -1,0 +1,82 @@
+"""The steps of fixed layers and Jacobians: a float64 map of each column, and a column of ones."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.kernel import Kernel, kernel
+from fastnn.compiler.cuda.toolchain import device_function, tabulated
+from fastnn.cuda.kernels import gemm, walk
+from fastnn.cuda.kernels.gemm import Form, Operand, Stored
+from fastnn.cuda.kernels.matrices import shape_of
+from fastnn.cuda.kernels.walk import THREADS, Walk
+from fastnn.cuda.runtime.device import Device
+from fastnn.plan.network import padded
+
+if TYPE_CHECKING:
+    from fastnn.cuda.backend import CudaBackend
+
+WIDE = Form(np.float64, 0)
+
+
+def table(backend: "CudaBackend", rows: Any) -> Operand:
+    """Rows of constants, as a float64 matrix on the device."""
+    height, width = np.shape(rows)
+    array = backend.from_host(np.pad(np.asarray(rows, float), ((0, 0), (0, padded(width) - width))))
+    return Operand(WIDE, Stored(array.address, array.strides[0], 0), height, width, owner=array)
+
+
+@functools.cache
+def scale_kernel(source: Form, target: Form) -> Kernel:
+    read, read_terms, write = gemm.reader(source, 4), gemm.reader(WIDE, 4), gemm.writer(target, 4)
+    real = target.real
+
+    def scale_one(j: int, args: Any) -> Any:
+        x, center, factor, shift = args
+        return real((np.float64(x[j]) - center[j]) * factor[j] + shift[j])
+
+    scaled = tabulated(4, scale_one)
+
+    @device_function
+    def emit(job: Any, x: Any, row: int, column: int) -> None:
+        _, terms, out = job
+        center, factor = read_terms(terms, 0, column), read_terms(terms, 1, column)
+        write(out, row, column, scaled((x, center, factor, read_terms(terms, 2, column))))
+
+    fetch = device_function(lambda job, row, column: read(job[0], row, column))
+    apply = walk.traversal(np.float64, 4, fetch, emit)
+
+    @kernel(threads=THREADS, overlaps=True)
+    def scale_columns(where: Walk, x: Stored, terms: Stored, out: Stored) -> None:
+        ptx.await_predecessor()
+        apply(where, (x, terms, out))
+
+    return scale_columns
+
+
+@functools.cache
+def seed_kernel(target: Form) -> Kernel:
+    real, write = target.real, gemm.writer(target, 4)
+    one_hot = tabulated(4, lambda j, hot: real(1) if j == hot else real(0))
+    fetch = device_function(lambda job, row, column: one_hot(job[0] - column))
+    emit = device_function(lambda job, values, row, column: write(job[1], row, column, values))
+    apply = walk.traversal(real, 4, fetch, emit)
+
+    @kernel(threads=THREADS, overlaps=True)
+    def seed_column(where: Walk, column: int, out: Stored) -> None:
+        ptx.await_predecessor()
+        apply(where, (column, out))
+
+    return seed_column
+
+
+def scale(device: Device, x: Operand, terms: Operand, out: Operand) -> None:
+    """`out = (x - center) * factor + shift`, by the three rows of `terms`."""
+    kernel = scale_kernel(x.form, out.form)
+    walk.launch(device, kernel, shape_of(x), x.stored, terms.stored, out.stored)
+
+
+def seed(device: Device, column: int, out: Operand) -> None:
+    walk.launch(device, seed_kernel(out.form), shape_of(out), column, out.stored)

@@ -1,5 +1,0 @@
-"""Layer, RMS, group and instance norm, as ops and as a part of a plan's block."""
-
-from fastnn.cuda.row_norms.launching import RowNormalizer, row_norm, row_norm_backward
-
-__all__ = ["RowNormalizer", "row_norm", "row_norm_backward"]

@@ -1,0 +1,1 @@
+"""The driver, a card's queue of work, and its memory."""

@@ -1,0 +1,136 @@
+"""Runs a plan on a GPU: uploads a table of batches once, and replays graphs of several steps."""
+
+import collections
+import functools
+import itertools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fastnn.cuda import fused
+from fastnn.cuda.kernels.gemm.tiling import STRIP
+from fastnn.cuda.kernels.table import WINDOW, Schedule, Table
+from fastnn.cuda.kernels.within_block import power_of_two
+from fastnn.cuda.runtime.device import Graph
+from fastnn.cuda.schedule.general import GeneralSchedule
+from fastnn.cuda.schedule.streaming import Piece, Streamer
+from fastnn.formulas.random import IN_ORDER
+from fastnn.plan.backend import BATCH, Buffers, Feed
+from fastnn.plan.network import padded
+from fastnn.plan.steps import Plan, Score, Update
+
+if TYPE_CHECKING:
+    from fastnn.cuda.backend import CudaBackend
+
+_KEPT_GRAPHS = 128  # as many as the sizes that share a program, up to batches of 512 rows
+_SWEEP_VALUES = 1 << 24  # in one layer's activations: enough to fill any card
+
+
+class Program:
+    """A plan's schedule, and a graph for each shape of window that has come up twice."""
+
+    def __init__(
+        self, backend: "CudaBackend", plan: Plan, buffers: Buffers, rows: int | None
+    ) -> None:
+        self._backend, self._device = backend, backend.device
+        self._plan, self._buffers = plan, buffers
+        self._has_result = [any(isinstance(s, Score | Update) for s in p) for p in plan.passes]
+        self._streamer = Streamer(backend)
+        self._rows = 0
+        if rows is not None:
+            self._make_room(max(rows, 1))
+
+    def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
+        results = np.zeros(len(batches))
+        running = None
+        # The next piece is made ready on the host while the device works on this one.
+        for piece in self._streamer.pieces(feed, batches):
+            self._collect(running, results)
+            self._start(piece, part)
+            running = piece if self._has_result[part] else None
+        self._collect(running, results)
+        return results
+
+    def again(self, x: object) -> None:
+        return None
+
+    def sweep(self, feed: Feed) -> float:
+        if not feed.rows:
+            return 0.0
+        widest = max(padded(max(b.inputs, b.outputs)) for b in self._plan.network.blocks)
+        widest = max(widest, 0 if feed.out is None else feed.out.shape[1])
+        chunk = min(power_of_two(feed.rows), power_of_two(_SWEEP_VALUES // widest))
+        program = self._for_few_rows if chunk <= STRIP else self
+        if chunk > program._rows:
+            program._make_room(chunk)
+        batches = np.zeros(-(-feed.rows // chunk), BATCH)
+        batches["start"] = np.arange(0, feed.rows, chunk)
+        batches["rows"] = np.minimum(feed.rows - batches["start"], chunk)
+        batches["order"] = IN_ORDER
+        return float(program.run(feed, batches).sum())
+
+    @functools.cached_property
+    def _for_few_rows(self) -> "Program":
+        """These are stored in another form, and their bits must not depend on earlier calls."""
+        return Program(self._backend, self._plan, self._buffers, None)
+
+    def _make_room(self, rows: int) -> None:
+        schedule: Schedule | None = fused.schedule(self._backend, self._plan, self._buffers, rows)
+        width = WINDOW
+        if schedule is None:
+            schedule = general = GeneralSchedule(self._backend, self._plan, self._buffers, rows)
+            width = general.window
+        self._table = Table(self._device, width)
+        self._graphs = collections.OrderedDict[tuple[int, int, int], Graph | None]()
+        self._version: int | None = None
+        self._schedule, self._rows = schedule, rows
+
+    def _start(self, piece: Piece, part: int) -> None:
+        with self._device:
+            self._table.load(piece.feed, piece.batches, piece.packed)
+            if self._version != self._buffers.version:
+                self._schedule.refresh()
+                self._version = self._buffers.version
+            if not self._plan.peers:
+                self._replay_all(part, piece.batches["rows"])
+                return
+        # Steps that wait for peers run one by one, and leave the device to other threads meanwhile.
+        assert isinstance(self._schedule, GeneralSchedule)
+        window = self._table.window(1)
+        for rows, all_rows in piece.batches[["rows", "all_rows"]].tolist():
+            self._schedule.enqueue(part, rows, window, all_rows)
+            self._table.slide(window)
+
+    def _replay_all(self, part: int, rows: np.ndarray) -> None:
+        """Queues steps of these sizes, in windows whose lengths are powers of two."""
+        edges = [0, *(np.flatnonzero(rows[1:] != rows[:-1]) + 1).tolist(), len(rows)]
+        for first, last in itertools.pairwise(edges):
+            while first < last:
+                count = min(power_of_two(last - first + 1) // 2, self._table.width)
+                self._replay(part, int(rows[first]), count)
+                first += count
+
+    def _replay(self, part: int, rows: int, count: int) -> None:
+        """A capture costs more than it saves on a window that never returns, as in `predict`."""
+
+        def enqueue() -> None:
+            window = self._table.window(count)
+            self._schedule.enqueue(part, rows, window)
+            self._table.slide(window)
+
+        key = part, rows, count
+        if key in self._graphs:
+            graph = self._graphs[key] = self._graphs[key] or self._device.capture(enqueue)
+            self._graphs.move_to_end(key)
+            graph.launch()
+            return
+        enqueue()
+        self._graphs[key] = None
+        if len(self._graphs) > _KEPT_GRAPHS:
+            self._graphs.popitem(last=False)
+
+    def _collect(self, piece: Piece | None, results: np.ndarray) -> None:
+        if piece:
+            self._device.synchronize()
+            count = len(piece.batches)
+            results[piece.first : piece.first + count] = self._table.results[:count]

@@ -1,0 +1,289 @@
+"""Activations and losses from a user's own scalar functions.
+
+Kernels specialize on a class's `evaluate`, so each distinct pair of functions gets a subclass.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numba
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnn.compiler.jit import compiling
+from fastnn.formulas.activations import ActivationLayer
+from fastnn.formulas.custom.capture import capture, digest
+from fastnn.formulas.elementary import Formula, Real, formula, is_single
+from fastnn.formulas.losses import ElementwiseLoss
+from fastnn.pickles import PlainState
+
+__all__ = ["Activation", "Loss"]
+
+Scalar = Callable[..., float]
+
+# Where a derivative is checked. No point is a round number, where a kink might be.
+_POINTS = np.outer([1, -1], np.geomspace(0.0137, 7.31, 16)).ravel()
+_TARGETS = (0.0, 1.0, 0.37, 2.0, -1.0)
+_STEPS = (1e-3, 1e-5, 1e-7)
+_TOLERANCE = 1e-3
+_SAMPLE_POINTS = (-37.3, -6.1, -1.7, -0.3, 0.0, 0.011, 0.6, 2.3, 7.9, 41.7)
+
+_OBSTACLE = re.compile(
+    r"\s(load|switch|[su]div|[suf]rem|store(?!.*%retptr)"
+    r"|call(?!.*@llvm\.(fabs|sqrt|copysign|m..num|floor|ceil|trunc|exp|log|sin|cos|pow)\.)) "
+)
+
+_kinds: dict[str, Any] = {}
+
+
+class _Compiled:
+    """One of the two functions: formulas of `(x, target)` for each dtype, and their code."""
+
+    def __init__(self, role: str, function: Scalar, arguments: int) -> None:
+        if not callable(function):
+            raise TypeError(f"{role} must be a function, got {function!r}")
+        self._title = f"the {role} `{_name_of(function)}`"
+        try:
+            self._copies = [capture(function, single) for single in (True, False)]
+        except TypeError as error:
+            raise TypeError(f"{self._title} {error}") from None
+        self._arguments = arguments
+        self.digest = digest([copy.digest for copy in self._copies])
+
+    @compiling()
+    def build(self) -> None:
+        """Compiles for the host, so that whatever Numba cannot do shows now and not in `fit`."""
+        self.single, self.double = (
+            _adapted(*copy, real, self._arguments)
+            for copy, real in zip(self._copies, (np.float32, np.float64))
+        )
+        try:
+            self._machine = [
+                numba.cfunc(real(real, real), error_model="numpy", _nrt=False)(adapted)
+                for adapted, real in [(self.single, numba.float32), (self.double, numba.float64)]
+            ]
+        except Exception as error:  # Numba raises many kinds
+            takes = "(x)" if self._arguments == 1 else "(prediction, target)"
+            raise TypeError(
+                f"Numba cannot compile {self._title}: {_cause(error)}. It must take {takes} and "
+                "return one number, using arithmetic, `math` and NumPy's scalar functions."
+            ) from None
+        self.vectorizes = all(_is_straight(code) for code in self._machine)
+
+    def __call__(self, x: ArrayLike, target: ArrayLike) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return np.vectorize(self._machine[1].ctypes, [np.float64])(x, target)
+
+
+def _name_of(function: Scalar) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _adapted(function: Formula, identity: str, real: type, arguments: int) -> Formula:
+    def unary(x: Real, _: Real) -> Real:
+        return real(function(real(x)))
+
+    def binary(x: Real, target: Real) -> Real:
+        return real(function(real(x), real(target)))
+
+    return _named(unary if arguments == 1 else binary, digest(identity, real))
+
+
+def _named(function: Formula, identity: str) -> Formula:
+    function.__qualname__ = f"{function.__name__}_{identity}"
+    return formula(function)
+
+
+def _cause(error: Exception) -> str:
+    """The innermost reason in one of Numba's nested messages, and the user's line if known."""
+    text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    reasons = [
+        f"{line} {following}" if line.endswith("signature:") else line
+        for line, following in itertools.pairwise([*lines, ""])
+        if re.match(r"(?!.*Failed in)(\w+Error: |Unknown|Untyped|No impl|Use of|Can|Casting)", line)
+    ]
+    reason = (reasons or lines)[-1 if reasons else 0]
+    reason = re.sub(r"^\w+Error: |Function\(<.*?>\) | of type Module\(.*", "", reason)
+    reason = reason.replace("function found for signature: >>>", "function for").rstrip(".")
+    ours = r"\b(numba|fastnn)[/\\]"
+    places = re.findall(r'File "(.*?)", line (\d+)', text)
+    where = next((f" ({f}, line {n})" for f, n in places if not re.search(ours, f)), "")
+    return reason[:160] + where
+
+
+def _is_straight(compiled: Any) -> bool:
+    """Whether optimized code has no loop, or anything else that LLVM might fail to vectorize."""
+    name = re.escape(compiled.native_name.removeprefix("cfunc."))
+    (code,) = re.findall(rf'define [^@]*@"?{name}\b(.*?)\n}}', compiled.inspect_llvm(), re.DOTALL)
+    labels = {match[1]: match.start() for match in re.finditer(r"^(\S+):", code, re.MULTILINE)}
+    forward = (labels[jump[1]] > jump.start() for jump in re.finditer(r"label %([^\s,]+)", code))
+    return not _OBSTACLE.search(code) and all(forward)
+
+
+def _check_derivative(function: _Compiled, derivative: _Compiled, targets: Any) -> None:
+    x, target = (grid.ravel() for grid in np.meshgrid(_POINTS, targets))
+    steps = np.outer(_STEPS, abs(x))
+    with np.errstate(all="ignore"):
+        above, below = function(x + steps, target), function(x - steps, target)
+        slopes, claimed = (above - below) / (2 * steps), derivative(x, target)
+        defined = np.isfinite(slopes).all(0)
+        if not defined.any():
+            raise ValueError("the function is not finite anywhere in (-8, 8)")
+        rounding = 4 * np.finfo(np.float64).eps * abs(above) / steps
+        allowed = _TOLERANCE * (abs(slopes) + 0.01 * np.median(abs(slopes[:, defined]))) + rounding
+        wrong = defined & ~(abs(claimed - slopes) <= allowed).any(0)
+    if wrong.any():
+        i = np.flatnonzero(wrong)[np.argmin(abs(abs(x[wrong]) - 1))]
+        where = f"x={x[i]:.4g}" if len(targets) == 1 else f"({x[i]:.4g}, {target[i]:g})"
+        raise ValueError(
+            f"the derivative does not match the function: at {where} it gives {claimed[i]:.6g}, "
+            f"but the function's slope is {slopes[1, i]:.6g}. If that is meant, pass check=False."
+        )
+
+
+def _check_at_zero(function: _Compiled, derivative: _Compiled) -> None:
+    """Dead units give exactly 0, and so does the padding of a GPU's tiles."""
+    value, slope = function(0.0, 0.0), derivative(0.0, 0.0)
+    if not np.isfinite([value, slope]).all():
+        raise ValueError(
+            f"an activation and its derivative must be finite at 0, got {value} and {slope}; "
+            "give them values there, as in `math.sin(x) / x if x else 1.0`"
+        )
+
+
+class _Custom:
+    name: Any
+    function: Scalar
+    derivative: Scalar
+    _arguments: ClassVar[int]
+    _compiled: ClassVar[tuple[_Compiled, _Compiled]]
+
+    def __new__(
+        cls, function: Scalar, derivative: Scalar, *, name: str | None = None, check: bool = True
+    ) -> Self:
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string, got {name!r}")
+        base = Activation if issubclass(cls, Activation) else Loss
+        pair = (
+            _Compiled("function", function, cls._arguments),
+            _Compiled("derivative", derivative, cls._arguments),
+        )
+        qualified = f"{base.__name__}_{digest([each.digest for each in pair])}"
+        if qualified not in _kinds:
+            _kinds.setdefault(qualified, _subclass(base, qualified, *pair))
+        kind = _kinds[qualified]
+        value, slope = kind._compiled
+        if check:
+            _check_derivative(value, slope, (0.0,) if base is Activation else _TARGETS)
+        if base is Activation:
+            _check_at_zero(value, slope)
+        self = object.__new__(kind)
+        vars(self).update(name=name or _name_of(function), function=function, derivative=derivative)
+        return self
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @classmethod
+    def _from_plain(cls, state: PlainState) -> Self:
+        return cls(**state, check=False)
+
+    def _plain(self) -> PlainState:
+        return {"function": self.function, "derivative": self.derivative, "name": self.name}
+
+    def __deepcopy__(self, _: Any = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
+
+def _subclass(base: Any, qualified: str, function: _Compiled, derivative: _Compiled) -> type:
+    function.build()
+    derivative.build()
+    value32, value64 = function.single, function.double
+    slope32, slope64 = derivative.single, derivative.double
+
+    def evaluate(x: Real, second: Real) -> tuple[Real, Real]:
+        real = type(x)
+        if is_single(x):
+            return real(value32(x, second)), real(slope32(x, second))
+        return real(value64(x, second)), real(slope64(x, second))
+
+    def score(prediction: Real, target: Real, _: Real) -> tuple[Real, Real]:
+        return evaluate(prediction, target)
+
+    _named(evaluate, qualified)
+    members = {
+        "__module__": __name__,
+        "__qualname__": qualified,
+        "__doc__": base.__doc__,
+        "evaluate": staticmethod(evaluate if base is Activation else _named(score, qualified)),
+        "vectorizes": function.vectorizes and derivative.vectorizes,
+        "_compiled": (function, derivative),
+    }
+    return type(base.__name__, (base,), members)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Activation(_Custom, ActivationLayer):
+    """Elementwise `function(x)`, where `derivative(x)` is its slope.
+
+    Both are plain scalar functions that Numba can compile. They are copied now, with every value
+    and function that they read, so later changes need a new `Activation`. `name`, by default the
+    function's, is what a saved model calls it. `check` compares the derivative with the slope.
+    """
+
+    name: str  # type: ignore[misc]
+    _arguments = 1
+    parameter = 0.0
+
+    def __call__(self, x: ArrayLike) -> np.ndarray:
+        """The function's float64 values at `x`, as it was captured."""
+        return self._compiled[0](x, 0.0)
+
+    def samples(self) -> list[list[float]]:
+        """A few `[x, function(x)]`, by which a stored model knows it again."""
+        pairs = zip(_SAMPLE_POINTS, self(_SAMPLE_POINTS).tolist())
+        return [[x, y] for x, y in pairs if math.isfinite(y)]
+
+    def mismatch(self, samples: ArrayLike) -> str | None:
+        """How it differs from the activation that gave `samples`, if it does."""
+        x, y = np.reshape(samples, (-1, 2)).T
+        if (same := np.isclose(given := self(x), y, rtol=1e-6, atol=1e-12)).all():
+            return None
+        i = np.argmin(same)
+        return (
+            f"the activation {self.name!r} is not the one that was saved: at x={x[i]:g} it gives "
+            f"{given[i]:.9g}, and that one gave {y[i]:.9g}"
+        )
+
+    def _plain(self) -> PlainState:
+        return super()._plain() | {"samples": self.samples()}
+
+    @classmethod
+    def _from_plain(cls, state: PlainState) -> Self:
+        self = cls(state["function"], state["derivative"], name=state["name"], check=False)
+        if mismatch := self.mismatch(state["samples"]):
+            raise ValueError(f"{mismatch}; the function, or a value that it reads, has changed")
+        return self
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Loss(_Custom, ElementwiseLoss):
+    """The mean of `function(prediction, target)` over `(rows, outputs)`.
+
+    `derivative(prediction, target)` is its slope in the prediction. See `Activation`. Behind
+    `Unstandardize` too, both get what `predict` gives, and the targets as they were given.
+    """
+
+    name: str
+    in_user_units = True
+    _arguments = 2

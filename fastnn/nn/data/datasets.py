@@ -1,0 +1,212 @@
+"""Checks the user's data against a model and a loss, and puts it where programs can read it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnn import arguments, devices
+from fastnn.formulas.losses import LOSSES, CrossEntropy, LossFunction
+from fastnn.nn.data import streams
+from fastnn.nn.data.group import ALONE, Group
+from fastnn.nn.state import State
+from fastnn.plan.backend import DTYPES, Array, Feed
+from fastnn.plan.lowering import Objective
+
+_ANY = (-np.inf, np.inf)
+_DOUBLE = DTYPES["float64"]
+
+
+class Dataset(NamedTuple):
+    """This rank's data. `counts` has each rank's number of rows that count."""
+
+    feed: Feed
+    objective: Objective
+    counts: list[int]
+    group: Group
+
+    @property
+    def all_rows(self) -> int:
+        return sum(self.counts)
+
+
+def matrix(name: str, data: Any, width: int, streamed: bool = False) -> Array:
+    """`data` as `(rows, width)`. A vector is one column. If `streamed`, it may be a `Sliced`."""
+    return _shaped(name, (streams if streamed else devices).as_array(name, data), width)
+
+
+def _shaped(name: str, array: Array, width: int) -> Array:
+    if array.ndim == 2 and array.shape[1] == width:
+        return array
+    if array.ndim == 1 and (width == 1 or not array.size):
+        return array.reshape((array.size, width))
+    fits = array.shape == (width,) or (array.ndim > 2 and np.prod(array.shape[1:]) == width)
+    hint = f"; use .reshape(-1, {width})" if fits else ""
+    raise ValueError(f"{name} must have shape (rows, {width}), got {array.shape}{hint}")
+
+
+def staged(state: State, array: Array) -> Array:
+    """`array` as the state's programs can read it."""
+    if devices.backend_of(array) is state.backend:
+        return array
+    return state.backend.stage(devices.to_host(array))
+
+
+@functools.lru_cache
+def _limits(dtype: np.dtype, bounds: tuple[float, float]) -> tuple[float, float]:
+    largest = float(np.finfo(dtype).max)
+    return max(bounds[0], -largest), min(bounds[1], largest)
+
+
+def check_values(
+    name: str,
+    array: Array,
+    dtype: np.dtype,
+    bounds: tuple[float, float] = _ANY,
+    whole: bool = False,
+) -> None:
+    """Raises unless each value of a matrix is within `bounds`, and finite once it is a `dtype`."""
+    if array.dtype.kind != "f" and bounds == _ANY:
+        return
+    low, high = _limits(dtype, bounds)
+    for start, piece in streams.pieces(array):
+        position = devices.backend_of(piece).find_invalid(piece, low, high, whole)
+        if position >= 0:
+            row, column = divmod(position, array.shape[1])
+            value, row = devices.to_host(piece)[row, column], start + row
+            break
+    else:
+        return
+    if whole:
+        rule = f"class numbers from 0 to {high:.0f}"
+    elif not np.isfinite(value):
+        rule = "finite numbers"
+    elif bounds[0] <= value <= bounds[1]:
+        rule = f"numbers within the range of {dtype}"
+    else:
+        rule = f"numbers in [{bounds[0]:g}, {bounds[1]:g}]"
+    raise ValueError(f"{name} must hold {rule}, got {value} at row {row}, column {column}")
+
+
+def check_inputs(name: str, x: Array, state: State) -> None:
+    check_values(name, x, _DOUBLE if state.network.first else state.dtype)
+
+
+def loss_function(loss: object) -> LossFunction:
+    if isinstance(loss, str):
+        return _named_loss(loss)
+    if not isinstance(loss, LossFunction):
+        raise TypeError(f"loss must be a name or a loss such as fastnn.Huber(), got {loss!r}")
+    return loss
+
+
+@functools.cache
+def _named_loss(name: str) -> LossFunction:
+    return LOSSES[arguments.choice("loss", name, LOSSES)]()
+
+
+@functools.lru_cache
+def _constants(loss: LossFunction, outputs: int) -> np.ndarray:
+    return loss.constants(outputs)
+
+
+def dataset(
+    state: State,
+    loss: LossFunction,
+    x: Any,
+    y: Any,
+    sample_weight: Any = None,
+    *,
+    role: str = "",
+    group: Group = ALONE,
+    streamed: bool = False,
+) -> Dataset:
+    """The checked data, of which a rank may have none. `role` comes before its names in errors."""
+    with group.together():
+        x, y, labels = _checked(state, loss, x, y, role, streamed)
+        classes = _constants(loss, state.network.outputs)
+        by_class = isinstance(loss, CrossEntropy) and loss.class_weight is not None
+        rows, weight, index, mass = x.shape[0], None, None, (1.0, 0.0)
+        if sample_weight is not None or by_class:
+            weight, scale = _weights(f"{role}sample_weight", sample_weight, rows, state.dtype)
+            effective = _with_classes(weight, y, classes) if by_class else weight
+            rows, mass = np.count_nonzero(effective), (scale, effective.sum(dtype=np.float64))
+            index = None if rows == len(weight) else np.flatnonzero(effective)
+    if rows and weight is None and not group.peers:  # nothing to scale, and nobody to ask
+        return Dataset(Feed(rows, x, y), Objective(loss, labels, False), [rows], group)
+    given, counts, masses, weighted = zip(
+        *group.gather((x.shape[0], int(rows), mass, weight is not None))
+    )
+    if not any(counts):
+        raise ValueError(
+            "every row has a weight of 0" if any(given) else f"{role}X must have at least 1 row"
+        )
+    if len({flag for flag, rows in zip(weighted, given) if rows}) > 1:
+        raise ValueError(f"every rank must have a {role}sample_weight, or none")
+    if weight is not None:  # times the weight of each row's class, it is to have a mean of 1
+        largest = max(scale for scale, total in masses if total)
+        weight *= sum(counts) / sum(scale / largest * total for scale, total in masses if total)
+        weight *= min(mass[0] / largest, 1.0)
+    feed = Feed(int(rows), x, y, None if weight is None else weight[:, None], index)
+    if weight is not None and not streams.is_streamed(feed):
+        feed = feed._replace(
+            weight=staged(state, feed.weight), index=None if index is None else staged(state, index)
+        )
+    return Dataset(feed, Objective(loss, labels, weight is not None), list(counts), group)
+
+
+def _checked(
+    state: State, loss: LossFunction, x: Any, y: Any, role: str, streamed: bool
+) -> tuple[Array, Array, bool]:
+    """`x` and `y`, staged unless one is streamed, and whether `y` is class numbers."""
+    network = state.network
+    x = matrix(f"{role}X", x, network.inputs, streamed)
+    y = (streams if streamed else devices).as_array(f"{role}y", y)
+    labels = isinstance(loss, CrossEntropy) and y.shape[1:] in [(), (1,)]
+    if isinstance(loss, CrossEntropy) and network.outputs == 1:
+        raise ValueError(
+            "cross_entropy needs an output for each class; with one, use binary_cross_entropy"
+        )
+    y = _shaped(f"{role}y", y, 1 if labels else network.outputs)
+    if y.shape[0] != x.shape[0]:
+        raise ValueError(
+            f"{role}X and y need the same number of rows, got {x.shape[0]} and {y.shape[0]}"
+        )
+    if network.last and loss.target_range != _ANY:
+        raise ValueError(f"Unstandardize is for targets of any size, which {loss} does not take")
+    if streamed and streams.is_streamed(Feed(0, x, y)):
+        x, y = _on_host(x), _on_host(y)
+    else:
+        x, y = staged(state, x), staged(state, y)
+    check_inputs(f"{role}X", x, state)
+    bounds = (0, network.outputs - 1) if labels else loss.target_range
+    check_values(f"{role}y", y, _DOUBLE if network.last else state.dtype, bounds, labels)
+    return x, y, labels
+
+
+def _on_host(array: Any) -> Any:
+    return array if isinstance(array, streams.Sliced) else devices.to_host(array)
+
+
+def _weights(name: str, data: Any, rows: int, dtype: np.dtype) -> tuple[np.ndarray, float]:
+    """The user's weights over their largest, so that any finite ones fit the dtype; and that."""
+    weight = np.ones(rows, dtype)
+    if data is None:
+        return weight, 1.0
+    given = devices.to_host(matrix(name, data, 1))
+    if len(given) != rows:
+        raise ValueError(f"{name} must have one value for each of {rows} rows, got {len(given)}")
+    check_values(name, given, _DOUBLE, (0, np.inf))
+    scale = float(given.max(initial=0)) or 1.0
+    return np.divide(given[:, 0], scale, out=weight, dtype=np.float64), scale
+
+
+def _with_classes(weight: np.ndarray, y: Any, classes: np.ndarray) -> np.ndarray:
+    """`weight` times the weight of each row's class. The loss applies that part itself."""
+    effective, y = weight.copy(), _on_host(y)
+    for start in range(0, len(y), 4096):  # in pieces, to bound the float64 temporaries
+        rows = slice(start, start + 4096)
+        effective[rows] *= (
+            classes[y[rows][:, 0].astype(int)] if y.shape[1] == 1 else y[rows] @ classes
+        )
+    return effective

@@ -1,0 +1,1 @@
+"""The steps of a training, and all that surrounds them."""

@@ -1,0 +1,289 @@
+"""The loop of `fit`: epochs of compiled steps, with validation, early stopping and callbacks."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fastnn.errors import DivergenceError
+from fastnn.formulas.optimizers import Optimizer
+from fastnn.nn.data import streams
+from fastnn.nn.data.batches import Batches
+from fastnn.nn.data.datasets import Dataset
+from fastnn.nn.state import Counters, Snapshot, State
+from fastnn.nn.training import journal, statistics
+from fastnn.nn.training.history import History, progress_bar
+from fastnn.nn.training.interrupts import Interrupts
+from fastnn.nn.training.trainer import Trainer, check_batch_rows, diverged, update_of
+from fastnn.pickles import Picklable
+from fastnn.plan import lowering
+from fastnn.plan.backend import Feed
+
+_CALL_SECONDS = 0.05  # Python sees Ctrl-C only between compiled calls
+_CALL_STEPS = 4096
+
+
+class Callback(Picklable):
+    """One of fastnn's own callbacks."""
+
+    def _check(self, model: Any, validated: bool, rank: int) -> None:
+        """Raises before the first step whatever error the first call would."""
+        raise NotImplementedError
+
+
+def checked_callbacks(callbacks: Any) -> list[Callable[..., object]]:
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks or ())
+    if not all(map(callable, callbacks)):
+        raise TypeError(f"callbacks must be functions of (model, history), got {callbacks!r}")
+    return callbacks
+
+
+def check_validation(validation_data: object, patience: object) -> None:
+    if validation_data is None:
+        if patience is not None:
+            raise ValueError("patience needs validation_data, to tell which epoch is best")
+    elif not isinstance(validation_data, tuple | list) or len(validation_data) not in (2, 3):
+        raise TypeError("validation_data must be a tuple (X, y) or (X, y, sample_weight)")
+
+
+def mean_loss(state: State, data: Dataset) -> float:
+    def total() -> float:
+        with state.program(None, lowering.evaluation, data.objective) as program:
+            return sum(map(program.sweep, streams.in_order(data.feed, state.backend)))
+
+    with data.group.together():
+        own = state.read(total)
+    return sum(data.group.gather(own)) / data.all_rows
+
+
+@dataclass
+class Fit:
+    """One call of `fit`, on checked arguments. Making it only gives a model rank 0's state."""
+
+    trainer: Trainer
+    data: Dataset
+    validation: Dataset | None
+    optimizer: Optimizer
+    epochs: int
+    batch_size: int
+    shuffle: bool
+    patience: int | None
+    callbacks: Sequence[Callable[[History], object]]
+    recalibrate: bool
+    freeze_statistics: bool | None
+
+    def __post_init__(self) -> None:
+        state = self.state = self.trainer.state
+        rows, self.group = self.data.all_rows, self.data.group
+        self.history, self.size = History(rank=self.group.rank), min(self.batch_size, rows)
+        self._sample: statistics.Sample | None = None
+        self.group.broadcast(state)
+        self._checksum: int | None = None  # of the data, if that decides about the statistics
+        self._first_statistics: np.ndarray | None = None
+        self.tracks = bool(state.network.norms) and not self._keeps_statistics()
+        if self.tracks:
+            check_batch_rows(state, self.size)
+        # A last batch of one row has no statistics, so that row joins the batch before it.
+        joins = self.tracks and rows % self.size == 1
+        self.batches = Batches(self.data, self.size, joins, self.shuffle, state.backend)
+        self.epoch_steps, self.update = self.batches.epoch_steps, update_of(self.optimizer)
+        frozen = bool(state.network.norms) and not self.tracks
+        plan = lowering.training, self.data.objective, self.update, frozen, self.group.peers
+        self.kind = self.batches.most_rows, *plan
+        self._has_callbacks = any(self.group.gather(bool(self.callbacks)))
+        if self.epochs:  # a training that may stop early also stops where its schedule ends
+            open_ended = self.patience is not None or self._has_callbacks
+            steps = 1 if open_ended else self.epochs * self.epoch_steps
+            self.trainer.check_schedule(self.optimizer, steps)
+        self._done, self._epoch_sum = 0, 0.0
+        self._marked = 0  # the steps that a divergence cannot undo
+        self._best: Snapshot | None = None
+        self._calibrated = 0  # the state's stamp when it last was
+        self._interrupts = Interrupts()
+
+    def _keeps_statistics(self) -> bool:
+        """The same data gets the same answer as before, so that two calls are one long run."""
+        state, counters = self.state, self.state.counters
+        if self.freeze_statistics is not None or not self.epochs:
+            return bool(self.freeze_statistics)
+        if self.size == 1:
+            return counters.fitted_rows > 1
+        self._checksum = statistics.checksum(self.data)
+        if self._checksum == counters.fitted_data:
+            return counters.keeps_statistics
+        if counters.fitted_rows <= 1:
+            return False
+        measured = statistics.measure(state, self._sampled(), tuple(state.network.norms))
+        choice = statistics.choose(state, self._sampled(), measured)
+        if choice is statistics.Choice.REPLACE and self.recalibrate:
+            self._first_statistics = measured
+        return choice is statistics.Choice.KEEP
+
+    def _sampled(self) -> statistics.Sample:
+        if self._sample is None:
+            with self.group.together():
+                self._sample = statistics.sample_of(self.data, self.state.backend)
+        return self._sample
+
+    def run(self, progress: bool | None) -> History:
+        if not self.epochs:
+            return self.history
+        state, total = self.state, self.epochs * self.epoch_steps
+        state.reserve(self.update.rule.moments)
+        self._mark()
+        bar = progress_bar(False if self.group.rank else progress, total, self.history)
+        try:
+            with bar as show, contextlib.closing(self.batches), self._interrupts.installed():
+                self._loop(total, show)
+        except BaseException as error:
+            vars(error)["history"] = self.history
+            raise
+        return self.history
+
+    def _loop(self, total: int, show: Callable[[int], object]) -> None:
+        watched = bool(self.validation) or self._has_callbacks
+        try:
+            while self._done < total:
+                # With nobody to look at each epoch, one compiled call may run many.
+                goal = self._done + self.epoch_steps if watched else total
+                while self._done < goal:
+                    self._train(goal)
+                    show(self._done)
+                if watched and (self._review() or self.trainer.is_spent(self.optimizer)):
+                    break
+                if watched and self._done < total:
+                    self._mark()  # this epoch has been reported
+        finally:
+            if self._best:
+                self.state.restore(self._best)
+        if self.tracks and self.recalibrate and not self._best:  # that one has its statistics
+            self._calibrate()
+
+    def _mark(self) -> None:
+        self.trainer.journal.mark()
+        self._marked = self._done
+
+    def _go_back(self) -> None:
+        self.trainer.journal.undo()
+        del self.history.loss[self._marked // self.epoch_steps :]
+
+    def _diverged(self, what: str, step: int, epoch: int) -> DivergenceError:
+        self._go_back()
+        outcome = f"The model is back where it was after step {self.state.counters.steps}"
+        if self._best and (best := self.history.best_epoch) is not None:
+            outcome = f"The model is back where it was after its best epoch, {best + 1}"
+        return diverged(what, step, outcome, epoch)
+
+    def _train(self, goal: int) -> None:
+        """One compiled call, of as many steps toward `goal` as take a short while."""
+        group, seconds = self.group, self.trainer.step_seconds.get(self.kind)
+        affordable = int(_CALL_SECONDS / (seconds or _CALL_SECONDS))
+        wanted = min(goal - self._done, max(1, affordable), _CALL_STEPS)
+        count = min(group.gather(self.batches.available(self._done, wanted)))
+        with group.together():
+            feed, table = self.batches.take(
+                self._done, count, self.state.counters.order_key, self.epochs
+            )
+        if self._done - self._marked >= journal.MOST_STEPS:
+            self._mark()
+        # The first call compiles, which is too long to wait for; it has no steps to lose.
+        with self._interrupts if seconds else contextlib.nullcontext():
+            self.state.change(self._take_steps, feed, table)
+
+    def _take_steps(self, feed: Feed, table: np.ndarray) -> None:
+        state, trainer, rows, count = self.state, self.trainer, self.data.all_rows, len(table)
+        epochs = np.arange(self._done, self._done + count) // self.epoch_steps
+        try:
+            if not self._done:
+                self._begin()
+            with state.program(*self.kind) as program:
+                start = time.perf_counter()
+                results = trainer.run(program, feed, table, self.optimizer, self.tracks, self.group)
+                seconds = time.perf_counter() - start
+        except BaseException:
+            self._go_back()
+            raise
+        counters = state.counters
+        if not math.isfinite(np.add.reduce(results)):
+            failed = int(np.argmin(np.isfinite(results)))
+            step = counters.steps - count + failed + 1
+            raise self._diverged("the loss or a weight", step, int(epochs[failed]))
+        trainer.step_seconds[self.kind] = seconds * self.size / table["all_rows"].sum()
+        self._done += count
+        finished = self._done // self.epoch_steps - int(epochs[0])
+        sums = np.zeros(finished + 1)
+        sums[0] = self._epoch_sum
+        np.add.at(sums, epochs - epochs[0], results)  # one by one, so that `count` changes no bits
+        self.history.loss += (sums[:-1] / rows).tolist()
+        self._epoch_sum = sums[-1]
+        counters.order_key += finished
+        counters.epochs = (counters.epochs or 0) + finished
+        if self.tracks:
+            statistics.count_rows(state, rows)
+        elif state.network.norms:  # the weights now rest on these statistics, whatever they are
+            counters.fitted_rows = max(counters.fitted_rows, rows)
+
+    def _begin(self) -> None:
+        state, counters = self.state, self.state.counters
+        counters.fitted_data, counters.keeps_statistics = self._checksum, not self.tracks
+        if counters.epochs is None:
+            counters.epochs = counters.steps // self.epoch_steps
+        if self._first_statistics is not None:  # Batch Renorm would take long to follow the data
+            state.write(self._first_statistics, state.buffers.statistics)
+            counters.running = None
+
+    def _calibrate(self) -> None:
+        """Stores measured statistics. Without `recalibrate`, they only stand in for a while."""
+        state = self.state
+        if not any(self.group.gather(self._calibrated != state.stamp)):
+            return
+        found = statistics.measure(state, self._sampled(), lowering.measured(state.network))
+        if not np.isfinite(found).all():
+            epoch = len(self.history.loss) - 1
+            raise self._diverged("a stored statistic", state.counters.steps, epoch)
+        counters = state.counters.copy()
+        if self.recalibrate:
+            counters.fitted_rows = self.data.all_rows
+        else:  # in the counters, so that a copy made now resumes from them too
+            counters.running = state.backend.to_host(state.buffers.statistics).copy()
+        state.change(self._store, found, counters)
+        self._calibrated = state.stamp
+
+    def _store(self, found: np.ndarray, counters: Counters) -> None:
+        self.state.write(found, self.state.buffers.statistics)
+        self.state.counters = counters
+
+    def _review(self) -> bool:
+        """Validates, calls back, and says whether to stop. Both see the data's own statistics."""
+        state = self.state
+        if self.tracks and (self.recalibrate or statistics.remembers_start(state)):
+            self._calibrate()
+        try:
+            stalled = self._validate()
+            with self.group.together():
+                answers = [callback(self.history) for callback in self.callbacks]
+        finally:
+            if self.tracks and (running := state.counters.running) is not None:
+                state.change(self._store, running, replace(state.counters, running=None))
+        stops = any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+        return any(self.group.gather(stalled or stops))
+
+    def _validate(self) -> bool:
+        """Whether patience has run out."""
+        if not self.validation:
+            return False
+        history, loss = self.history, mean_loss(self.state, self.validation)
+        best = -1 if history.best_epoch is None else history.best_epoch
+        epoch = len(history.val_loss)
+        with self._interrupts:
+            history.val_loss.append(loss)
+            if loss < (history.val_loss[best] if best >= 0 else math.inf):
+                history.best_epoch = epoch
+                if self.patience is not None:
+                    self._best = self.state.snapshot(self._best)
+                return False
+        return self.patience is not None and epoch - best >= self.patience

@@ -1,0 +1,180 @@
+"""Takes optimizer steps, and keeps the counters in step with them."""
+
+import bisect
+import functools
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from fastnn.errors import DivergenceError
+from fastnn.formulas.optimizers import Optimizer
+from fastnn.nn.data.batches import batch_table
+from fastnn.nn.data.group import ALONE, RANK_STRIDE, Group
+from fastnn.nn.state import State
+from fastnn.nn.training import statistics
+from fastnn.nn.training.journal import Journal
+from fastnn.plan import lowering
+from fastnn.plan.backend import Array, Feed, Program
+from fastnn.plan.lowering import Objective
+from fastnn.plan.steps import Update
+from fastnn.schedules import Schedule
+
+_update = functools.cache(Update)
+_UNDONE = "The model is as it was before this call"
+
+
+def _numbers(table: np.ndarray) -> Any:
+    """0, 1, 2... for its batches. For one it is a plain 0, since arrays take long to work on."""
+    return np.arange(len(table)) if len(table) > 1 else 0
+
+
+def update_of(optimizer: object) -> Update:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be one such as fastnn.Adam(), got {optimizer!r}")
+    return _update(optimizer.rule, optimizer.clip_norm is not None)
+
+
+def check_batch_rows(state: State, rows: int) -> None:
+    if rows < 2 and state.network.norms:
+        raise ValueError(
+            f"batch norm needs at least 2 rows in a batch to measure their spread, got {rows}; "
+            "use larger batches, or fit(..., freeze_statistics=True)"
+        )
+
+
+def diverged(what: str, step: int, outcome: str, epoch: int | None = None) -> DivergenceError:
+    where = "" if epoch is None else f" in epoch {epoch + 1}"
+    return DivergenceError(
+        f"training diverged{where}: {what} was not finite at step {step}. {outcome}. Lower the "
+        "learning rate, set clip_norm on the optimizer, or scale the inputs and targets."
+    )
+
+
+class Trainer:
+    """`train_step`, `forward` and `step` are actions for its `journal`."""
+
+    def __init__(self, state: State) -> None:
+        self.state, self.journal = state, Journal(state)
+        self._batch = batch_table(0, 1)  # for one step at a time
+        self.step_seconds: dict[object, float] = {}  # how long a step took last time, by its kind
+
+    def rates(self, optimizer: Optimizer, ahead: int | np.ndarray) -> float | np.ndarray:
+        """The learning rates that many steps from now."""
+        if not isinstance(optimizer.lr, Schedule):
+            return optimizer.lr
+        steps = np.asarray(self._position(optimizer.lr) + ahead)
+        rates = np.broadcast_to(optimizer.lr(steps), steps.shape)
+        if not (valid := (rates >= 0) & (rates < math.inf)).all():
+            bad = np.argmin(valid)
+            raise ValueError(
+                f"a learning rate must be finite and not negative, but {optimizer.lr} gives "
+                f"{rates.flat[bad]} at its step {steps.flat[bad] + 1}"
+            )
+        return rates
+
+    def _position(self, schedule: Schedule) -> int:
+        counters = self.state.counters
+        return counters.steps - counters.schedules.get(schedule.identity, counters.steps)
+
+    def is_spent(self, optimizer: Optimizer, ahead: int = 0) -> bool:
+        """Whether its schedule has decayed to zero that many steps from now."""
+        return isinstance(optimizer.lr, Schedule) and not self.rates(optimizer, ahead)
+
+    def check_schedule(self, optimizer: Optimizer, steps: int) -> None:
+        """Raises unless its schedule lasts for so many more steps."""
+        if isinstance(optimizer.lr, Schedule) and self.is_spent(optimizer, steps - 1):
+            left = bisect.bisect(range(steps), False, key=lambda i: self.is_spent(optimizer, i))
+            position = self._position(optimizer.lr)
+            raise ValueError(
+                f"{optimizer.lr} has decayed to zero after {position + left} steps, and this "
+                f"training would take it to {position + steps}; use a longer schedule or another "
+                "one, or restart it with model.reset_optimizer()"
+            )
+
+    def count_passes(self, table: np.ndarray, tracks: bool) -> None:
+        """Gives each batch its dropout key, and counts those that move the stored statistics."""
+        counters, count, ahead = self.state.counters, len(table), _numbers(table)
+        table["noise"] = counters.noise_key + ahead
+        counters.noise_key += count
+        if tracks and counters.batches_tracked:
+            if counters.running is not None:
+                self.state.write(counters.running, self.state.buffers.statistics)
+                counters.running = None
+            table["tracked"] = max(counters.batches_tracked) + ahead
+            counters.batches_tracked = tuple([n + count for n in counters.batches_tracked])
+
+    def run(
+        self,
+        program: Program,
+        feed: Feed,
+        table: np.ndarray,
+        optimizer: Optimizer,
+        tracks: bool,
+        group: Group = ALONE,
+    ) -> np.ndarray:
+        """Within a change, one update for each batch. Returns their summed losses."""
+        state, count, ahead = self.state, len(table), _numbers(table)
+        rates, counters = self.rates(optimizer, ahead), state.counters
+        if counters.optimizer != type(optimizer).__name__:
+            if counters.optimizer:
+                state.clear_moments()
+            counters.optimizer, counters.optimizer_steps = type(optimizer).__name__, 0
+        if isinstance(optimizer.lr, Schedule):
+            counters.schedules.setdefault(optimizer.lr.identity, counters.steps)
+        coefficients = optimizer.coefficients(rates, ahead + (counters.optimizer_steps + 1))
+        if count == 1:
+            table["coefficients"][0, : len(coefficients)] = coefficients
+        else:
+            for column, values in zip(table["coefficients"].T, coefficients):
+                column[:] = values
+        if optimizer.clip_norm:
+            table["clip_norm"] = optimizer.clip_norm
+        if feed.x is not None:
+            self.count_passes(table, tracks)
+        if group.rank:
+            table["noise"] += group.rank * RANK_STRIDE
+        counters.steps += count
+        counters.optimizer_steps += count
+        return group.total(program.run(feed, table))
+
+    def train_step(
+        self, feed: Feed, objective: Objective, optimizer: Optimizer, update: Update
+    ) -> float:
+        with self.state.program(feed.rows, lowering.training, objective, update, False) as program:
+            return self._one_update(program, feed, optimizer, feed.rows) / feed.rows
+
+    def step(self, feed: Feed, optimizer: Optimizer, update: Update) -> None:
+        """`feed.x` holds the gradients of `feed.rows` rows."""
+        if feed.x is not self.state.buffers.gradients:
+            self.state.write(feed.x, self.state.buffers.gradients)
+        with self.state.program(1, lowering.updating, update) as program:
+            self._one_update(program, Feed(1, None), optimizer, feed.rows)
+
+    def _one_update(self, program: Program, feed: Feed, optimizer: Optimizer, rows: int) -> float:
+        state = self.state
+        self._batch["rows"] = feed.rows
+        total = self.run(program, feed, self._batch, optimizer, True).item()
+        if not math.isfinite(total):
+            raise diverged("the loss or a weight", state.counters.steps, _UNDONE)
+        if state.counters.batches_tracked:
+            statistics.count_rows(state, state.counters.fitted_rows + rows)
+        return total
+
+    def forward(self, feed: Feed) -> tuple[Program, np.ndarray]:
+        """Gives the program that now holds what `backward` needs, and its batch."""
+        state, table = self.state, batch_table(0, feed.rows)
+        if feed.out is None:
+            shape = feed.rows, state.network.outputs
+            feed = feed._replace(out=state.backend.empty(shape, state.result_dtype))
+        with state.program(feed.rows, lowering.differentiation) as program:
+            self.count_passes(table, True)
+            program.run(feed, table)
+        if state.network.norms and not self._is_finite(state.buffers.statistics):
+            raise diverged("a stored statistic", state.counters.steps, _UNDONE)
+        return program, table
+
+    def _is_finite(self, array: Array) -> bool:
+        row, limit = array.reshape((1, array.size)), sys.float_info.max
+        return self.state.backend.find_invalid(row, -limit, limit, False) < 0
