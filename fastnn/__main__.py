@@ -1,8 +1,8 @@
 """`python -m fastnn` prints what fastnn runs on."""
 
 import platform
+from importlib import metadata
 
-import numba
 import numpy as np
 
 import fastnn
@@ -19,7 +19,7 @@ def _gpu() -> str:
 if __name__ == "__main__":
     print(f"fastnn: {fastnn.__version__}")
     print(f"Python: {platform.python_version()}")
-    print(f"Numba: {numba.__version__}")
+    print(f"Numba: {metadata.version('numba')}")
     print(f"NumPy: {np.__version__}")
     print(f"vector unit: {devices.CPU.description}")
     print(f"threads: {fastnn.get_num_threads()}")

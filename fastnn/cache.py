@@ -34,7 +34,7 @@ def folder(backend: str, *toolchain: object) -> Path:
     """
     package = Path(__file__).parent
     digest = hashlib.sha256(repr(toolchain).encode())
-    for part in ("formulas", "plan", backend):
+    for part in ("formulas", "plan", "compiler", "export", backend):
         for source in sorted((package / part).rglob("*.py")):
             digest.update(source.read_bytes())
     return root() / f"{backend}-{digest.hexdigest()[:16]}"

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ def backend_named(device: object) -> Backend:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
     if match[0] == "cpu":
         return CPU
-    return _cuda().backend(int(match[1] or 0))
+    return cuda().backend(int(match[1] or 0))
 
 
 def backend_of(array: Array) -> Backend:
@@ -31,17 +30,13 @@ def backend_of(array: Array) -> Backend:
 
 
 @functools.cache
-def _cuda() -> Any:
+def cuda() -> Any:
     """The CUDA back end, which is imported only once a GPU is asked for."""
     return importlib.import_module("fastnn.cuda")
 
 
 def gpu_count() -> int:
-    return _cuda().driver.device_count()
-
-
-def replay_on_gpu(op: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    return _cuda().replay.call(op, args)
+    return cuda().device_count()
 
 
 def on_gpu(data: object) -> bool:
@@ -66,7 +61,7 @@ def as_array(name: str, data: Any) -> Array:
     if getattr(data, "requires_grad", None) is True:
         data = data.detach()
     if on_gpu(data):
-        return _cuda().adopt(data)
+        return cuda().adopt(data)
     if _is_tensor(data):  # perhaps on another kind of accelerator
         data = data.cpu()
     if _is_tensor(data) and data.is_floating_point() and data.itemsize < 4:

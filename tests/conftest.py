@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import fastnn
-from fastnn import devices
-from fastnn.cpu.eager import templates
+from fastnn import devices, replay
 from fastnn.cpu.runtime import sharing, team
 
 
@@ -35,7 +34,7 @@ def many_parts(monkeypatch):
     monkeypatch.setattr(sharing, "_EXCHANGE_WORK", 0)
     monkeypatch.setattr(team, "_threads", 3)
     yield
-    templates.idle.cache_clear()
+    replay.idle.cache_clear()
 
 
 @pytest.fixture(params=["one part", "three parts"])

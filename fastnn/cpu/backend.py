@@ -71,7 +71,7 @@ class CpuBackend:
         run(routines.activate, flat, activation)
 
     def batch_norm(self, x: ndarray, arrays: NormArrays, measure: bool, out: ndarray) -> None:
-        _run_norm(routines.batch_norm, x, arrays, measure, out)
+        _run_norm(routines.norm_of_channels, x, arrays, measure, out)
 
     def batch_norm_backward(
         self,
@@ -82,7 +82,7 @@ class CpuBackend:
         dweight: ndarray,
         dbias: ndarray,
     ) -> None:
-        _run_norm(routines.batch_norm, x, arrays, False, out, (dy, dweight, dbias))
+        _run_norm(routines.norm_of_channels, x, arrays, False, out, (dy, dweight, dbias))
 
     def row_norm(self, x: ndarray, arrays: NormArrays, centered: bool, out: ndarray) -> None:
         _run_norm(routines.norm_of_rows, x, arrays, centered, out)

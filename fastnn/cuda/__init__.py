@@ -3,5 +3,6 @@
 from fastnn.cuda.eager import replay
 from fastnn.cuda.interop import adopt, backend
 from fastnn.cuda.runtime.array import DeviceArray
+from fastnn.cuda.runtime.driver import device_count
 
-__all__ = ["DeviceArray", "adopt", "backend", "replay"]
+__all__ = ["DeviceArray", "adopt", "backend", "device_count", "replay"]

@@ -6,13 +6,11 @@ import numpy as np
 
 from fastnn.cuda.eager import routines
 from fastnn.cuda.kernels import gemm, strided
-from fastnn.cuda.kernels.norms import row_norm
-from fastnn.cuda.runtime.array import DeviceArray, mirage
+from fastnn.cuda.runtime.array import DeviceArray, host_view
 from fastnn.cuda.runtime.device import Device
 from fastnn.cuda.schedule import program, streaming
-from fastnn.formulas.activations import ActivationLayer
-from fastnn.plan.backend import Array, Buffers, NormArrays, Program
-from fastnn.plan.steps import Plan
+from fastnn.plan.backend import Array, Buffers, Program
+from fastnn.plan.passes import Plan
 
 _STAGED_SHARE = 0.5  # of the free memory; the rest is for the model and its workspace
 
@@ -68,7 +66,7 @@ class CudaBackend:
         strided.copy(self.device, source, out)
 
     def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
-        return np.may_share_memory(mirage(a), mirage(b))
+        return np.may_share_memory(host_view(a), host_view(b))
 
     def find_invalid(self, x: DeviceArray, low: float, high: float, whole: bool) -> int:
         return strided.find_invalid(self.device, x, low, high, whole)
@@ -79,31 +77,9 @@ class CudaBackend:
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array, precision: str) -> None:
         gemm.matmul(self.device, a, b, bias, out, precision)
 
-    def column_sums(self, x: Array, out: Array) -> None:
-        routines.column_sums(self, x, out)
-
-    def activate(self, activation: ActivationLayer, x: Array, dy: Array | None, out: Array) -> None:
-        routines.activate(self, activation, x, dy, out)
-
-    def batch_norm(self, x: Array, arrays: NormArrays, measure: bool, out: Array) -> None:
-        routines.batch_norm(self, x, arrays, measure, out)
-
-    def batch_norm_backward(
-        self, dy: Array, x: Array, arrays: NormArrays, out: Array, dweight: Array, dbias: Array
-    ) -> None:
-        routines.batch_norm_backward(self, dy, x, arrays, out, dweight, dbias)
-
-    def row_norm(self, x: Array, arrays: NormArrays, centered: bool, out: Array) -> None:
-        row_norm.row_norm(self.device, x, arrays, centered, out)
-
-    def row_norm_backward(
-        self,
-        dy: Array,
-        x: Array,
-        arrays: NormArrays,
-        centered: bool,
-        out: Array,
-        dweight: Array,
-        dbias: Array,
-    ) -> None:
-        row_norm.row_norm_backward(self.device, dy, x, arrays, centered, out, dweight, dbias)
+    column_sums = routines.column_sums
+    activate = routines.activate
+    batch_norm = routines.batch_norm
+    batch_norm_backward = routines.batch_norm_backward
+    row_norm = routines.row_norm
+    row_norm_backward = routines.row_norm_backward

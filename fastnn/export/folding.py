@@ -4,8 +4,9 @@ A batch norm right after a `Linear` is no reason to make a folded copy of a mode
 apply it in the activation's pass, for free.
 """
 
+import itertools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from fastnn.formulas import norms
 from fastnn.layers.fixed import FirstLayer, LastLayer
 from fastnn.layers.linear import Dropout, Layer, Linear, Residual
 from fastnn.layers.norms import BatchLayer, BatchNorm, BatchWhitening, RowLayer
-from fastnn.plan.network import DIRECTION, MAGNITUDE, PROJECTION, Network, RowNorm, Whitening
+from fastnn.plan.lowering import goes_forward
+from fastnn.plan.network import Affine, Network, RowNorm, Whitening
+from fastnn.plan.parameters import DIRECTION, MAGNITUDE, PROJECTION
 
 Tensors = dict[str, np.ndarray]
 
@@ -29,7 +32,7 @@ class _Item(NamedTuple):
     tensors: Tensors
 
 
-class Affine(NamedTuple):
+class AffineMap(NamedTuple):
     """`(x - center) @ matrix + shift`.
 
     A diagonal matrix is kept as a vector. One of blocks along its diagonal is kept as
@@ -49,7 +52,7 @@ class Affine(NamedTuple):
         product = rows.reshape(-1, blocks, size).swapaxes(0, 1) @ self.matrix
         return product.swapaxes(0, 1).reshape(rows.shape)[:, :width].reshape(x.shape)
 
-    def transposed(self) -> "Affine":
+    def transposed(self) -> "AffineMap":
         return self._replace(matrix=self.matrix.mT) if self.matrix.ndim > 1 else self
 
     def growth(self) -> float:
@@ -60,12 +63,12 @@ class Affine(NamedTuple):
         return float(self._replace(matrix=abs(self.matrix)).times(abs(self.center) + spread).max())
 
 
-def _as_affine(item: _Item) -> Affine | None:
+def _as_affine(item: _Item) -> AffineMap | None:
     layer, own = item
     if isinstance(layer, FirstLayer):
-        return Affine(layer.mean, layer.factor, 0.0, layer.std)
+        return AffineMap(layer.mean, layer.factor, 0.0, layer.std)
     if isinstance(layer, LastLayer) and not layer.double:
-        return Affine(np.zeros(layer.width), layer.std, layer.mean)
+        return AffineMap(np.zeros(layer.width), layer.std, layer.mean)
     if not isinstance(layer, BatchLayer):
         return None
     weight = own.get("weight", np.ones(layer.width))
@@ -74,14 +77,7 @@ def _as_affine(item: _Item) -> Affine | None:
         matrix = np.pad(columns, [(0, -layer.width % size), (0, 0)]).reshape(-1, size, size).mT
     else:
         matrix = weight / np.sqrt(own["running_var"] + layer.eps)
-    return Affine(own["running_mean"], matrix, own.get("bias", 0.0))
-
-
-def affine_of(layer: Layer, own: Tensors) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
-    """A norm with stored statistics as `(x - center) @ matrix + shift`; see `Affine`."""
-    affine = _as_affine(_Item(layer, own))
-    assert affine
-    return affine[:3]
+    return AffineMap(own["running_mean"], matrix, own.get("bias", 0.0))
 
 
 def _linear(weight: np.ndarray, bias: np.ndarray) -> _Item:
@@ -140,9 +136,15 @@ def fold(
     layers: tuple[Layer, ...], state: Tensors, precision: str
 ) -> tuple[tuple[Layer, ...], Tensors]:
     """Layers and their float64 state dict that infer as the given ones do, with the least work."""
-    wide = {key: value.astype(np.float64) for key, value in state.items()}
-    items = _fold(layers, wide, _MOST_GROWTH[precision])
+    doubles = {key: value.astype(np.float64) for key, value in state.items()}
+    items = _fold(layers, doubles, _MOST_GROWTH[precision])
     return tuple(item.layer for item in items), _joined(items)
+
+
+def needs_separating(network: Network) -> bool:
+    """For the forward rules, if its Jacobian takes those."""
+    mixes = any(isinstance(info.node, RowNorm | Whitening) for info in network.layers)
+    return mixes and goes_forward(network)
 
 
 def separate(layers: tuple[Layer, ...], state: Tensors) -> tuple[tuple[Layer, ...], Tensors]:
@@ -178,9 +180,47 @@ def _rescaling(width: int, own: Tensors) -> _Item:
 
 def gains(network: Network) -> bool:
     """Whether folding saves it any work."""
-    return bool(network.first or (network.last and not network.last.double)) or any(
-        (block.affine and block.affine.magnitude)
-        or isinstance(block.norm, Whitening)
-        or (block.norm and not block.affine and not isinstance(block.norm, RowNorm))
-        for block in network.blocks
+    after_linear = {
+        following.key
+        for info, following in itertools.pairwise(network.layers)
+        if isinstance(info.layer, Linear) and network.are_siblings(info, following)
+    }
+    return (
+        bool(network.first or (network.last and not network.last.double))
+        or any(affine.magnitude for affine in network.affines)
+        or any(isinstance(n, Whitening) or n.key not in after_linear for n in network.norms)
     )
+
+
+class Folded:
+    """A model for inference alone: its folded network, and float64 numbers for that one's nodes."""
+
+    def __init__(
+        self, layers: tuple[Layer, ...], state: Tensors, dtype: np.dtype, jacobian: bool
+    ) -> None:
+        layers, self._state = fold(layers, state, dtype.name)
+        self.dtype, self.network = dtype, Network(layers, dtype)
+        if jacobian and needs_separating(self.network):
+            layers, self._state = separate(layers, self._state)
+            self.network = Network(layers, dtype)
+        self._layers = {info.key: info.layer for info in self.network.layers}
+
+    def _own(self, key: str, *names: str) -> Tensors:
+        return {
+            name: self._state[f"{key}.{name}"] for name in names if f"{key}.{name}" in self._state
+        }
+
+    def linear(self, affine: Affine) -> tuple[np.ndarray, np.ndarray | float]:
+        """Its `(inputs, outputs)` weight, and its bias."""
+        weight, bias = self._own(affine.key, "weight", "bias").values()
+        return weight.T, bias if affine.bias else 0.0
+
+    def row_norm(self, norm: RowNorm) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """Its weight and its bias."""
+        return self._state.get(f"{norm.key}.weight"), self._state.get(f"{norm.key}.bias")
+
+    def stored_norm(self, norm: Any) -> AffineMap:
+        names = "weight", "bias", "running_mean", "running_var", PROJECTION
+        affine = _as_affine(_Item(self._layers[norm.key], self._own(norm.key, *names)))
+        assert affine
+        return affine

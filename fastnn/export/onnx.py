@@ -1,16 +1,27 @@
-"""Writes a frozen network as an ONNX graph, from operators whose meaning no opset has changed."""
+"""Writes a prediction's plan as an ONNX graph, of operators whose meaning no opset has changed."""
 
-from collections.abc import Sequence
-from typing import Any, assert_never
+from typing import Any
 
 import numpy as np
 from onnx import helper, numpy_helper
 
-import fastnn
 from fastnn import arguments
+from fastnn.export.folding import AffineMap, Folded
+from fastnn.formulas import activations
 from fastnn.formulas.activations import SELU_ALPHA, SELU_SCALE, ActivationLayer
 from fastnn.formulas.elementary import NORMAL_TAIL
-from fastnn.plan.primitives import Bypass, Frozen, Mix, Normalize, Primitive, Product, Rescale
+from fastnn.plan.lowering import prediction
+from fastnn.plan.network import RowNorm
+from fastnn.plan.operations import (
+    Activate,
+    Add,
+    Mix,
+    Normalize,
+    Operation,
+    Product,
+    Rescale,
+    Tensor,
+)
 
 OPSET = 17
 _IR_VERSION = 8  # that opset's; the onnx package's default is often newer than runtimes take
@@ -19,15 +30,16 @@ _TAIL_END = 39.0  # where the normal distribution's tail is 0 in float64
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def convert(network: Frozen, input_dtype: Any) -> bytes:
-    given = network.dtype if input_dtype is None else np.dtype(input_dtype)
+def convert(model: Folded, input_dtype: Any, version: str) -> bytes:
+    network, given = model.network, model.dtype if input_dtype is None else np.dtype(input_dtype)
     arguments.choice("input_dtype", given.name, ["float32", "float64"])
-    graph, x = _Graph(given), "input"
-    x = graph.chain(network.first, x, _DOUBLE)
-    x = graph.chain(network.body, x, network.dtype)
-    x = graph.cast(graph.chain(network.last, x, _DOUBLE), network.result_dtype)
+    graph, (load, *operations, store) = _Graph(model, given), prediction(network).operations
+    names = {load.writes[0]: graph.cast("input", graph.dtype_of(load.writes[0]))}
+    for operation in operations:
+        names[operation.writes[0]] = graph.apply(operation, *(names[x] for x in operation.reads))
+    x = names[store.reads[0]]
     graph.nodes.append(helper.make_node("Identity", [x], ["output"]))
-    ends = [("input", given, network.inputs), ("output", network.result_dtype, network.outputs)]
+    ends = [("input", given, network.inputs), ("output", graph.dtype, network.outputs)]
     first, last = (
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), ["rows", width])
         for name, dtype, width in ends
@@ -37,15 +49,15 @@ def convert(network: Frozen, input_dtype: Any) -> bytes:
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="fastnn",
-        producer_version=fastnn.__version__,
+        producer_version=version,
     ).SerializeToString()
 
 
 class _Graph:
     """Values go by their names. `dtype` is that of the latest one, and of new constants."""
 
-    def __init__(self, dtype: np.dtype) -> None:
-        self.dtype, self._bytes = dtype, 0
+    def __init__(self, model: Folded, dtype: np.dtype) -> None:
+        self._model, self.dtype, self._bytes = model, dtype, 0
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
@@ -70,76 +82,91 @@ class _Graph:
         self.dtype = dtype
         return self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
 
-    def chain(self, steps: Sequence[Primitive], x: str, dtype: np.dtype) -> str:
-        for step in steps:
-            x = self._apply(step, self.cast(x, dtype))
-        return x
+    def dtype_of(self, tensor: Tensor) -> np.dtype:
+        return _DOUBLE if tensor.double else self._model.dtype
 
-    def _apply(self, step: Primitive, x: str) -> str:
-        match step:
-            case Product(matrix, bias):
-                return self.op("Gemm", x, matrix, bias)
-            case Mix(blocks, bias):
-                (count, size, _), op = blocks.shape, self.op
-                x = op("Pad", x, [0, 0, 0, count * size - len(bias)])
-                x = op("Transpose", op("Reshape", x, [0, count, size]), perm=[1, 0, 2])
-                x = op("Transpose", op("MatMul", x, blocks), perm=[1, 0, 2])
-                x = op("Slice", op("Reshape", x, [0, count * size]), [0], [len(bias)], [1])
-                return op("Add", x, bias)
-            case Rescale(center, scale, shift):
-                x = self.op("Sub", x, center) if center.any() else x
-                x = self.op("Mul", x, scale) if (scale != 1).any() else x
-                return self.op("Add", x, shift) if shift.any() else x
+    def apply(self, operation: Operation, x: str, *others: str) -> str:
+        match operation:
+            case Rescale():
+                x = self._rescale(self.cast(x, _DOUBLE), *operation.constants)
+                return self.cast(x, self.dtype_of(operation.out))
+            case Mix():
+                return self.op("MatMul", x, operation.matrix)
+            case Add():
+                return self.op("Add", x, *others)
+            case Product():
+                return self.op("Gemm", x, *self._model.linear(operation.affine))
+            case Normalize(norm=RowNorm() as norm):
+                weight, bias = (
+                    neutral if values is None else values.repeat(norm.length)
+                    for neutral, values in zip((1.0, 0.0), self._model.row_norm(norm))
+                )
+                return self._rescale(self._normalize(norm, x, operation.x.width), 0.0, weight, bias)
             case Normalize():
-                return self._normalize(step, x)
-            case ActivationLayer():
-                return self._activate(step, x)
-            case Bypass(steps):
-                return self.op("Add", x, self.chain(steps, x, self.dtype))
-        assert_never(step)
+                return self._stored_norm(x, self._model.stored_norm(operation.norm))
+            case Activate(neuron=(_, activation, _, _)) if activation:
+                return self._activate(activation, x)
+        raise TypeError(f"the export to ONNX has no operator for {operation}")
 
-    def _normalize(self, norm: Normalize, x: str) -> str:
+    def _rescale(self, x: str, center: Any, scale: Any, shift: Any) -> str:
+        x = self.op("Sub", x, center) if np.any(center) else x
+        x = self.op("Mul", x, scale) if np.any(scale != 1) else x
+        return self.op("Add", x, shift) if np.any(shift) else x
+
+    def _stored_norm(self, x: str, affine: AffineMap) -> str:
+        """The shift makes up for rounding the center to the graph's dtype."""
+        op, center = self.op, affine.center.astype(self.dtype).astype(np.float64)
+        shift, width = affine.times(center - affine.center) + affine.shift, len(center)
+        if affine.matrix.ndim == 1:
+            return self._rescale(x, center, affine.matrix, shift)
+        count, size, _ = affine.matrix.shape
+        x = op("Pad", op("Sub", x, center), [0, 0, 0, count * size - width])
+        x = op("Transpose", op("Reshape", x, [0, count, size]), perm=[1, 0, 2])
+        x = op("Transpose", op("MatMul", x, affine.matrix), perm=[1, 0, 2])
+        return op("Add", op("Slice", op("Reshape", x, [0, count * size]), [0], [width], [1]), shift)
+
+    def _normalize(self, norm: RowNorm, x: str, width: int) -> str:
         """Runtimes' own norms may take a variance as a difference of means, which cancels."""
         op = self.op
-        x = op("Reshape", x, [0, norm.groups, norm.size])
+        x = op("Reshape", x, [0, norm.groups, width // norm.groups])
         if norm.centered:  # a nearby value comes off exactly, and leaves a mean that rounds finely
             x = op("Sub", x, op("Slice", x, [0], [1], [2]))
             x = op("Sub", x, op("ReduceMean", x, axes=[2]))
         unit = op("Max", op("ReduceMax", op("Abs", x), axes=[2]), 1.0)  # so no square overflows
         x, eps = op("Div", x, unit), op("Div", op("Div", norm.eps, unit), unit)
         deviation = op("Sqrt", op("Add", op("ReduceMean", op("Mul", x, x), axes=[2]), eps))
-        return op("Reshape", op("Div", x, deviation), [0, norm.groups * norm.size])
+        return op("Reshape", op("Div", x, deviation), [0, width])
 
     def _activate(self, layer: ActivationLayer, x: str) -> str:
         """ONNX Runtime has some operators for float32 only, so float64 spells them out."""
         op, option, single = self.op, layer.parameter, self.dtype == _SINGLE
         match type(layer):  # exactly: a subclass has another formula
-            case fastnn.ReLU:
+            case activations.ReLU:
                 return op("Relu", x)
-            case fastnn.LeakyReLU if single:
+            case activations.LeakyReLU if single:
                 return op("LeakyRelu", x, alpha=option)
-            case fastnn.LeakyReLU:
+            case activations.LeakyReLU:
                 return op("Add", op("Relu", x), op("Mul", op("Min", x, 0.0), option))
-            case fastnn.Sigmoid:
+            case activations.Sigmoid:
                 return op("Sigmoid", x)
-            case fastnn.Tanh:
+            case activations.Tanh:
                 return op("Tanh", x)
-            case fastnn.GELU if single:
+            case activations.GELU if single:
                 return op("Mul", op("Mul", x, op("Add", op("Erf", op("Div", x, 2**0.5)), 1.0)), 0.5)
-            case fastnn.GELU:
+            case activations.GELU:
                 a = op("Min", op("Abs", x), _TAIL_END)
                 return op("Sub", op("Relu", x), op("Mul", a, self._normal_tail(a)))
-            case fastnn.SiLU:
+            case activations.SiLU:
                 return op("Mul", x, op("Sigmoid", x))
-            case fastnn.ELU:
+            case activations.ELU:
                 return self._elu(x, option)
-            case fastnn.SELU:
+            case activations.SELU:
                 return op("Mul", self._elu(x, SELU_ALPHA), SELU_SCALE)
-            case fastnn.Mish:
+            case activations.Mish:
                 return op("Mul", x, op("Tanh", self._softplus(x)))
-            case fastnn.Softplus:
+            case activations.Softplus:
                 return op("Div", self._softplus(op("Mul", x, option)), option)
-            case fastnn.Sine:
+            case activations.Sine:
                 return op("Sin", op("Mul", x, option))
         raise ValueError(f"the export to ONNX has no operator for {layer}")
 

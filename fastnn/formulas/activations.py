@@ -12,7 +12,7 @@ from fastnn.formulas.elementary import (
     SINCOS_REACH,
     Formula,
     Real,
-    decay,
+    exp_minus,
     formula,
     is_single,
     log1p,
@@ -124,7 +124,7 @@ class Tanh(ActivationLayer, name="tanh"):
     @formula
     def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
         real = type(x)
-        e, e_minus_1 = decay(real(2) * abs(x), real(0))
+        e, e_minus_1 = exp_minus(real(2) * abs(x), real(0))
         r = real(1) / (real(1) + e)
         return math.copysign(e_minus_1 * r, x), real(4) * e * r * r
 
@@ -162,7 +162,7 @@ class SiLU(ActivationLayer, name="silu"):
 @formula
 def _elu(x: Real, alpha: Real) -> tuple[Real, Real]:
     real = type(x)
-    e, e_minus_1 = decay(abs(x), real(0))
+    e, e_minus_1 = exp_minus(abs(x), real(0))
     if x > real(0):
         return x, real(1)
     return alpha * e_minus_1, alpha * e
@@ -196,7 +196,7 @@ class Mish(ActivationLayer, name="mish"):
     @formula
     def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
         real = type(x)
-        e, _m = decay(abs(x), real(0))
+        e, _m = exp_minus(abs(x), real(0))
         near = _finite(x)
         # With exp(x) = u / v, tanh(softplus(x)) = u (u + 2v) / (u (u + 2v) + 2 v**2).
         u, v = (e if x < real(0) else real(1)), (real(1) if x < real(0) else e)

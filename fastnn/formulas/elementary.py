@@ -6,24 +6,14 @@ float64, so constants are written `real(0.5)`, with `real = type(x)`.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
+
+from fastnn.compiler.jit import formula as formula
 
 Real = Any  # np.float32 or np.float64, the same throughout a call
 Formula = Callable[..., Any]
-F = TypeVar("F", bound=Formula)
-
-
-def formula(function: F) -> F:
-    """Lets kernels on either device inline `function`, which stays plain Python.
-
-    It may contract a multiply and an add, and nothing else: the other fast-math flags drop NaN
-    checks or undo the rounding tricks below.
-    """
-    register_jitable(error_model="numpy", fastmath={"contract"}, forceinline=True)(function)
-    return function
 
 
 @formula
@@ -107,7 +97,7 @@ _tail_denominator = polynomial(
 
 
 @formula
-def decay(x: Real, correction: Real) -> tuple[Real, Real]:
+def exp_minus(x: Real, correction: Real) -> tuple[Real, Real]:
     """`exp(-x)` and `expm1(-x)` for `x >= 0`. Results too small to be normal numbers flush to 0.
 
     A `correction` of up to 0.03 is added to `x` without rounding the sum.
@@ -150,7 +140,7 @@ def log(x: float) -> float:
 def logistic(x: Real) -> tuple[Real, Real, Real]:
     """`sigmoid(x)`, `sigmoid(-x)` and `exp(-|x|)`, each accurate in its own tail."""
     real = type(x)
-    e, _ = decay(abs(x), real(0))
+    e, _ = exp_minus(abs(x), real(0))
     large = real(1) / (real(1) + e)
     small = e * large
     return (small if x < real(0) else large), (large if x < real(0) else small), e
@@ -164,7 +154,7 @@ def normal_tail(a: Real) -> tuple[Real, Real]:
     rounder = real(1.5 * 2.0**15 if is_single(a) else 1.5 * 2.0**32)
     head = (a + rounder) - rounder
     half = real(0.5) * head
-    gauss, _ = decay(half * head, (a - head) * (real(0.5) * a + half))
+    gauss, _ = exp_minus(half * head, (a - head) * (real(0.5) * a + half))
     ratio = _tail_numerator(a) * (real(1) / _tail_denominator(a))  # a GPU divides more slowly
     return gauss * ratio, gauss * real(0.3989422804014327)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnn import arguments
-from fastnn.formulas.elementary import Formula, Real, decay, formula, log1p, logistic
+from fastnn.formulas.elementary import Formula, Real, exp_minus, formula, log1p, logistic
 from fastnn.pickles import Picklable
 
 __all__ = ["MAE", "MSE", "BinaryCrossEntropy", "CrossEntropy", "Huber", "Poisson", "Quantile"]
@@ -136,7 +136,7 @@ class Poisson(ElementwiseLoss, name="poisson"):
     @formula
     def evaluate(prediction: Real, target: Real, _: Real) -> tuple[Real, Real]:
         real = type(prediction)
-        e, _m = decay(abs(prediction), real(0))
+        e, _m = exp_minus(abs(prediction), real(0))
         rate = e if prediction < real(0) else real(1) / e
         return rate - target * prediction, rate - target
 
@@ -201,7 +201,7 @@ def softmax_terms(
 ) -> tuple[Real, Real]:
     """A class's unnormalized probability and its mass in the loss. `gap` is `largest - logit`."""
     real = type(gap)
-    odds, _ = decay(gap, real(0))
+    odds, _ = exp_minus(gap, real(0))
     return odds, class_weight * (target + smoothing * (real(1) / classes - target))
 
 

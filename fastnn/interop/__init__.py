@@ -5,7 +5,7 @@ What cannot be carried over exactly raises ValueError with its name.
 
 from typing import Any
 
-from fastnn import atomic
+from fastnn import __version__, atomic
 from fastnn.errors import needing_extra
 from fastnn.nn.model import Sequential
 from fastnn.plan.backend import Precision
@@ -60,7 +60,7 @@ def to_onnx(model: Sequential, path: atomic.PathLike, *, input_dtype: Any = None
     with needing_extra("onnx", "ONNX"):
         from fastnn.export import onnx
 
-    atomic.write(path, onnx.convert(_checked(model)._frozen(), input_dtype))
+    atomic.write(path, onnx.convert(_checked(model)._folded(), input_dtype, __version__))
 
 
 def _checked(model: object) -> Sequential:

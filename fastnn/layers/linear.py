@@ -1,4 +1,4 @@
-"""The layers that have a shape or state. They are descriptions: all state lives in the model."""
+"""`Linear`, `Dropout` and `Residual`, and what counts as a layer."""
 
 from dataclasses import dataclass
 

@@ -13,7 +13,7 @@ from fastnn.nn.initial import blank
 from fastnn.nn.state import State
 from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Backend, Feed, Program
-from fastnn.plan.network import Network, RowNorm, Whitening
+from fastnn.plan.network import Network
 
 
 class Inference:
@@ -22,11 +22,8 @@ class Inference:
     def __init__(self, layers: tuple[Layer, ...], source: State, jacobian: bool) -> None:
         network, self._layers, self._source = source.network, layers, source
         self._width = network.outputs * (network.inputs if jacobian else 1)
-        forward = jacobian and network.inputs < network.outputs
-        backward = lowering.jacobian if jacobian else lowering.prediction
-        self._lower = lowering.tangents if forward else backward
-        mixes = any(isinstance(block.norm, RowNorm | Whitening) for block in network.blocks)
-        self._separates = forward and mixes
+        self._lower = lowering.jacobian if jacobian else lowering.prediction
+        self._separates = jacobian and folding.needs_separating(network)
         self._follows = self._separates or folding.gains(network)
         self._stamp = 0  # of the source, when the copy was made
         self._copied: tuple[Layer, ...] = ()

@@ -4,7 +4,7 @@ import numpy as np
 
 from fastnn.formulas.activations import Sine
 from fastnn.nn.state import Counters, Snapshot
-from fastnn.plan.network import Block, Network, Norm
+from fastnn.plan.network import Affine, BatchNorm, Network
 
 
 def blank(network: Network, dtype: np.dtype) -> Snapshot:
@@ -18,19 +18,20 @@ def initial(network: Network, dtype: np.dtype, seed: int | None) -> Snapshot:
     start.counters.order_key, start.counters.noise_key = rng.integers(2**62, size=2).tolist()
     parameters, statistics = start.arrays
     after_sine = False
-    for block in network.blocks:
-        if block.affine:
-            _, weight, bias, magnitude = block.affine
-            for slot, bound in zip((weight, bias), _bounds(block, after_sine)):
+    for info, following in zip(network.layers, [*network.layers[1:], None]):
+        if isinstance(node := info.node, Affine):
+            _, weight, bias, magnitude = node
+            layer = following.layer if following and network.are_siblings(info, following) else None
+            for slot, bound in zip((weight, bias), _bounds(info.inputs, layer, after_sine)):
                 if slot:
                     slot.view(parameters)[:] = rng.uniform(-bound, bound, (slot.rows, slot.width))
             if magnitude:
                 magnitude.view(parameters)[:] = np.linalg.norm(weight.view(parameters), axis=0)
-        if block.norm and block.norm.weight:
-            block.norm.weight.view(parameters)[:] = 1
-        after_sine |= isinstance(block.activation, Sine)
+        elif scale := getattr(node, "weight", None):
+            scale.view(parameters)[:] = 1
+        after_sine |= isinstance(info.layer, Sine)
     for norm in network.norms:
-        if isinstance(norm, Norm):
+        if isinstance(norm, BatchNorm):
             norm.var.view(statistics)[:] = 1
         else:
             columns = np.arange(norm.projection.width)
@@ -38,13 +39,13 @@ def initial(network: Network, dtype: np.dtype, seed: int | None) -> Snapshot:
     return start
 
 
-def _bounds(block: Block, after_sine: bool) -> tuple[float, float]:
+def _bounds(inputs: int, following: object, after_sine: bool) -> tuple[float, float]:
     """Of the uniform distributions of a weight and of a bias."""
-    usual = block.inputs**-0.5
-    if not isinstance(block.activation, Sine) or block.norm or not block.activation.frequency:
+    usual = inputs**-0.5
+    if not isinstance(following, Sine) or not following.frequency:
         return usual, usual
-    frequency = abs(block.activation.frequency)
+    frequency = abs(following.frequency)
     if after_sine:  # keeps the variance of each sine's argument at 1, at any depth
         return 6**0.5 * usual / frequency, usual / frequency
-    span = block.activation.bandwidth / frequency
-    return span / block.inputs, span * usual
+    span = following.bandwidth / frequency
+    return span / inputs, span * usual

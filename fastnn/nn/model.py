@@ -13,7 +13,7 @@ import numpy as np
 from fastnn import arguments, atomic, devices
 from fastnn.errors import DeviceError
 from fastnn.export import njit
-from fastnn.export.freezing import freeze
+from fastnn.export.folding import Folded
 from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Adam, Optimizer
 from fastnn.layers.fixed import FixedLayer
@@ -32,7 +32,6 @@ from fastnn.nn.training.trainer import Trainer, check_batch_rows, update_of
 from fastnn.pickles import Picklable, PlainState
 from fastnn.plan.backend import DTYPES, Backend, Feed, Precision, Program
 from fastnn.plan.network import Network
-from fastnn.plan.primitives import Frozen
 
 _DEFAULT_OPTIMIZER = Adam()
 
@@ -208,7 +207,7 @@ class Sequential(Picklable):
                     if freeze_statistics is None
                     else arguments.flag("freeze_statistics", freeze_statistics),
                 }
-            if group.peers:
+            if group.ranks:
                 self._join(
                     group, loss=loss, use_of_validation_data=bool(validation_data), **options
                 )
@@ -378,11 +377,10 @@ class Sequential(Picklable):
         It is `f(x, out)`, for `(inputs,)` and `(outputs,)`, or with `jacobian`, `f(x, out, jac)`,
         where `jac` is `(outputs, inputs)`. It runs on the CPU, with no GIL and no allocation.
         """
-        return njit.compiled(self._frozen(), jacobian)
+        return njit.compiled(self._folded(jacobian), jacobian)
 
-    def _frozen(self) -> Frozen:
-        with self._locks.training:
-            return freeze(self._layers, self._state)
+    def _folded(self, jacobian: bool = False) -> Folded:
+        return Folded(self._layers, self.state_dict(), self._state.dtype, jacobian)
 
     def __repr__(self) -> str:
         return tensors.summary(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnn import arguments, devices
+from fastnn import arguments
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.losses import LossFunction
 from fastnn.nn.data import datasets
@@ -18,7 +18,7 @@ from fastnn.nn.training.trainer import check_batch_rows
 from fastnn.plan import lowering
 from fastnn.plan.backend import Feed
 from fastnn.plan.lowering import Objective
-from fastnn.plan.network import LayerInfo, Network
+from fastnn.plan.network import LayerInfo
 
 
 def _many(values: Any) -> list[Any]:
@@ -81,26 +81,19 @@ class Recorder(Callback):
     def __call__(self, model: Sequential, history: History | None = None) -> None:
         """Makes one record. Call it before `fit` to have the untrained model as the first."""
         source = model._state
-        keys = [info.key for info in self._chosen(source.network.layers, len(model.layers))]
-        network = Network(model.layers, source.dtype, breaks=keys)
+        chosen = self._chosen(source.network.layers, len(model.layers))
+        keys = tuple(info.key for info in chosen)
 
         def copy() -> State:
             start = Snapshot(source.counters, source.view().arrays[:2])
-            return State(network, source.backend, model.precision, start, source.locks)
+            return State(source.network, source.backend, model.precision, start, source.locks)
 
         state = source.hold(copy)
         feed, objective = self._rows(state)
-        index = {info.key: info.block or 0 for info in network.layers}
-        blocks = [network.blocks[index[key]] for key in keys]
-        edges = np.cumsum([block.inputs for block in blocks] * (2 if objective else 1))
-        out, table = (
-            devices.CPU.empty((feed.rows, edges[-1]), state.dtype),
-            batch_table(0, feed.rows),
-        )
+        edges = np.cumsum([info.inputs for info in chosen] * (2 if objective else 1))
+        out, table = np.empty((feed.rows, edges[-1]), state.dtype), batch_table(0, feed.rows)
         table["tracked"] = max(state.counters.batches_tracked, default=0)
-        with state.program(
-            feed.rows, lowering.probing, objective, tuple(b.index for b in blocks)
-        ) as program:
+        with state.program(feed.rows, lowering.probing, objective, keys) as program:
             program.run(feed._replace(out=out), table)
         found = np.split(out.astype(np.float64), edges[:-1], axis=1)
         self.steps.append(state.counters.steps)
@@ -112,7 +105,7 @@ class Recorder(Callback):
             )
 
     def _chosen(self, layers: list[LayerInfo], count: int) -> list[LayerInfo]:
-        known = {info.key: info for info in layers if info.block is not None}
+        known = {info.key: info for info in layers if info.node}
         if self._layers is None:
             keys = [key for key, info in known.items() if isinstance(info.layer, ActivationLayer)]
         else:

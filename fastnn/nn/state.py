@@ -11,9 +11,8 @@ import numpy as np
 from fastnn import devices
 from fastnn.nn.locks import Locks
 from fastnn.plan.backend import DTYPES, Array, Backend, Buffers, Precision, Program
-from fastnn.plan.lowering import output_is_wide
 from fastnn.plan.network import Network
-from fastnn.plan.steps import Plan
+from fastnn.plan.passes import Plan
 
 T = TypeVar("T")
 
@@ -86,7 +85,7 @@ class State:
         self.locks, self.stamp = locks or Locks(), -1
         self._idle: Callable[..., dict[int | None, list[Program]]]
         self._idle = functools.lru_cache(_KEPT_PLANS)(lambda *_: collections.defaultdict(list))
-        self.result_dtype = DTYPES["float64"] if output_is_wide(network) else self.dtype
+        self.result_dtype = DTYPES["float64"] if network.gives_double else self.dtype
         self.restore(start)
 
     def change(self, action: Callable[..., T], *args: Any) -> T:

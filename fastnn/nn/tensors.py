@@ -12,14 +12,15 @@ from fastnn.layers.fixed import FixedLayer
 from fastnn.layers.linear import Layer, Residual
 from fastnn.nn.state import Snapshot, State
 from fastnn.nn.training.statistics import SAMPLE_ROWS, worth
-from fastnn.plan.network import MAGNITUDE, PROJECTION, Network, Slot
+from fastnn.plan.network import Network
+from fastnn.plan.parameters import MAGNITUDE, PROJECTION, Slot
 
 _COUNT = "num_batches_tracked"
 
 
 def _matrices(network: Network, slots: Mapping[str, Slot]) -> set[str]:
     """The keys of those slots that are matrices. Their tensors are their transposes."""
-    weights = {block.affine.weight for block in network.blocks if block.affine}
+    weights = {affine.weight for affine in network.affines}
     return {
         key
         for key, slot in slots.items()
@@ -118,7 +119,7 @@ def summary(network: Network, title: str) -> str:
     for key, slot in network.parameters.items():
         counts[_layer_of(key)] += slot.rows * slot.width
     rows = [("", "layer", "output", "parameters")]
-    for key, layer, width, _ in network.layers:
+    for key, layer, _, width, _ in network.layers:
         name = _brief(layer)
         rows.append((key, "  " * key.count(".") + name, f"(rows, {width})", f"{counts[key]:,}"))
     rows.append(("", "total", "", f"{sum(counts.values()):,}"))

@@ -1,27 +1,50 @@
 """What every op does around its kernel: agree on device and dtype, check shapes, deliver `out`."""
 
 import functools
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fastnn import devices
-from fastnn.cpu.eager import replay
+from fastnn import devices, replay
+from fastnn.compiler.cpu import native
+from fastnn.cpu.eager.replay import record
+from fastnn.cpu.runtime import team
 from fastnn.plan.backend import DTYPES, Array
 
 _SINGLE, _DOUBLE = DTYPES["float32"], DTYPES["float64"]
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def replayed(op: replay.F) -> replay.F:
-    """Lets a call skip its Python on either device, if one of the same form went before it."""
+def replayed(op: F) -> F:
+    """See `fastnn.replay`. It is for a function that takes any `out` by keyword."""
 
     @functools.wraps(op)
-    def elsewhere(*args: Any, **options: Any) -> Any:
-        if args and not options and getattr(args[0], "is_cuda", None) is True:
-            return devices.replay_on_gpu(op, args)
-        return op(*args, **options)
+    def replaying(*args: Any, **options: Any) -> Any:
+        given: Any = (args, *options.items()) if options else args
+        form: Any = native.describe(given, not options)
+        out, on_gpu = options.get("out"), False
+        if form is None and args and out is None and getattr(args[0], "is_cuda", None) is True:
+            on_gpu, values, given = True, given, []
+            form = devices.cuda().replay.describe(values, given)
+        if form is None:
+            return op(*args, **options)
+        kept = replay.idle(op, form, team.get_num_threads())
+        try:
+            recording = kept.pop()
+        except IndexError:
+            if on_gpu:
+                result, recording = devices.cuda().replay.record(
+                    op, args, options, devices.cuda().adopt
+                )
+            else:
+                result, recording = record(op, given, args, options)
+        else:
+            result = recording(given, out) if recording else op(*args, **options)
+        kept.append(recording)
+        return result
 
-    return replay.replayed(cast(replay.F, elsewhere))
+    return cast(F, replaying)
 
 
 class Call:

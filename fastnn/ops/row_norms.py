@@ -18,7 +18,7 @@ from fastnn.plan.backend import DTYPES, Array, NormArrays
 _DOUBLE = DTYPES["float64"]
 
 
-class _Layout(NamedTuple):
+class _Shapes(NamedTuple):
     """The input as `(N, G, C / G, L)`, and the shapes of the weight and of the statistics."""
 
     kernel: tuple[int, int, int, int]
@@ -43,8 +43,8 @@ def layer_norm(
     `axis` they are the weight's or the bias's, or else the last one.
     """
     call = Call(x=x)
-    layout = _trailing(call.inputs[0], _axis(axis, bias if weight is None else weight))
-    return _forward(call, layout, weight, bias, eps, out)
+    shapes = _trailing(call.inputs[0], _axis(axis, bias if weight is None else weight))
+    return _forward(call, shapes, weight, bias, eps, out)
 
 
 @replayed
@@ -74,9 +74,9 @@ def rms_norm(
     An `eps` of None is the dtype's machine epsilon. The statistics are 0 and the mean square.
     """
     call = Call(x=x)
-    layout = _trailing(call.inputs[0], _axis(axis, weight), centered=False)
+    shapes = _trailing(call.inputs[0], _axis(axis, weight), centered=False)
     return _forward(
-        call, layout, weight, None, np.finfo(call.dtype).eps if eps is None else eps, out
+        call, shapes, weight, None, np.finfo(call.dtype).eps if eps is None else eps, out
     )
 
 
@@ -87,8 +87,7 @@ def rms_norm_backward(
 
     `dy` and `dx` have the shape of `x`, and the others that of a weight.
     """
-    options = {} if out is None else {"out": out}  # a GPU replays only calls with no keyword
-    return _rms_gradients(dy, x, weight, stats, **options)[:2]
+    return _rms_gradients(dy, x, weight, stats, out=out)[:2]
 
 
 @replayed  # with the `dbias` that the kernel writes, since a recording must know every array
@@ -97,8 +96,8 @@ def _rms_gradients(
 ) -> tuple[Any, Any, Any]:
     expect_statistics(stats, "rms_norm")
     call = Call(dy=dy, x=x)
-    layout = _trailing(call.inputs[1], len(stats.mean.shape), centered=False)
-    return _backward(call, layout, weight, stats, out)
+    shapes = _trailing(call.inputs[1], len(stats.mean.shape), centered=False)
+    return _backward(call, shapes, weight, stats, out)
 
 
 @replayed
@@ -110,8 +109,8 @@ def group_norm(
     `weight` and `bias` are `(C,)`, and the statistics `(N, groups)`.
     """
     call = Call(x=x)
-    layout = _grouped(call.inputs[0], arguments.integer("groups", groups))
-    return _forward(call, layout, weight, bias, eps, out)
+    shapes = _grouped(call.inputs[0], arguments.integer("groups", groups))
+    return _forward(call, shapes, weight, bias, eps, out)
 
 
 @replayed
@@ -156,57 +155,57 @@ def _axis(axis: int | None, weight: Any) -> int:
     return -1 if weight is None else -max(1, devices.as_array("weight", weight).ndim)
 
 
-def _trailing(x: Array, axis: int, centered: bool = True) -> _Layout:
+def _trailing(x: Array, axis: int, centered: bool = True) -> _Shapes:
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"x of shape {x.shape} has no axis {axis} to normalize from")
     outer, inner = x.shape[:axis], x.shape[axis:]
-    return _Layout((math.prod(outer), 1, math.prod(inner), 1), inner, outer, centered)
+    return _Shapes((math.prod(outer), 1, math.prod(inner), 1), inner, outer, centered)
 
 
-def _grouped(x: Array, groups: int | None) -> _Layout:
+def _grouped(x: Array, groups: int | None) -> _Shapes:
     if x.ndim < 2:
         raise ValueError(f"x must have shape (N, C) or (N, C, ...), got {x.shape}")
     (rows, channels), length = x.shape[:2], math.prod(x.shape[2:])
     if groups is None:
-        return _Layout((rows, channels, 1, length), (channels,), (rows, channels))
+        return _Shapes((rows, channels, 1, length), (channels,), (rows, channels))
     check_groups(groups, channels)
-    return _Layout((rows, groups, channels // groups, length), (channels,), (rows, groups))
+    return _Shapes((rows, groups, channels // groups, length), (channels,), (rows, groups))
 
 
 def _forward(
-    call: Call, layout: _Layout, weight: Any, bias: Any, eps: Any, out: Any
+    call: Call, shapes: _Shapes, weight: Any, bias: Any, eps: Any, out: Any
 ) -> tuple[Any, Statistics]:
-    rows, groups, channels, length = shape = layout.kernel
+    rows, groups, channels, length = shape = shapes.kernel
     check_group_size(channels * length)
     x, eps = call.operand(call.inputs[0]), arguments.number("eps", eps, "[0, inf)")
-    weight = call.vector("weight", weight, layout.weight)
-    bias = call.vector("bias", bias, layout.weight)
+    weight = call.vector("weight", weight, shapes.weight)
+    bias = call.vector("bias", bias, shapes.weight)
     mean, var = (call.backend.empty((rows * groups,), _DOUBLE) for _ in range(2))
     y = call.result(x.shape, out)
     if x.size:
         arrays = NormArrays(weight, bias, mean, var, eps)
-        call.backend.row_norm(x.reshape(shape), arrays, layout.centered, y.reshape(shape))
+        call.backend.row_norm(x.reshape(shape), arrays, shapes.centered, y.reshape(shape))
     else:
         call.fill(math.nan, mean, var)
-    stats = Statistics(mean.reshape(layout.statistics), var.reshape(layout.statistics), eps)
+    stats = Statistics(mean.reshape(shapes.statistics), var.reshape(shapes.statistics), eps)
     return call.deliver(y, out), stats
 
 
 def _backward(
-    call: Call, layout: _Layout, weight: Any, stats: Statistics, out: Any
+    call: Call, shapes: _Shapes, weight: Any, stats: Statistics, out: Any
 ) -> tuple[Any, Any, Any]:
     expect_shape("dy", call.inputs[0], call.inputs[1].shape)
-    (dy, x), shape = map(call.operand, call.inputs), layout.kernel
-    mean = call.vector("stats.mean", stats.mean, layout.statistics, _DOUBLE)
-    var = call.vector("stats.var", stats.var, layout.statistics, _DOUBLE)
-    arrays = NormArrays(call.vector("weight", weight, layout.weight), None, mean, var, stats.eps)
+    (dy, x), shape = map(call.operand, call.inputs), shapes.kernel
+    mean = call.vector("stats.mean", stats.mean, shapes.statistics, _DOUBLE)
+    var = call.vector("stats.var", stats.var, shapes.statistics, _DOUBLE)
+    arrays = NormArrays(call.vector("weight", weight, shapes.weight), None, mean, var, stats.eps)
     dx, channels = call.result(x.shape, out), shape[1] * shape[2]
     dweight, dbias = call.new(channels), call.new(channels)
     if x.size:
         results = dx.reshape(shape), dweight, dbias
         call.backend.row_norm_backward(
-            dy.reshape(shape), x.reshape(shape), arrays, layout.centered, *results
+            dy.reshape(shape), x.reshape(shape), arrays, shapes.centered, *results
         )
     else:
         call.fill(0.0, dweight, dbias)
-    return call.deliver(dx, out), dweight.reshape(layout.weight), dbias.reshape(layout.weight)
+    return call.deliver(dx, out), dweight.reshape(shapes.weight), dbias.reshape(shapes.weight)

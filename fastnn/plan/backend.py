@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.optimizers import COEFFICIENTS
-from fastnn.plan.steps import Plan
+from fastnn.plan.passes import Plan
 
 Precision = Literal["float32", "float64", "bfloat16"]
 DTYPES: dict[str, np.dtype] = {
@@ -31,7 +31,7 @@ BATCH = np.dtype(
         ("clip_norm", np.float64),
         ("coefficients", np.float64, COEFFICIENTS),  # for the optimizer's rule
         ("tracked", np.int64),  # the batches that the stored statistics have seen before this one
-        ("all_rows", np.int64),  # the rows of all of `Plan.peers` together; unused with no peers
+        ("all_rows", np.int64),  # the rows of all of `Plan.ranks` together; unused with none
     ]
 )
 
@@ -70,14 +70,14 @@ class Buffers:
 class Program(Protocol):
     """A plan with its workspace. One thread uses it at a time; others may use other programs."""
 
-    def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
-        """Runs `plan.passes[part]` on each of `batches` in turn; returns their float64 results."""
+    def run(self, feed: Feed, batches: np.ndarray, stage: int = 0) -> np.ndarray:
+        """Runs one of the stages on each of `batches` in turn; returns their float64 results."""
 
     def sweep(self, feed: Feed) -> float:
         """Runs a plan whose rows are independent on all of them, in chunks; sums the results."""
 
     def again(self, x: Any) -> Array | None:
-        """A short cut, or None: the last `sweep` from `x` to a new `out`, if `x` has its form."""
+        """The last `sweep`, replayed from `x` to a new `out`; or None if `x` has another form."""
 
 
 class Backend(Protocol):

@@ -1,59 +1,20 @@
-"""Groups layers into fused blocks, and gives each parameter its place in a flat buffer."""
+"""Checks a stack of layers, and gives each parameter and statistic its place in a flat buffer."""
 
-from collections.abc import Container, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnn.formulas.activations import ActivationLayer
+from fastnn.layers import norms
 from fastnn.layers.fixed import FirstLayer, FixedLayer, LastLayer
 from fastnn.layers.linear import Dropout, Layer, Linear, Residual
-from fastnn.layers.norms import (
-    BatchLayer,
-    BatchNorm,
-    BatchWhitening,
-    GroupNorm,
-    InstanceNorm,
-    LayerNorm,
-    NormLayer,
-    RMSNorm,
-    RowLayer,
-)
+from fastnn.layers.norms import BatchLayer, NormLayer, RowLayer
+from fastnn.plan.parameters import DIRECTION, MAGNITUDE, PROJECTION, Segment, Slot, padded
 
-ALIGNMENT = 16  # elements: whole vectors on any CPU, and 16-byte accesses on a GPU
 MAX_NESTING = 32
-
-# Names in a state dict. The first two are those of PyTorch's `weight_norm`.
-MAGNITUDE = "parametrizations.weight.original0"
-DIRECTION = "parametrizations.weight.original1"
-PROJECTION = "running_projection"
-
-
-def padded(width: int) -> int:
-    """`width`, rounded up to whole vectors."""
-    return -(-width // ALIGNMENT) * ALIGNMENT
-
-
-class Slot(NamedTuple):
-    """`rows` x `width` elements of a flat buffer. Rows are `pitch` apart, padded with zeros."""
-
-    offset: int
-    rows: int
-    width: int
-
-    @property
-    def pitch(self) -> int:
-        return padded(self.width)
-
-    @property
-    def size(self) -> int:
-        return self.rows * self.pitch
-
-    def view(self, flat: np.ndarray) -> np.ndarray:
-        """The `(rows, width)` elements within a host buffer."""
-        return flat[self.offset : self.offset + self.size].reshape(self.rows, -1)[:, : self.width]
+_USUAL_ORDER: tuple[Any, ...] = Linear, NormLayer, ActivationLayer, Dropout
 
 
 class Affine(NamedTuple):
@@ -76,7 +37,7 @@ class Renorm(NamedTuple):
     d_max: float
 
 
-class Norm(NamedTuple):
+class BatchNorm(NamedTuple):
     """A placed `BatchNorm` or `BatchRenorm`. `mean` and `var` lie in the statistics buffer.
 
     `ghost_size` and `renorm` never come together, and apply only while statistics are tracked.
@@ -126,74 +87,83 @@ class Whitening(NamedTuple):
     iterations: int
 
 
-@dataclass(frozen=True)
-class Block:
-    """`y = dropout(activation(norm(affine(x))))`, where any part may be missing."""
+class Neuron(NamedTuple):
+    """`dropout(activation(x))` for each value. Either may be missing.
 
-    index: int  # unique in its network; it also salts the dropout mask
-    inputs: int
-    outputs: int
-    affine: Affine | None = None
-    norm: Norm | RowNorm | Whitening | None = None
-    activation: ActivationLayer | None = None
-    dropout: float = 0.0
+    `salt` sets its dropout masks apart. It counts the runs of `Linear, norm, activation, Dropout`,
+    with any left out, that come before its own.
+    """
+
+    key: str
+    activation: ActivationLayer | None
+    dropout: float
+    salt: int
+
+    @property
+    def gates(self) -> bool:
+        return bool(self.activation and self.activation.gates)
 
 
 class Skip(NamedTuple):
     """`y = x + nodes(x)`."""
 
-    nodes: tuple["Block | Skip", ...]
+    key: str
+    nodes: tuple["Node", ...]
 
 
-Node = Block | Skip
+Node = Affine | BatchNorm | RowNorm | Whitening | Neuron | Skip
 
 
 class LayerInfo(NamedTuple):
-    """One layer's key in a state dict, the width of its output, and the index of its block."""
+    """A layer, its key in a state dict, its widths, and its node unless it is fixed or a skip."""
 
     key: str
     layer: Layer
-    width: int
-    block: int | None
+    inputs: int
+    outputs: int
+    node: Node | None = None
 
 
 class Network:
-    """The fused form of a stack of layers. A new block starts at each key in `breaks`.
+    """A stack of layers as nodes, with `layers` listing them all in order.
 
-    Parameters, gradients and optimizer moments share one layout: the `Linear` weights, which take
-    weight decay, fill `[0, decayed)`, and the vectors fill `[decayed, size)`. `first` and `last`
-    are the fixed layers, which are in no block, and `norms` are those that store statistics.
+    Parameters, gradients and optimizer moments share one layout, which `segments` lists. `first`
+    and `last` are the fixed layers, which have no nodes. `norms` are those that store statistics.
     """
 
-    def __init__(
-        self, layers: tuple[Layer, ...], dtype: DTypeLike = np.float32, breaks: Container[str] = ()
-    ) -> None:
+    def __init__(self, layers: tuple[Layer, ...], dtype: DTypeLike = np.float32) -> None:
         leaves = list(_leaves(layers, 0))
         if not any(isinstance(leaf, Linear | NormLayer) for leaf in leaves):
             raise ValueError("a model needs a Linear or a normalization layer")
         linears = [layer for layer in leaves if isinstance(layer, Linear)]
-        self.decayed = sum(layer.in_features * padded(layer.out_features) for layer in linears)
-        self.size = self.decayed
-        self.statistics_size = 0
+        self.size = sum(layer.in_features * padded(layer.out_features) for layer in linears)
+        self.statistics_size, self._next_weight, self._runs = 0, 0, 0
         self.parameters: dict[str, Slot] = {}
         self.statistics: dict[str, Slot] = {}
-        self.blocks: list[Block] = []
         self.layers: list[LayerInfo] = []
         self.first = layers[0] if isinstance(layers[0], FirstLayer) else None
         self.last = layers[-1] if isinstance(layers[-1], LastLayer) else None
-        self._next_weight, self._breaks = 0, breaks
+        self.gives_double = bool(self.last and self.last.double)  # in any precision
         self._epsilon = float(np.finfo(dtype).eps)
         self._fixed = {str(len(layers) - 1): self.last, "0": self.first}
         self.inputs = next(filter(None, map(_input_width, leaves)))
-        self.nodes, self.outputs = self._fuse(layers, self.inputs, "")
-        self.norms = [b.norm for b in self.blocks if isinstance(b.norm, Norm | Whitening)]
+        self.nodes, self.outputs = self._place(layers, self.inputs, "")
+        self.widest = padded(max(self.inputs, *(info.outputs for info in self.layers)))
+        nodes = [info.node for info in self.layers]
+        self.affines = [node for node in nodes if isinstance(node, Affine)]
+        self.norms = [node for node in nodes if isinstance(node, BatchNorm | Whitening)]
+        slots = sorted(self.parameters.values())
+        self.segments = tuple(Segment(slot, slot.offset < self._next_weight) for slot in slots)
 
-    def _fuse(
+    @staticmethod
+    def are_siblings(first: LayerInfo, second: LayerInfo) -> bool:
+        return first.key.rpartition(".")[0] == second.key.rpartition(".")[0]
+
+    def _place(
         self, layers: tuple[Layer, ...], width: int, prefix: str
     ) -> tuple[tuple[Node, ...], int]:
         nodes: list[Node] = []
-        order: tuple[Any, ...] = (Linear, NormLayer, ActivationLayer, Dropout)
-        reached = len(order)  # the rank of the last part of the open block
+        reached = len(_USUAL_ORDER)  # by the run so far
         for position, layer in enumerate(layers):
             key = f"{prefix}{position}"
             if _input_width(layer) not in (None, width):
@@ -205,39 +175,35 @@ class Network:
                 if self._fixed.get(key) is not layer:
                     place = "last" if isinstance(layer, LastLayer) else "first"
                     raise ValueError(f"layer {key}, {layer}, must be the model's {place} layer")
-                self.layers.append(LayerInfo(key, layer, width, None))
+                self.layers.append(LayerInfo(key, layer, width, width))
             elif isinstance(layer, Residual):
-                self.layers.append(LayerInfo(key, layer, width, None))
-                inner, outputs = self._fuse(layer.layers, width, f"{key}.")
+                self.layers.append(LayerInfo(key, layer, width, width))
+                inner, outputs = self._place(layer.layers, width, f"{key}.")
                 if outputs != width:
                     raise ValueError(
                         f"layer {key}, a Residual, must keep its width of {width}, "
                         f"but its layers give {outputs}"
                     )
-                nodes.append(Skip(inner))
-                reached = len(order)
+                nodes.append(Skip(key, inner))
+                reached = len(_USUAL_ORDER)
             else:
-                rank = next(i for i, kind in enumerate(order) if isinstance(layer, kind))
-                if rank <= reached or key in self._breaks:
-                    self.blocks.append(Block(len(self.blocks), width, width))
-                    nodes.append(self.blocks[-1])
-                block = nodes[-1] = self.blocks[-1] = self._extend(self.blocks[-1], layer, key)
-                reached, width = rank, block.outputs
-                self.layers.append(LayerInfo(key, layer, width, block.index))
+                rank = next(i for i, kind in enumerate(_USUAL_ORDER) if isinstance(layer, kind))
+                self._runs, reached = self._runs + (rank <= reached), rank
+                outputs = layer.out_features if isinstance(layer, Linear) else width
+                nodes.append(self._node(layer, key))
+                self.layers.append(LayerInfo(key, layer, width, width := outputs, nodes[-1]))
         return tuple(nodes), width
 
-    def _extend(
-        self, block: Block, layer: Linear | NormLayer | ActivationLayer | Dropout, key: str
-    ) -> Block:
+    def _node(self, layer: Linear | NormLayer | ActivationLayer | Dropout, key: str) -> Node:
         if isinstance(layer, ActivationLayer):
-            return replace(block, activation=layer)
+            return Neuron(key, layer, 0.0, self._runs - 1)
         if isinstance(layer, Dropout):
-            return replace(block, dropout=float(layer.p))
+            return Neuron(key, None, float(layer.p), self._runs - 1)
         if isinstance(layer, Linear):
-            return replace(block, affine=self._affine(layer, key), outputs=layer.out_features)
+            return self._affine(layer, key)
         if isinstance(layer, RowLayer):
-            return replace(block, norm=self._row_norm(layer, key))
-        return replace(block, norm=self._batch_norm(layer, key))
+            return self._row_norm(layer, key)
+        return self._batch_norm(layer, key)
 
     def _affine(self, layer: Linear, key: str) -> Affine:
         weight = Slot(self._next_weight, layer.in_features, layer.out_features)
@@ -252,33 +218,33 @@ class Network:
 
     def _row_norm(self, layer: RowLayer, key: str) -> RowNorm:
         match layer:
-            case LayerNorm(elementwise_affine=scaled):
+            case norms.LayerNorm(elementwise_affine=scaled):
                 groups, length, shifted = 1, 1, scaled and layer.bias
-            case RMSNorm(elementwise_affine=scaled):
+            case norms.RMSNorm(elementwise_affine=scaled):
                 groups, length, shifted = 1, 1, False
-            case GroupNorm(affine=scaled):
+            case norms.GroupNorm(affine=scaled):
                 groups, length, shifted = layer.groups, 1, scaled
-            case InstanceNorm(affine=scaled):
+            case norms.InstanceNorm(affine=scaled):
                 groups, length, shifted = layer.channels, layer.length, scaled
         weight = self._vector(f"{key}.weight", layer.width // length, scaled)
         bias = self._vector(f"{key}.bias", layer.width // length, shifted)
-        centered, eps = not isinstance(layer, RMSNorm), float(layer.eps or self._epsilon)
+        centered, eps = not isinstance(layer, norms.RMSNorm), float(layer.eps or self._epsilon)
         return RowNorm(key, weight, bias, groups, length, centered, eps)
 
-    def _batch_norm(self, layer: BatchLayer, key: str) -> Norm | Whitening:
+    def _batch_norm(self, layer: BatchLayer, key: str) -> BatchNorm | Whitening:
         width, options = layer.width, (float(layer.eps), float(layer.momentum))
         weight = self._vector(f"{key}.weight", width, layer.affine)
         bias = self._vector(f"{key}.bias", width, layer.affine)
         shared = key, weight, bias, self._statistic(f"{key}.running_mean", 1, width)
-        if isinstance(layer, BatchWhitening):
+        if isinstance(layer, norms.BatchWhitening):
             size = min(layer.group_size, width)
             projection = self._statistic(f"{key}.{PROJECTION}", size, width)
-            return Whitening(*shared, projection, *options, size, layer.iterations)
+            return Whitening(*shared, projection, *options, size=size, iterations=layer.iterations)
         var = self._statistic(f"{key}.running_var", 1, width)
-        if isinstance(layer, BatchNorm):
-            return Norm(*shared, var, *options, layer.ghost_size)
+        if isinstance(layer, norms.BatchNorm):
+            return BatchNorm(*shared, var, *options, ghost_size=layer.ghost_size)
         renorm = Renorm(layer.warmup, float(layer.r_max), float(layer.d_max))
-        return Norm(*shared, var, *options, None, renorm)
+        return BatchNorm(*shared, var, *options, renorm=renorm)
 
     def _vector(self, key: str, width: int, wanted: bool) -> Slot | None:
         if not wanted:

@@ -35,7 +35,7 @@ class Doubles:
 
     def __init__(self, encoder: TableEncoder, networks: list[Sequential]) -> None:
         self._encoder, self._networks, self._stamps = encoder, list(networks), _stamps(networks)
-        self._hidden = sum(network._state.network.blocks[0].outputs for network in networks)
+        self._hidden = sum(network._state.network.layers[0].outputs for network in networks)
         self._rows = max(
             encoder.rows_in(_CHUNK_VALUES), min(_CHUNK_ROWS, encoder.rows_in(_MOST_VALUES))
         )

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnn import Sequential
-from fastnn.plan.network import DIRECTION
+from fastnn.plan.parameters import DIRECTION
 from fastnn.sklearn.doubles import Doubles
 from fastnn.sklearn.encoder import TableEncoder
 from fastnn.sklearn.parameters import Architecture

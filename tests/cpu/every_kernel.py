@@ -34,7 +34,7 @@ def variants():
     from fastnn.formulas.losses import ElementwiseLoss
 
     public = [getattr(fastnn, name) for name in fastnn.__all__]
-    losses = [k for k in public if isinstance(k, type) and issubclass(k, ElementwiseLoss)]
+    kinds = [k for k in public if isinstance(k, type) and issubclass(k, ElementwiseLoss)]
     optimizers = [fastnn.SGD(), fastnn.SGD(momentum=0.9), fastnn.Adam(), fastnn.AdamW()]
     sources = [(np.dtype(code),) for code in "?bHqfd"]
     return {
@@ -42,7 +42,7 @@ def variants():
             *((kind, "both") for kind in ACTIVATIONS.values()),
             *((fastnn.GELU, "chain"), (fastnn.Sine, "value"), (None, "value")),
         ],
-        losses.elementwise: [(kind,) for kind in losses if kind is not fastnn.Loss],
+        losses.elementwise: [(kind,) for kind in kinds if kind is not fastnn.Loss],
         update.update: [(each.rule, outer) for each in optimizers for outer in (False, True)],
         channel_norm.passes: [(a, b) for a in (False, True) for b in (False, True)],
         copies.convert: sources[-2:],

@@ -6,7 +6,7 @@ import pytest
 from fastnn.compiler.cpu import host
 from fastnn.compiler.cpu.pointers import Matrix, Strided, address
 from fastnn.cpu.kernels.gemm import bfloat16, dense, sparse, thin
-from fastnn.cpu.kernels.gemm.cells import Product
+from fastnn.cpu.kernels.gemm.cells import Gemm
 from fastnn.cpu.kernels.gemm.choice import Multiplier
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import Workspace
@@ -45,7 +45,7 @@ class Case:
         n = self.shape[1]
         operands = strided(self.a), strided(self.b), Matrix(address(self.c), n), address(self.bias)
         factor = Matrix(address(self.factor), n)
-        return Product(*operands, *self.shape, *self.cuts, 1, 0, factor, self.gate)
+        return Gemm(*operands, *self.shape, *self.cuts, 1, 0, factor, self.gate)
 
     def run(self, kernel, record):
         routine = Routine(Workspace(self.c.dtype, 1))

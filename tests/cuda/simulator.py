@@ -187,11 +187,12 @@ def _run(kernel, grid, shared, arguments, turn):
             raise KernelError(f"{kernel.name} hangs: {len(stuck)} threads wait, from {stuck[0]} on")
 
 
-def _received(annotation, value):
-    """An argument as the kernel sees it."""
+def _received(annotation, scalars):
+    """An argument as the kernel sees it, from the next of the scalars."""
     if (inner := toolchain.members(annotation)) is not None:
-        parts = [_received(*pair) for pair in zip(inner, value, strict=True)]
+        parts = [_received(member, scalars) for member in inner]
         return annotation(*parts) if hasattr(annotation, "_fields") else tuple(parts)
+    value = next(scalars)
     if annotation is toolchain.TensorMap:
         return value
     if np.dtype(annotation).kind in "iu":
@@ -256,13 +257,14 @@ class SimulatedDriver:
         self._queue(lambda: memory.span(address, size).fill(0))
 
     def load(self, kernel):
-        def launch(stream, grid, shared, arguments):
+        def launch(stream, grid, shared, *scalars):
             grid = (*grid, 1, 1)[:3] if isinstance(grid, tuple) else (grid, 1, 1)
             if shared > self.shared_limit or max(grid[1:]) > 65535 or grid[0] % kernel.cluster:
                 raise KernelError(f"{kernel.name} cannot launch on {grid} with {shared} bytes")
             if kernel.cluster > 1 and self.capability < (9, 0):
                 raise KernelError(f"{kernel.name} needs clusters")
-            typed = [_received(*pair) for pair in zip(kernel.parameters, arguments, strict=True)]
+            given = iter(scalars)
+            typed = [_received(annotation, given) for annotation in kernel.parameters]
             self._queue(lambda: self._execute(kernel, grid, shared, typed))
 
         return launch

@@ -14,7 +14,7 @@ from fastnn.cuda.kernels.table import Table
 from fastnn.plan import lowering
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Network
-from fastnn.plan.steps import Update
+from fastnn.plan.operations import Update
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble, simulated_backend
 
 

@@ -16,7 +16,7 @@ from fastnn.cuda.kernels.gemm import (
     splitting,
     tiling,
 )
-from fastnn.cuda.kernels.gemm.tiling import Layout
+from fastnn.cuda.kernels.gemm.tiling import Orientation
 from tests.cuda.harness import AMPERE, HOPPER, TARGETS, TURING, assemble
 
 ROUNDED, SPLIT = gemm.Form(np.float32, 1), gemm.Form(np.float32, 3)
@@ -26,7 +26,11 @@ FORMS = {
     AMPERE: [ROUNDED, SPLIT, DOUBLE],
     HOPPER: [ROUNDED, SPLIT, SINGLE, DOUBLE],
 }
-FORWARD, BACKWARD, LEARNING = Layout(True, False), Layout(True, True), Layout(False, False)
+FORWARD, BACKWARD, LEARNING = (
+    Orientation(True, False),
+    Orientation(True, True),
+    Orientation(False, False),
+)
 
 
 def uses(form):

@@ -6,7 +6,7 @@ import pytest
 import fastnn
 from fastnn.cuda.kernels import addition, gather, losses, rescale, table, update
 from fastnn.cuda.kernels.gemm import Form, hopper, splitting, tiling
-from fastnn.cuda.kernels.gemm.tiling import Layout
+from fastnn.cuda.kernels.gemm.tiling import Orientation
 from fastnn.cuda.kernels.norms import neurons, renorm, weight_norm
 from fastnn.cuda.kernels.norms.batch_norm import backward_kernel, forward_kernel
 from fastnn.cuda.kernels.norms.neurons import Variant, identity
@@ -96,9 +96,9 @@ def test_epilogues_fit_beside_the_widest_product(use, product):
     inner = ROUNDED if product is ROUNDED else PLAIN
     variant = Variant(fastnn.GELU.evaluate, False, inner, drops=True)
     layout, epilogue = {
-        "forward": (Layout(True, False), neurons.forward_epilogue(variant, product)),
-        "backward": (Layout(True, True), neurons.backward_epilogue(variant, product)),
-        "update": (Layout(False, False), update.update_epilogue(fastnn.Adam().rule, product)),
+        "forward": (Orientation(True, False), neurons.forward_epilogue(variant, product)),
+        "backward": (Orientation(True, True), neurons.backward_epilogue(variant, product)),
+        "update": (Orientation(False, False), update.update_epilogue(fastnn.Adam().rule, product)),
     }[use]
     if product.planes:
         tile = max(tiling.candidates(HOPPER, product))

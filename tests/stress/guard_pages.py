@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 from numba import types
 
+from fastnn import replay
 from fastnn.compiler.cpu import pointers
-from fastnn.cpu.eager import templates
 from fastnn.cpu.runtime import recycling, team
 
 SIDES = ["start", "end"]
@@ -148,9 +148,9 @@ def guarded(side):
         patch.setattr(recycling, "_MOST_BYTES", 0)  # its blocks have slack too
         patch.setattr(team, "_caller", team._Caller())
         patch.setattr(team, "_team", team._Team())
-        templates.idle.cache_clear()
+        replay.idle.cache_clear()
         try:
             yield
         finally:
             team._team.close()
-            templates.idle.cache_clear()
+            replay.idle.cache_clear()

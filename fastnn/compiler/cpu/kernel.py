@@ -23,10 +23,9 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from fastnn import cache
 from fastnn.compiler.cpu import host
-from fastnn.compiler.jit import compiling
+from fastnn.compiler.jit import OPTIONS, compiling
 
 Ref = Any  # a pointer to a NamedTuple; `ref[0]` reads it
-OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "boundscheck": False, "_nrt": False}
 
 
 def numba_type(annotation: Any, dtype: np.dtype) -> Any:
@@ -48,7 +47,7 @@ def numba_type(annotation: Any, dtype: np.dtype) -> Any:
 def encoder(record: type) -> Callable[[Any], bytes]:
     """A function from an instance of the NamedTuple `record` to its bytes, as kernels read them."""
     pack = struct.Struct(_format(record)).pack
-    return lambda values: pack(*_leaves(values))
+    return lambda values: pack(*leaves(values))
 
 
 def _format(field: Any) -> str:
@@ -57,10 +56,10 @@ def _format(field: Any) -> str:
     return "d" if field is float else "q"
 
 
-def _leaves(values: tuple[Any, ...]) -> list[Any]:
+def leaves(values: tuple[Any, ...]) -> list[Any]:
     flat = []
     for value in values:
-        flat += _leaves(value) if isinstance(value, tuple) else [value]
+        flat += leaves(value) if isinstance(value, tuple) else [value]
     return flat
 
 

@@ -1,7 +1,7 @@
 """Kernels that Python calls as built-in functions, for paths where a microsecond counts.
 
 Such a call takes about 20 ns, and one through ctypes or Numba's dispatcher ten times that. These
-read Python's objects through its stable C API, and an array through the fields of NumPy's ABI. An
+read Python's objects through its stable C API, and an array through `structs`. An
 object is its address, as a word.
 """
 
@@ -15,12 +15,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from fastnn.compiler.cpu import structs as at
 from fastnn.compiler.cpu.kernel import Kernel
 from fastnn.compiler.cpu.pointers import Words, advance, pointer_to
 from fastnn.compiler.cpu.processor import invoke
 from fastnn.compiler.cpu.simd import Context, Type, Typed
 from fastnn.compiler.cpu.vector_ir import I64, Builder, Value
-from fastnn.formulas.elementary import formula
+from fastnn.compiler.jit import formula
 
 _WORD = types.int64
 
@@ -41,12 +42,7 @@ _content, _size = _api("PyBytes_AsString", 1), _api("PyBytes_Size", 1)
 _view, _unview = _api("PyObject_GetBuffer", 3, types.intc), _api("PyBuffer_Release", 1, types.void)
 _leave, _return = _api("PyEval_SaveThread", 0), _api("PyEval_RestoreThread", 1, types.void)
 
-# Places in an object, in words: its type, an array's fields, and the codes that name a dtype.
-_HEAD = object.__basicsize__ // 8
-_TYPE = _HEAD - 1
-_DATA, _NDIM, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_HEAD, _HEAD + 7)
-_CODES, _ITEMSIZE = _HEAD + 1, _HEAD + 3
-_ALIGNED_AND_WRITABLE, _IS_TUPLE, _LOW_HALF = 0x500, 1 << 26, (1 << 32) - 1
+_IS_TUPLE = 1 << 26
 
 # Compiled code outlives a process, so it gets the addresses of these objects in its `self`.
 _KNOWN = None, True, False, np.ndarray, float, int, str
@@ -68,8 +64,8 @@ def _stack(_: Context, count: Type) -> Typed:
 
 
 @formula
-def _words(at: int) -> Words:
-    return pointer_to(np.int64, at)
+def _words(address: int) -> Words:
+    return pointer_to(np.int64, address)
 
 
 def flattened(*values: object) -> list[Any]:
@@ -88,7 +84,7 @@ def _flatten(values: Words, count: int, items: Words) -> int:
         items[i] = values[i]
     i = 0
     while i < count:
-        if _flags_of(_words(items[i])[_TYPE]) & _IS_TUPLE:
+        if _flags_of(_words(items[i])[at.TYPE]) & _IS_TUPLE:
             length = _length(items[i])
             if count + length > MOST_ITEMS:
                 return -1
@@ -102,11 +98,11 @@ def _flatten(values: Words, count: int, items: Words) -> int:
 @formula
 def _describe_array(array: Words, form: Words) -> tuple[int, int, int]:
     """Writes an array's form. Returns its length in words, and the bytes that the array spans."""
-    axes, dtype = array[_NDIM] & _LOW_HALF, _words(array[_DTYPE])
-    form[0], form[1] = dtype[_CODES], array[_FLAGS] & _ALIGNED_AND_WRITABLE | axes
-    low, high = array[_DATA], array[_DATA] + dtype[_ITEMSIZE]
+    axes, dtype = array[at.NDIM] & at.LOW_HALF, _words(array[at.DTYPE])
+    form[0], form[1] = dtype[at.CODES], array[at.FLAGS] & at.ALIGNED_AND_WRITABLE | axes
+    low, high = array[at.DATA], array[at.DATA] + dtype[at.ITEMSIZE]
     for axis in range(axes):
-        size, stride = _words(array[_SHAPE])[axis], _words(array[_STRIDES])[axis]
+        size, stride = _words(array[at.SHAPE])[axis], _words(array[at.STRIDES])[axis]
         form[2 + 2 * axis], form[3 + 2 * axis] = size, stride
         low, high = low + min(0, (size - 1) * stride), high + max(0, (size - 1) * stride)
     return 2 + 2 * axes, low, high
@@ -129,7 +125,7 @@ def _describe(self: int, values: Words, count: int) -> int:
     length, arrays, understood = 0, 0, count >= 0
     for i in range(count):
         item, entry, words = items[i], advance(_words(start), length), 0
-        entry[0] = kind = _words(item)[_TYPE]
+        entry[0] = kind = _words(item)[at.TYPE]
         if item == known[_NONE] or item == known[_TRUE] or item == known[_FALSE]:
             entry[1] = item
         elif kind == known[_FLOAT]:
@@ -139,12 +135,12 @@ def _describe(self: int, values: Words, count: int) -> int:
         elif kind == known[_INT]:
             overflow = _stack(1)
             entry[1] = _integer(item, overflow)
-            understood &= _words(overflow)[0] & _LOW_HALF == 0
+            understood &= _words(overflow)[0] & at.LOW_HALF == 0
         elif _flags_of(kind) & _IS_TUPLE:
             entry[1] = _length(item)
-        elif _is_subtype(kind, known[_ARRAY]) and _words(item)[_NDIM] & _LOW_HALF <= MOST_AXES:
+        elif _is_subtype(kind, known[_ARRAY]) and _words(item)[at.NDIM] & at.LOW_HALF <= MOST_AXES:
             words, lows[arrays], highs[arrays] = _describe_array(_words(item), advance(entry, 2))
-            data[arrays] = _words(item)[_DATA]
+            data[arrays] = _words(item)[at.DATA]
             entry[1] = _sharing(data, lows, highs, arrays)
             arrays += 1
         else:
@@ -157,7 +153,7 @@ def _bind(self: int, values: Words, count: int) -> int:
     places, items = _words(_content(values[0])), _words(_stack(MOST_ITEMS))
     _flatten(advance(values, 1), count - 1, items)
     for i in range(0, _size(values[0]) // 8, 3):
-        _words(places[i])[0] = _words(items[places[i + 1]])[_DATA] + places[i + 2]
+        _words(places[i])[0] = _words(items[places[i + 1]])[at.DATA] + places[i + 2]
     return _hold(self)
 
 

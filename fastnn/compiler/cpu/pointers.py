@@ -11,12 +11,12 @@ from numba import types
 from numba.core import cgutils, errors
 from numba.extending import intrinsic
 
+from fastnn.compiler.cpu import structs
 from fastnn.compiler.cpu import vector_ir as v
 from fastnn.compiler.cpu.host import CACHE_LINE
 from fastnn.compiler.cpu.simd import Context, Type, Typed
 from fastnn.compiler.cpu.vector_ir import I64, Builder, Value
-from fastnn.formulas.elementary import formula
-from fastnn.plan.network import Slot
+from fastnn.compiler.jit import formula
 
 Reals = Annotated[Any, "real"]  # in the dtype that the kernel is compiled for
 Doubles = Annotated[Any, np.float64]
@@ -53,17 +53,12 @@ class Views(NamedTuple):
 NO_VIEWS = Views(0, 0)
 ABSENT = Matrix(0, 0)
 _pointer_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__
+_DATA_FIELD = 8 * structs.DATA
 
 
 def address(array: np.ndarray | None) -> int:
-    """`array.ctypes.data`, but quicker: NumPy's ABI puts it right after the object header."""
+    """`array.ctypes.data`, but quicker."""
     return 0 if array is None else _pointer_at(id(array) + _DATA_FIELD).value
-
-
-def slot_address(buffer: np.ndarray | None, slot: Slot | None) -> int:
-    """The address of a slot in a flat buffer, or 0 if either is absent."""
-    return 0 if buffer is None or slot is None else address(buffer) + slot.offset * buffer.itemsize
 
 
 def aligned_zeros(size: int, dtype: np.dtype) -> np.ndarray:

@@ -21,7 +21,7 @@ from numba.extending import intrinsic, models, register_model
 from fastnn.compiler.cpu import vector_ir as v
 from fastnn.compiler.cpu.host import UNIT
 from fastnn.compiler.cpu.vector_ir import I1, I32, I64, Builder, Value
-from fastnn.formulas.elementary import formula
+from fastnn.compiler.jit import formula
 
 Type = Any
 Context = Any
@@ -126,8 +126,8 @@ def store(_: Context, pointer: Type, index: Type, count: Type, value: Vector) ->
 @intrinsic
 def widen(_: Context, x: Vector) -> Typed:
     """The same lanes in float64."""
-    wide = Vector(types.float64, x.lanes)
-    return wide(x), lambda ctx, b, sig, args: b.fpext(args[0], ctx.get_value_type(wide))
+    double = Vector(types.float64, x.lanes)
+    return double(x), lambda ctx, b, sig, args: b.fpext(args[0], ctx.get_value_type(double))
 
 
 @intrinsic

@@ -6,7 +6,7 @@ import hashlib
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,17 @@ class Kernel:
     @functools.cached_property
     def scalars(self) -> list[Any]:
         """The annotations of what the driver gets: the parameters, with tuples spread out."""
-        return [scalar for parameter in self.parameters for scalar in _scalars(parameter)]
+        return [scalar for _, scalar in _scalars("", self.parameters)]
+
+    @functools.cached_property
+    def flatten(self) -> Callable[..., tuple[Any, ...]]:
+        """From its arguments to their scalars.
+
+        It is generated, as `namedtuple` is, as a walk through the tuples costs more than a launch.
+        """
+        return eval(
+            f"lambda *a: ({''.join(f'{at}, ' for at, _ in _scalars('a', self.parameters))})"
+        )
 
     def ptx(self, capability: Capability) -> str:
         bounds = (self.threads, self.blocks) if self.blocks else (self.threads,)
@@ -74,12 +84,11 @@ def kernel(threads: int, **settings: Any) -> Callable[[Callable[..., None]], Ker
     return lambda function: Kernel(function, threads, **settings)
 
 
-def _scalars(annotation: Any) -> Iterator[Any]:
-    inner = toolchain.members(annotation)
-    if inner is None:
-        yield annotation
-    for member in inner or ():
-        yield from _scalars(member)
+def _scalars(name: str, annotations: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """The index expression and the annotation of each scalar in a tuple."""
+    for i, annotation in enumerate(annotations):
+        at, inner = f"{name}[{i}]", toolchain.members(annotation)
+        yield from [(at, annotation)] if inner is None else _scalars(at, inner)
 
 
 def _describe(value: Any, seen: dict[types.FunctionType, int]) -> str:

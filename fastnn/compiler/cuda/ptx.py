@@ -114,8 +114,8 @@ mbarrier_init_fence = instruction("fence.mbarrier_init.release.cluster;")
 mbarrier_arrive = instruction("mbarrier.arrive.shared::cta.b64 _, [$0];", "", "r")
 # `mbarrier_expect(barrier, bytes)` arrives too. `mbarrier_wait(barrier, parity)` awaits a phase.
 mbarrier_expect = instruction("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "", "rr")
-# Only `mbarrier_wait_for_peers` also shows what other blocks of the cluster have sent.
-mbarrier_wait, mbarrier_wait_for_peers = (
+# Only `mbarrier_wait_for_members` also shows what other blocks of the cluster have sent.
+mbarrier_wait, mbarrier_wait_for_members = (
     instruction(
         f"{{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.{scope}.shared::cta.b64 "
         "p, [$0], $1; @!p bra again; }",
@@ -123,8 +123,8 @@ mbarrier_wait, mbarrier_wait_for_peers = (
     )
     for scope in ("cta", "cluster")
 )
-# `peer_address(address, rank)`: the same place in the shared memory of a block of the cluster.
-peer_address = instruction("mapa.shared::cluster.u32 $0, $1, $2;", "r", "rr", pure=True)
+# `member_address(address, rank)`: the same place in the shared memory of a block of the cluster.
+member_address = instruction("mapa.shared::cluster.u32 $0, $1, $2;", "r", "rr", pure=True)
 
 # Waits until the kernel before this one has ended, and then lets the next one start its prologue.
 await_predecessor = instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")

@@ -5,7 +5,7 @@ import numpy as np
 from fastnn.compiler.cpu.pointers import ABSENT, Matrix
 from fastnn.cpu.eager.templates import Argument
 from fastnn.cpu.kernels import copies, elementwise, transfer
-from fastnn.cpu.kernels.gemm.cells import Product
+from fastnn.cpu.kernels.gemm.cells import Gemm
 from fastnn.cpu.kernels.gemm.choice import Multiplier
 from fastnn.cpu.kernels.gemm.slices import Slices, sum_slices
 from fastnn.cpu.kernels.norms import batch_norm, channel_norm, row_norm
@@ -14,7 +14,7 @@ from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.sharing import VALUE_WORK
 from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
 from fastnn.formulas.activations import ActivationLayer
-from fastnn.plan.network import ALIGNMENT, padded
+from fastnn.plan.parameters import ALIGNMENT, padded
 
 _RUN = 1024  # a flat array is shared out in rows of this many values
 _TILE_DEPTH = 16  # starting and storing a tile takes as long as this many of its terms
@@ -74,10 +74,12 @@ def matmul(arrays: list[Argument], precision: str) -> Routine:
     # No thread has just written the operands, so only a long sum is worth adding up in slices.
     long = k > min(_LONG_SUM * max(m, n), _RUN * m, sharing.LONGEST_SUM)
     cuts = sharing.depth_cuts(m, n, k, parts) if long else 1
-    c, spacing, grid = out.rows, 0, (*sharing.grid(m, n, k, parts), 1)
+    product = Gemm(a=a.strided, b=b.strided, c=out.rows, m=m, n=n, k=k, bias=bias.address)
     if cuts > 1:
-        (c, spacing), grid = routine.space.slices(cuts, m, padded(n)), (1, 1, cuts)
-    product = Product(a.strided, b.strided, c, bias.address, m, n, k, *grid, spacing)
+        c, spacing = routine.space.slices(cuts, m, padded(n))
+        product = product._replace(c=c, k_cuts=cuts, spacing=spacing)
+    else:
+        product = product.cut(*sharing.grid(m, n, k, parts))
     for step in Multiplier(out.dtype, precision).steps(product):
         routine.add(*step)
     if cuts > 1:
@@ -101,16 +103,15 @@ def activate(arrays: list[Argument], activation: ActivationLayer) -> Routine:
     x, dy, out = arrays
     routine = _routine(x.dtype, x.size * VALUE_WORK)
     kernel = elementwise.activate(type(activation), "chain" if dy.address else "value")
-    options = activation.parameter, activation.reach
+    parameter, reach = activation.parameter, activation.reach
     for start, rows, width in _runs(x):
         a, b, c = (Matrix(array.address + start * x.dtype.itemsize, _RUN) for array in (x, out, dy))
-        routine.add(
-            kernel, elementwise.Activate(a, b, c, ABSENT, ABSENT, ABSENT, width, *options), rows
-        )
+        record = elementwise.Activate(a, b, width, slope=c, parameter=parameter, reach=reach)
+        routine.add(kernel, record, rows)
     return routine
 
 
-def batch_norm(arrays: list[Argument], eps: float, measure: bool) -> Routine:
+def norm_of_channels(arrays: list[Argument], eps: float, measure: bool) -> Routine:
     """The arrays are those of `channel_norm.Arrays`."""
     x, addresses = arrays[0], channel_norm.Arrays._make(array.address for array in arrays)
     routine = _routine(x.dtype, x.size * VALUE_WORK // 2)  # its parts have a barrier to pay for
@@ -119,7 +120,7 @@ def batch_norm(arrays: list[Argument], eps: float, measure: bool) -> Routine:
 
 
 def norm_of_rows(arrays: list[Argument], eps: float, centered: bool) -> Routine:
-    """As for `batch_norm`."""
+    """As for `norm_of_channels`."""
     x, dy, out, weight, bias, dweight, dbias, mean, var = arrays
     _, groups, channels, length = x.shape
     routine = _routine(x.dtype, 2 * x.size * VALUE_WORK, 1 + dweight.size / _SUMS_A_MEETING)

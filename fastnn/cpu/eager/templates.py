@@ -4,23 +4,20 @@ Building a routine takes Python longer than a small op takes to run.
 """
 
 import contextvars
-import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnn import replay
 from fastnn.compiler.cpu import native
 from fastnn.compiler.cpu.pointers import Matrix, Strided, address
 from fastnn.cpu.runtime import team
 from fastnn.cpu.runtime.routine import Routine
 
-_KEPT, _ALL_BYTES = 8192, 1 << 28  # forms, and all their workspaces; past those, it starts afresh
 _KEPT_BYTES = 1 << 21  # of workspace; an op that needs more has time to build its routine
-# Array i stands at this address while a routine is built. No pointer, size or float64 is so large
-# and yet so small: as a float64 it would be under 1e-280.
-_SPACING_BITS, _FIRST = 50, 1 << 6
+_NOWHERE = 1 << 62  # the value of an argument's address, until a call writes its own
 
 
 class Argument(NamedTuple):
@@ -57,37 +54,21 @@ class Template:
         arguments = [
             _NO_ARRAY
             if a is None
-            else Argument(_FIRST + i << _SPACING_BITS, a.dtype, a.shape, a.strides)
+            else Argument(replay.Address(_NOWHERE, i), a.dtype, a.shape, a.strides)
             for i, a in enumerate(arrays)
         ]
-        self.build, self._routine = build, build(arguments, *options).finish()
-        code, space = self._routine.code, self._routine.space
+        routine = self._routine = build(arguments, *options).finish()
+        self.build, space = build, routine.space
         self.places = [
-            (address(code) + 8 * i, (word >> _SPACING_BITS) - _FIRST, word % (1 << _SPACING_BITS))
-            for i, word in enumerate(code.ravel().tolist())
-            if 0 <= (word >> _SPACING_BITS) - _FIRST < len(arrays)
+            replay.Place(address(code) + 8 * position, owner, offset)
+            for code in np.atleast_2d(routine.code)
+            for position, owner, offset in routine.places
+            if owner < len(arrays)  # the others are the workspace's own
         ]
         self.packed_places = native.packed(self.places)
         self.job, self.parts = self._routine.sweeping(0, 1, 1), space.parts
         self.worth_keeping = space.bytes < _KEPT_BYTES
-        _count(space.bytes * self.worth_keeping)
-
-
-@functools.lru_cache(_KEPT)
-def idle(*key: Hashable) -> list[Any]:
-    """What is kept under a key and not in use. A thread pops one, and appends it afterwards."""
-    return []
-
-
-_bytes_kept = 0
-
-
-def _count(size: int) -> None:
-    global _bytes_kept
-    _bytes_kept += size
-    if _bytes_kept > _ALL_BYTES:
-        idle.cache_clear()
-        _bytes_kept = size
+        replay.count_bytes(space.bytes * self.worth_keeping)
 
 
 # While there is a tape, it gets each template that runs with its arrays, to keep for itself.
@@ -99,7 +80,7 @@ def run(build: Builder, arrays: Arrays, *options: Hashable) -> None:
 
     None has more than `native.MOST_AXES` axes.
     """
-    kept = idle(build, native.describe(*arrays), options, team.get_num_threads())
+    kept = replay.idle(build, native.describe(*arrays), options, team.get_num_threads())
     try:
         template = kept.pop()
     except IndexError:

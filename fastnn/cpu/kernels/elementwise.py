@@ -4,7 +4,15 @@ from typing import Any, Literal, NamedTuple
 
 from fastnn.cache import memoized
 from fastnn.compiler.cpu.kernel import Kernel, Ref
-from fastnn.compiler.cpu.pointers import DoubleMatrix, Doubles, Matrix, pointer_like, present, row
+from fastnn.compiler.cpu.pointers import (
+    ABSENT,
+    DoubleMatrix,
+    Doubles,
+    Matrix,
+    pointer_like,
+    present,
+    row,
+)
 from fastnn.compiler.cpu.simd import (
     fourfold,
     halves,
@@ -34,13 +42,13 @@ class Activate(NamedTuple):
 
     x: Matrix
     y: Matrix
-    slope: Matrix
-    center: Matrix
-    scale: Matrix
-    shift: Matrix
     width: int
-    parameter: float
-    reach: float
+    center: Matrix = ABSENT
+    scale: Matrix = ABSENT
+    shift: Matrix = ABSENT
+    slope: Matrix = ABSENT
+    parameter: float = 0.0
+    reach: float = 0.0
 
 
 @formula
@@ -113,7 +121,7 @@ class Drop(NamedTuple):
     earlier_slope: Matrix
     slope: Matrix
     width: int
-    block: int
+    salt: int
     threshold: int
     scale: float
 
@@ -128,7 +136,7 @@ def drop(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     scale = splat(s.x.data, s.scale)
     for i in range(p.first, p.last):
-        key = random.row_key(p.batch[0].noise, s.block, p.start - p.batch[0].start + i)
+        key = random.row_key(p.batch[0].noise, s.salt, p.start - p.batch[0].start + i)
         for j in range(0, s.width, lanes(s.x.data)):
             n = s.width - j
             mask = lanewise(_mask, ramp(scale), scale, key, j, s.threshold)
@@ -160,7 +168,7 @@ def combine(step: Ref, part: Ref) -> None:
 
 
 class Rescale(NamedTuple):
-    """`out = (x - center) * factor + shift` in float64. A `wide` matrix is in fact of float64."""
+    """`out = (x - center) * factor + shift` in float64. A `double` matrix is in fact of float64."""
 
     x: Matrix
     out: Matrix
@@ -168,27 +176,27 @@ class Rescale(NamedTuple):
     factor: Doubles
     shift: Doubles
     width: int
-    wide_x: int
-    wide_out: int
+    double_x: int
+    double_out: int
 
 
 @kernel(Rescale)
 def rescale(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     like = splat(s.x.data, 0)
-    wide_x = DoubleMatrix(pointer_like(s.center, s.x.data), s.x.pitch)
-    wide_out = DoubleMatrix(pointer_like(s.center, s.out.data), s.out.pitch)
+    double_x = DoubleMatrix(pointer_like(s.center, s.x.data), s.x.pitch)
+    double_out = DoubleMatrix(pointer_like(s.center, s.out.data), s.out.pitch)
     for i in range(p.first, p.last):
         for j in range(0, s.width, lanes(s.x.data)):
             n = s.width - j
             x = (
-                load_like(like, row(wide_x, i), j, n)
-                if s.wide_x
+                load_like(like, row(double_x, i), j, n)
+                if s.double_x
                 else widen(load(row(s.x, i), j, n))
             )
             center, factor = load_like(like, s.center, j, n), load_like(like, s.factor, j, n)
             y = normalize(x, center, factor, load_like(like, s.shift, j, n))
-            if s.wide_out:
-                store(row(wide_out, i), j, n, y)
+            if s.double_out:
+                store(row(double_out, i), j, n, y)
             else:
                 store(row(s.out, i), j, n, y)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from fastnn.cache import memoized
 from fastnn.compiler.cpu.kernel import Kernel, Ref
-from fastnn.compiler.cpu.pointers import Matrix, Reals, advance, present, row
+from fastnn.compiler.cpu.pointers import ABSENT, Matrix, Reals, advance, present, row
+from fastnn.compiler.cpu.shuffles import transpose_square
 from fastnn.compiler.cpu.simd import (
     first_lanes,
     lane_by_lane,
@@ -16,7 +17,6 @@ from fastnn.compiler.cpu.simd import (
     store,
     widen,
 )
-from fastnn.cpu.kernels.gemm.packing import transpose_square
 from fastnn.cpu.runtime.walker import kernel
 from fastnn.formulas.elementary import Real, formula, log
 from fastnn.formulas.losses import ElementwiseLoss, cross_entropy_terms, softmax_terms
@@ -34,11 +34,11 @@ class Score(NamedTuple):
     gradient: Matrix
     constants: Reals
     width: int
-    labels: int
-    smoothing: float
-    gaps: Matrix
-    odds: Matrix
-    masses: Matrix
+    labels: int = 0
+    smoothing: float = 0.0
+    gaps: Matrix = ABSENT
+    odds: Matrix = ABSENT
+    masses: Matrix = ABSENT
 
 
 @memoized

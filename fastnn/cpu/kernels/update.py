@@ -29,7 +29,7 @@ from fastnn.cpu.kernels.gemm.slices import consume
 from fastnn.cpu.runtime.walker import kernel
 from fastnn.formulas.elementary import formula
 from fastnn.formulas.optimizers import Rule, clip_factor
-from fastnn.plan.network import ALIGNMENT
+from fastnn.plan.parameters import ALIGNMENT
 
 _PIECE = 2048  # elements
 
@@ -62,12 +62,12 @@ class Apply(NamedTuple):
     first_moment: Reals
     second_moment: Reals
     gradients: Reals
-    spacing: int
-    cuts: int
     pitch: int
-    decays: int
-    travels: int  # whether other parts read these parameters
     squares: DoubleMatrix
+    decays: int = 0
+    travels: int = 0  # whether other parts read these parameters
+    spacing: int = 0
+    cuts: int = 1
     x: Matrix = ABSENT
     dz: Matrix = ABSENT
     width: int = 0

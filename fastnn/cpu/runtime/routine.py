@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.compiler.cpu.kernel import Kernel, encoder
+from fastnn import replay
+from fastnn.compiler.cpu.kernel import Kernel, encoder, leaves
 from fastnn.compiler.cpu.pointers import Matrix, Strided, address
 from fastnn.cpu.runtime import team
 from fastnn.cpu.runtime.walker import BATCH_ROWS, STEP_HEADER, Ghosts, for_ghosts
@@ -22,6 +23,7 @@ class Routine:
     def __init__(self, space: Workspace, mode: int = 0) -> None:
         self.space, self._mode = space, mode
         self._steps = bytearray()
+        self._places: list[replay.Place] = []
         self._phases = [0]  # in bytes
         self._pauses: list[tuple[int, Callable[[int], object]]] = []
         self._deferred: list[tuple[Kernel, Any, int]] = []
@@ -33,16 +35,18 @@ class Routine:
         self, kernel: Kernel, record: Any, count: int = BATCH_ROWS, dtype: np.dtype | None = None
     ) -> None:
         """Appends a step whose `count` items the parts share, for `dtype` or the workspace's."""
-        self._append(kernel[dtype or self.space.dtype], count, encoder(type(record))(record))
+        self._append(kernel[dtype or self.space.dtype], count, record)
 
     def add_for_ghosts(self, kernel: Kernel, record: Any, ghost_size: int) -> None:
         """Appends a step that takes each ghost batch as a part. A ghost keeps to one true part."""
-        ghosts = encoder(Ghosts)(Ghosts(kernel[self.space.dtype], ghost_size))
-        self._append(for_ghosts[self.space.dtype], 0, ghosts + encoder(type(record))(record))
+        ghosts = Ghosts(kernel[self.space.dtype], ghost_size)
+        self._append(for_ghosts[self.space.dtype], 0, ghosts, record)
 
-    def _append(self, function: int, count: int, arguments: bytes) -> None:
-        self._steps += _header(function, count, STEP_HEADER + len(arguments) // 8)
-        self._steps += arguments
+    def _append(self, function: int, count: int, *records: Any) -> None:
+        values = leaves(records)
+        self._steps += _header(function, count, STEP_HEADER + len(values))
+        self._places += replay.places(values, len(self._steps) // 8)
+        self._steps += b"".join(encoder(type(record))(record) for record in records)
 
     def open_rows(self, *matrices: Matrix | Strided) -> None:
         """Until the next barrier, any part may use any row of these matrices."""
@@ -78,8 +82,11 @@ class Routine:
         entries, parts = len(self._phases), self.space.parts
         table = struct.pack(f"{entries}q", *[entries + start // 8 for start in self._phases])
         code, spacing = np.frombuffer(bytearray(table) + self._steps, np.int64), 0
+        self.places = [place._replace(position=entries + place.position) for place in self._places]
         if parts > 1 and self.space.moves:
-            moves = [self.space.moves.get(word, 0) for word in code.tolist()]
+            moves = np.zeros_like(code)
+            for position, owner, _ in self.places:
+                moves[position] = self.space.moves.get(owner, 0)
             code, spacing = code + np.arange(parts)[:, None] * moves, len(code)
         self.code = code
         self._head = address(code), spacing, parts, self._mode

@@ -6,8 +6,9 @@ Work is counted in float32 multiply-adds.
 import math
 
 from fastnn.cpu.runtime.team import get_num_threads
-from fastnn.plan.network import ALIGNMENT, padded
-from fastnn.plan.steps import Backward, Forward, Plan, Update
+from fastnn.plan import operations as op
+from fastnn.plan.parameters import ALIGNMENT, padded
+from fastnn.plan.passes import Plan
 
 VALUE_WORK = 64  # one pass over one value takes about as long as this many multiply-adds
 _PASS_WORK = 8  # or this many, for the simplest one over a value in the cache
@@ -31,27 +32,31 @@ def parts_for(work: int, meetings: float = 1) -> int:
 
 def plan_meetings(plan: Plan, rows: int) -> float:
     """Threads that learn exchange each layer's weights, or with a few rows its activations too."""
-    if not any(isinstance(step, Update) for step in plan.passes[0]):
+    if not plan.every(op.Update):
         return 1
-    return max(2, len(plan.network.blocks) * 2 / 3) * (2 if rows < _RESIDENT_ROWS else 1)
+    return max(2, len(plan.network.affines) * 2 / 3) * (2 if rows < _RESIDENT_ROWS else 1)
 
 
 def plan_work(plan: Plan, itemsize: int) -> tuple[int, int]:
     """The work of a batch, and that of each of its rows."""
-    fixed, each_row = 0, _ROW_WORK
-    fetch = _FETCH_ROWS if plan.network.size * itemsize > _CACHED_BYTES else _FETCH_ROWS // 4
-    for step in (step for part in plan.passes for step in part):
-        if isinstance(step, Update):
-            fixed += plan.network.size * _PASS_WORK * (1 + step.rule.moments) * 3 // 4
-        elif isinstance(step, Forward | Backward):
-            block = step.block if isinstance(step, Forward) else step.forward.block
-            products = 1 if isinstance(step, Forward) else step.learns + bool(step.dx)
-            weights = products * block.affine.weight.size if block.affine else 0
-            curved = block.activation is not None and not block.activation.gates
-            passes = 1 + 2 * bool(block.norm) + 2 * curved + bool(block.dropout)
-            fixed += fetch * weights
-            each_row += weights + passes * _PASS_WORK * padded(block.outputs)
-    return fixed, each_row
+    size, updates = plan.network.size, plan.every(op.Update)
+    weights = sum(each.affine.weight.size for each in plan.every(op.Product | op.WeightGradient))
+    fixed = weights * (_FETCH_ROWS if size * itemsize > _CACHED_BYTES else _FETCH_ROWS // 4)
+    fixed += sum(size * _PASS_WORK * (1 + each.kind.rule.moments) * 3 // 4 for each in updates)
+    return fixed, _ROW_WORK + weights + _PASS_WORK * sum(map(_values, plan.every(op.Operation)))
+
+
+def _values(operation: op.Operation) -> int:
+    """How many values of a row it goes over, with the dearer ones counted twice."""
+    match operation:
+        case op.Product(out=tensor, transposed=False) | op.WeightGradient(dy=tensor):
+            return padded(tensor.width)
+        case op.Normalize(x=tensor) | op.NormGradient(x=tensor):
+            return 2 * padded(tensor.width)
+        case op.Activate(x=tensor, neuron=neuron) | op.Slope(dy=tensor, neuron=neuron):
+            curved = bool(neuron.activation) and not neuron.gates
+            return (2 * curved + bool(neuron.dropout)) * padded(tensor.width)
+    return 0
 
 
 def product_work(m: int, n: int, k: int) -> int:

@@ -23,9 +23,8 @@ from fastnn import arguments
 from fastnn.compiler.cpu import native
 from fastnn.compiler.cpu.kernel import encoder
 from fastnn.compiler.cpu.pointers import address, aligned_zeros
-from fastnn.cpu.kernels.gemm.packing import SCRATCH_BYTES
 from fastnn.cpu.runtime import walker
-from fastnn.cpu.runtime.walker import Job, Seat
+from fastnn.cpu.runtime.walker import SCRATCH_BYTES, Job, Seat
 
 _WORD = np.dtype(np.int64)
 JOB = struct.Struct(f"{len(Job._fields)}q")

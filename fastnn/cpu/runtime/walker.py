@@ -18,6 +18,7 @@ from fastnn.formulas.elementary import formula
 from fastnn.formulas.norms import ghost_count
 from fastnn.formulas.random import IN_ORDER
 
+SCRATCH_BYTES = 384 << 10  # for each thread
 BATCH_ROWS = -1  # as a count: however many rows the batch has
 
 
@@ -43,11 +44,11 @@ class Part(NamedTuple):
     last: int
     start: int  # the batch's
     rows: int
-    all_rows: int  # with those of the plan's peers
+    all_rows: int  # with those of the plan's other ranks
     order: int
     batch: Annotated[Any, Batch]
     result: Doubles  # one number, which kernels add to
-    scratch: int  # the address of `packing.SCRATCH_BYTES` bytes that last for this step
+    scratch: int  # the address of `SCRATCH_BYTES` bytes that last for this step
 
 
 def kernel(record: type, *variant: object) -> Callable[[Callable[[Ref, Ref], None]], Kernel]:

@@ -12,7 +12,8 @@ from fastnn.compiler.cpu.pointers import (
     address,
     aligned_zeros,
 )
-from fastnn.plan.network import ALIGNMENT, padded
+from fastnn.plan.parameters import ALIGNMENT, padded
+from fastnn.replay import Address
 
 DOUBLE = np.dtype(np.float64)
 
@@ -30,6 +31,7 @@ class Workspace:
         self.dtype, self.parts = dtype, parts
         self.moves: dict[int, int] = {}  # how much further on each part has a private matrix
         self.bytes = 0
+        self._copies: dict[int, int] = {}
         self._arrays: list[np.ndarray] = []
 
     def allocate(self, size: int, dtype: np.dtype) -> int:
@@ -50,6 +52,12 @@ class Workspace:
         self._arrays[-1][:] = values.ravel()
         return location
 
+    def shared_constant(self, values: np.ndarray) -> int:
+        """As `constant`, in float64, with one copy for all who ask with the same array."""
+        if id(values) not in self._copies:
+            self._copies[id(values)] = self.constant(values, DOUBLE)
+        return self._copies[id(values)]
+
     def matrix(self, rows: int, width: int, dtype: np.dtype) -> Matrix:
         """A matrix of which each part touches only its own rows, unless it is then shared."""
         # With a pitch of a multiple of 512 bytes, a column would crowd into a few cache sets.
@@ -68,7 +76,7 @@ class Workspace:
     def _private(self, rows: int, pitch: int, gap: int, dtype: np.dtype) -> Matrix:
         start = self.allocate(rows * pitch + self.parts * gap, dtype)
         self.moves[start] = gap * dtype.itemsize
-        return Matrix(start, pitch)
+        return Matrix(Address(start, owner=start), pitch)
 
     def _gap(self, pitch: int) -> int:
         """In elements."""

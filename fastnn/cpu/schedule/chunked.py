@@ -11,11 +11,12 @@ from fastnn.cpu.kernels.gemm.dense import MC
 from fastnn.cpu.kernels.norms import batch_norm
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import Workspace
-from fastnn.cpu.schedule.general import Pass, Schedule
+from fastnn.cpu.schedule.general import Compiled, Schedule
 from fastnn.cpu.schedule.update import add_update
 from fastnn.plan.backend import Buffers
-from fastnn.plan.network import ALIGNMENT, Norm, Whitening, padded
-from fastnn.plan.steps import Forward, Plan, Statistics, Update
+from fastnn.plan.operations import Normalize, Product, Score, Update
+from fastnn.plan.parameters import ALIGNMENT, padded
+from fastnn.plan.passes import Plan
 
 _CACHED_BYTES = 384 << 10  # of a chunk's activations, beside the weights in the L2 cache
 _LEAST_ROWS = 8 * MC  # with fewer, each chunk's passes over the weights would show
@@ -24,15 +25,11 @@ _LEAST_CHUNKS = 3  # for each part
 
 def chunk_rows(plan: Plan, itemsize: int, rows: int, parts: int) -> int | None:
     """The rows in a chunk, if the plan's rows are independent and there are enough of them."""
-    first = plan.passes[0]
-    forwards = [step for step in first if isinstance(step, Forward)]
-    measures = any(
-        isinstance(step.block.norm, Norm | Whitening) and step.statistics is not Statistics.STORED
-        for step in forwards
-    )
-    if measures or plan.peers or not forwards or not isinstance(first[-1], Update):
+    measures = any(norm.measures for norm in plan.every(Normalize))
+    outputs = [product.out.width for product in plan.every(Product) if not product.transposed]
+    if measures or plan.ranks or not (plan.every(Score) and plan.every(Update)):
         return None
-    row = padded(plan.network.inputs) + sum(2 * padded(step.y.width) for step in forwards)
+    row = padded(plan.network.inputs) + 2 * sum(map(padded, outputs or [plan.network.outputs]))
     chunk = max(_LEAST_ROWS, _CACHED_BYTES // (row * itemsize) // MC * MC)
     return chunk if rows >= _LEAST_CHUNKS * chunk * parts else None
 
@@ -43,15 +40,17 @@ class ChunkedSchedule:
     prologue = None
 
     def __init__(self, plan: Plan, buffers: Buffers, chunk: int, parts: int) -> None:
-        network, dtype, (*learning, update) = plan.network, buffers.parameters.dtype, plan.passes[0]
+        network, dtype, (*learning, update) = plan.network, buffers.parameters.dtype, plan.stages[0]
         assert isinstance(update, Update)
         space, size = Workspace(dtype, parts), network.size
         self._gradients = aligned_zeros(parts * size, dtype).reshape(parts, size)
         self._schedules = [
-            Schedule(Plan(network, (tuple(learning),)), replace(buffers, gradients=own), chunk, 1)
+            Schedule(
+                replace(plan, stages=(tuple(learning),)), replace(buffers, gradients=own), chunk, 1
+            )
             for own in self._gradients
         ]
-        inner = [schedule.passes[0] for schedule in self._schedules]
+        inner = [schedule.stages[0] for schedule in self._schedules]
         codes = np.array([address(each.routine.code) for each in inner], np.int64)
         (sums,), routine = space.doubles_per_part(size, 1), Routine(space, FLUSH_SUBNORMALS)
         gradients = Matrix(address(self._gradients), size)
@@ -61,5 +60,5 @@ class ChunkedSchedule:
         totals = batch_norm.Total(sums, address(buffers.gradients), ALIGNMENT)
         routine.add(batch_norm.sum_parts, totals, size // ALIGNMENT)
         routine.barrier()
-        add_update(routine, update, network, buffers, {})
-        self.passes = [Pass(routine.finish(), [port for each in inner for port in each.ports])]
+        add_update(routine, update, buffers, {})
+        self.stages = [Compiled(routine.finish(), [port for each in inner for port in each.ports])]

@@ -1,224 +1,282 @@
-"""Lowers a plan to routines of CPU kernels.
+"""Turns a plan into routines of CPU kernels.
 
 Each part takes its own rows of the batch through the whole network, so activations stay in one
 core's cache. The parts meet only for batch statistics, for weight gradients and for the update.
 """
 
-import itertools
-from collections import Counter
-from typing import NamedTuple, assert_never, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from fastnn.compiler.cpu.pointers import ABSENT, Matrix, Strided
 from fastnn.compiler.cpu.processor import FLUSH_SUBNORMALS
 from fastnn.cpu.kernels import elementwise, losses, transfer
-from fastnn.cpu.kernels.gemm import dense
-from fastnn.cpu.kernels.gemm.cells import Product
+from fastnn.cpu.kernels.gemm import cells, dense
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.walker import BATCH_ROWS
 from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
-from fastnn.cpu.schedule.blocks import BlockSteps, leaves_zeros
-from fastnn.cpu.schedule.linear import AffineSteps, Slope
-from fastnn.cpu.schedule.matrices import Matrices
+from fastnn.cpu.schedule import norms
+from fastnn.cpu.schedule.linear import Factor, LinearSteps
+from fastnn.cpu.schedule.matrices import Matrices, slot_address
+from fastnn.cpu.schedule.normalizer import UNSCALED, Context, Normalizer, Scaling
 from fastnn.cpu.schedule.ports import Ports
 from fastnn.cpu.schedule.update import add_update
+from fastnn.formulas import random
 from fastnn.formulas.losses import CrossEntropy, ElementwiseLoss
-from fastnn.plan import steps
+from fastnn.plan import operations as op
 from fastnn.plan.backend import Buffers
-from fastnn.plan.network import ALIGNMENT, padded
-from fastnn.plan.steps import Plan, Tensor
+from fastnn.plan.network import Neuron
+from fastnn.plan.operations import Fused, Operation, Tensor
+from fastnn.plan.parameters import ALIGNMENT, padded
+from fastnn.plan.passes import Fusion, Plan, Stage
+
+FUSIONS = Fusion.NORM_ACTIVATION | Fusion.PRODUCT_SLOPE | Fusion.GATES
 
 
-class Pass(NamedTuple):
+class Compiled(NamedTuple):
+    """A stage of a plan."""
+
     routine: Routine
     ports: list[Ports]
 
 
-def _neighbours(plan: Plan, uses: Counter[Tensor]) -> dict[steps.Forward, steps.Forward]:
-    """For each product whose input's gradient goes only to the block before it: that block."""
-    every = [step for part in plan.passes for step in part]
-    return {
-        step.forward: after.forward
-        for step, after in itertools.pairwise(every)
-        if isinstance(step, steps.Backward) and isinstance(after, steps.Backward)
-        if step.forward.block.affine and after.forward.y is step.forward.x
-        if after.dy is step.dx and uses[after.dy] == 1
-    }
+def _leaves_zeros(neuron: Neuron) -> bool:
+    """Whether many of its results, and of its slopes, may be 0."""
+    return neuron.gates or bool(neuron.dropout)
 
 
 class Schedule:
-    """A routine for each of a plan's passes, on batches of up to `rows` rows in `parts` parts.
+    """A routine for each stage of a released plan, for up to `rows` rows in `parts` parts.
 
     For inference, `prologue` must run whenever the parameters or statistics have changed.
     """
 
     def __init__(self, plan: Plan, buffers: Buffers, rows: int, parts: int) -> None:
-        self._network, self._buffers, self._rows = plan.network, buffers, rows
-        self._peers = plan.peers
+        self._plan, self._buffers, self._rows = plan, buffers, rows
         self._space = Workspace(buffers.parameters.dtype, parts)
-        self._matrices = Matrices(self._space, rows)
+        self._matrices, self.prologue = Matrices(self._space, rows), Routine(self._space)
         (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
-        self._last_use = {t: s for part in plan.passes for s in part for t in steps.inputs(s)}
-        self.prologue = Routine(self._space)
-        self._readers = Counter(t for part in plan.passes for s in part for t in steps.inputs(s))
-        self._earlier, first = _neighbours(plan, self._readers), plan.passes[0]
-        self._followed = set(self._earlier.values())
-        self._added = {t for s in first if isinstance(s, steps.Add) for t in steps.inputs(s)}
-        self._with_zeros = {s.out for s in first if isinstance(s, steps.Load)}
-        self._with_zeros |= {s.y for s in first if isinstance(s, steps.Forward) and leaves_zeros(s)}
-        self._blocks = {
-            step: self._block(step, plan.passes[0])
-            for step in plan.passes[0]
-            if isinstance(step, steps.Forward)
+        self._norms: dict[tuple[Tensor, object], Normalizer] = {}
+        self._learns = bool(plan.every(op.WeightGradient)) or any(
+            each.learns for each in plan.every(op.NormGradient)
+        )
+        self._readers: dict[Tensor, list[Operation]] = {}
+        for operation in plan.operations:
+            for tensor in operation.reads:
+                self._readers.setdefault(tensor, []).append(operation)
+        sparse = [each for each in plan.every(op.Activate | op.Slope) if _leaves_zeros(each.neuron)]
+        self._with_zeros = {each.writes[0]: each for each in sparse + plan.every(op.Load)}
+        forward = [each for each in plan.every(op.Product) if not each.transposed]
+        self._transposed = {
+            each.affine.weight for each in plan.every(op.Product) if each.transposed
         }
-        self._affines = {
-            s.block.affine: b.affine for s, b in self._blocks.items() if b.affine and s.block.affine
+        self._products: dict[Operation, LinearSteps] = {
+            each: self._linear(each) for each in forward
         }
-        self._by_columns = {
-            s.x for s, b in self._blocks.items() if b.affine and b.affine.gathers_columns
+        self._layers = {each.affine.weight: self._products[each] for each in reversed(forward)}
+        self._learning = {
+            each.affine.weight: self._layers[each.affine.weight]
+            for each in plan.every(op.WeightGradient)[::-1]
         }
-        self.passes = [self._lower(part) for part in plan.passes]
-        for routine in (self.prologue, *(part.routine for part in self.passes)):
+        self._by_columns = {each.x for each in forward if self._products[each].gathers_columns}
+        self.stages = [self._lower(stage) for stage in plan.stages]
+        for routine in (self.prologue, *(stage.routine for stage in self.stages)):
             routine.finish()
 
-    def _block(self, step: steps.Forward, part: tuple[steps.Step, ...]) -> BlockSteps:
-        affine = None
-        if step.block.affine:
-            update = part[-1] if isinstance(part[-1], steps.Update) and not self._peers else None
-            gathered = part[0] == steps.Load("x", step.x) and step.x not in self._added
-            zeros = step.x in self._with_zeros
-            where = self._space, self._buffers, self._rows
-            affine = AffineSteps(*where, step.block.affine, update, gathered, zeros)
-        context = self._matrices, self._buffers, self.prologue, affine, self._peers
-        return BlockSteps(step, *context, followed=step in self._followed)
+    def _linear(self, product: op.Product) -> LinearSteps:
+        (load, *_, last), readers = self._plan.stages[0], self._readers[product.x]
+        learns = any(isinstance(reader, op.WeightGradient) for reader in readers)
+        update = last.kind if isinstance(last, op.Update) and not self._plan.ranks else None
+        source = self._with_zeros.get(product.x)
+        return LinearSteps(
+            self._space,
+            self._buffers,
+            self._rows,
+            product.affine,
+            update=update if learns else None,
+            gathered=product.x in load.writes and len(readers) == 1 + learns,
+            zeros=isinstance(source, op.Load | op.Activate),
+        )
 
-    def _lower(self, part: tuple[steps.Step, ...]) -> Pass:
-        routine, ports, matrices = Routine(self._space, FLUSH_SUBNORMALS), Ports(), self._matrices
-        if isinstance(part[0], steps.Load):
-            routine.add(
-                transfer.select,
-                transfer.Select(ports.rows, bool(self._by_columns), *self._selected),
-            )
-        for step in part:
-            match step:
-                case steps.Load():
-                    self._load(routine, step, ports)
-                case steps.Store(x, column, stride):
-                    record = transfer.Scatter(ports.out, column, stride, matrices[x], x.width)
-                    routine.add(transfer.scatter, record, dtype=self._dtype(x))
-                case steps.Map():
-                    self._map(routine, step)
-                case steps.Seed(column, out):  # one row serves for all
-                    seed = self._space.constant(np.arange(padded(out.width)) == column)
-                    matrices.define(out, Matrix(seed, 0))
-                case steps.Add(a, b, out):
-                    operands = matrices[a], matrices[b], matrices.define(out)
-                    routine.add(
-                        elementwise.combine, elementwise.Combine(*operands, out.width, False)
-                    )
-                case steps.Forward():
-                    self._blocks[step].forward(routine)
-                case steps.Score():
-                    self._score(routine, step)
-                case steps.Backward(forward):
-                    earlier = self._earlier.get(forward)
-                    slope = self._blocks[earlier].slope if earlier else Slope()
-                    self._blocks[forward].backward(routine, step, slope)
-                case steps.AllReduce():
-                    self._all_reduce(routine)
-                case steps.Update():
-                    if not self._peers:
-                        self._finish_gradients(routine)
-                    add_update(routine, step, self._network, self._buffers, self._affines)
-                case _:
-                    assert_never(step)
-            for tensor in dict.fromkeys(steps.inputs(step)):
-                if self._last_use[tensor] is step:
-                    matrices.release(matrices[tensor], tensor.width, tensor.wide)
-        learns = any(isinstance(step, steps.Backward) and step.learns for step in part)
-        if learns and not isinstance(part[-1], steps.Update):
+    def _lower(self, stage: Stage) -> Compiled:
+        routine, ports = Routine(self._space, FLUSH_SUBNORMALS), Ports()
+        if isinstance(stage[0], op.Load):
+            record = transfer.Select(ports.rows, bool(self._by_columns), *self._selected)
+            routine.add(transfer.select, record)
+        for operation in stage:
+            self._matrices.dying = list(self._plan.frees[operation])
+            self._add(routine, operation, ports)
+            # Other parts may read a weight gradient's operands until the next product is done.
+            self._matrices.release_dying(later=isinstance(operation, op.WeightGradient))
+        if self._learns and stage is self._plan.stages[-1] and not self._plan.every(op.Update):
             self._finish_gradients(routine)
-        return Pass(routine, [ports])
+        return Compiled(routine, [ports])
 
-    def _dtype(self, tensor: Tensor) -> np.dtype:
-        return DOUBLE if tensor.wide else self._space.dtype
+    def _add(self, routine: Routine, operation: Operation, ports: Ports) -> None:
+        matrices = self._matrices
+        match operation:
+            case op.Load():
+                self._load(routine, operation, ports)
+            case op.Store(x, column, stride):
+                record = transfer.Scatter(ports.out, column, stride, matrices[x], x.width)
+                routine.add(transfer.scatter, record, dtype=matrices.dtype(x))
+            case op.Seed(column, out):  # one row serves for all
+                seed = self._space.constant(np.arange(padded(out.width)) == column)
+                matrices.define(out, Matrix(seed, 0))
+            case op.Rescale(x, out):
+                center, factor, shift = (
+                    self._space.constant(v, DOUBLE) for v in operation.constants
+                )
+                ends, forms = (matrices[x], matrices.define(out)), (x.width, x.double, out.double)
+                routine.add(
+                    elementwise.rescale, elementwise.Rescale(*ends, center, factor, shift, *forms)
+                )
+            case op.Mix():
+                self._mix(routine, operation)
+            case op.Add(a, b, out) | op.Slope(b, a, out):
+                operands = matrices[a], matrices[b], matrices.overwrite(out, a, b)
+                multiplies = isinstance(operation, op.Slope)
+                routine.add(
+                    elementwise.combine, elementwise.Combine(*operands, a.width, multiplies)
+                )
+            case op.Product(x, out, transposed=False):
+                self._products[operation].forward(routine, matrices[x], matrices.define(out))
+            case op.Product():
+                self._multiply_back(routine, operation, None)
+            case Fused(op.Product() as product, op.Slope() as slope):
+                self._multiply_back(routine, product, slope)
+            case op.WeightGradient(x, dy, affine):
+                linear, goes_on = self._layers[affine.weight], affine.weight in self._transposed
+                matrices.pinned.update(linear.learn(routine, matrices[x], matrices[dy], goes_on))
+            case op.Activate(x, out):
+                self._activate(routine, operation, matrices[x], matrices.overwrite(out, x))
+            case op.Normalize():
+                self._normalize(routine, operation, None)
+            case Fused(op.Normalize() as norm, op.Activate() as activate):
+                self._normalize(routine, norm, activate)
+            case op.NormGradient(x, dy, dx, layer, learns):
+                gradients = self._buffers.gradients if learns else None
+                dweight, dbias = (slot_address(gradients, s) for s in (layer.weight, layer.bias))
+                ends = matrices[dy], matrices.overwrite(dx or x.like(), dy)
+                self._norms[x, layer].backward(routine, *ends, dweight, dbias)
+            case op.Score():
+                self._score(routine, operation)
+            case op.AllReduce():
+                self._all_reduce(routine)
+            case op.Update():
+                if not self._plan.ranks:
+                    self._finish_gradients(routine)
+                add_update(routine, operation, self._buffers, self._learning)
+            case _:
+                raise TypeError(f"the CPU has no kernel for {operation}")
 
-    def _load(self, routine: Routine, step: steps.Load, ports: Ports) -> None:
-        tensor, width, special = step.out, step.out.width, None
-        by_columns = tensor in self._by_columns
+    def _load(self, routine: Routine, load: op.Load, ports: Ports) -> None:
+        tensor, width, special = load.out, load.out.width, None
+        by_columns, dtype = tensor in self._by_columns, self._matrices.dtype(tensor)
         if by_columns:
             special = self._space.columns(self._rows, width)
-        elif width == 1 and (step.source == "weight" or not tensor.wide):
-            special = self._space.run(self._rows, self._dtype(tensor))
-        source, out = (
-            ports.source(step.source, self._dtype(tensor)),
-            self._matrices.define(tensor, special),
-        )
+        elif width == 1 and (load.source == "weight" or not tensor.double):
+            special = self._space.run(self._rows, dtype)
+        source, out = ports.source(load.source, dtype), self._matrices.define(tensor, special)
         record = transfer.Gather(source, *self._selected, out, width, by_columns)
-        reader = self._last_use.get(tensor)
-        alone = isinstance(reader, steps.Forward) and self._readers[tensor] == 1
-        if alone and (affine := self._blocks[cast(steps.Forward, reader)].affine):
-            same = transfer.gather(self._space.dtype)[self._space.dtype]
-            record = record._replace(views=affine.borrow_input(), same=same, rows=ports.rows)
+        reader, *others = self._readers[tensor]
+        if not others and (layer := self._products.get(reader)):
+            same = transfer.gather(dtype)[dtype]
+            record = record._replace(views=layer.borrow_input(), same=same, rows=ports.rows)
         routine.add(transfer.dispatch, record, width if by_columns else BATCH_ROWS)
 
-    def _map(self, routine: Routine, step: steps.Map) -> None:
-        matrices, width = self._matrices, step.x.width
+    def _mix(self, routine: Routine, mix: op.Mix) -> None:
+        width, parts = mix.x.width, self._space.parts
+        product = cells.Gemm(
+            a=Strided(*self._matrices[mix.x], 1),
+            b=Strided(self._space.shared_constant(mix.matrix), width, 1),
+            c=self._matrices.define(mix.out),
+            m=BATCH_ROWS,
+            n=width,
+            k=width,
+            m_cuts=parts,
+        )
+        routine.add(dense.multiply, product, parts, DOUBLE)
 
-        def rescale(x: Tensor, out: Tensor, *vectors: np.ndarray | float) -> None:
-            center, factor, shift = (
-                self._space.constant(np.broadcast_to(v, width), DOUBLE) for v in vectors
+    def _multiply_back(self, routine: Routine, product: op.Product, slope: op.Slope | None) -> None:
+        matrices, factor = self._matrices, Factor()
+        if slope:
+            gate = 1 / (1 - slope.neuron.dropout) if slope.kept is op.Kept.OUTPUT else 0.0
+            factor = Factor(matrices[slope.source], gate, gaps=bool(gate or slope.neuron.dropout))
+        dy, dx = matrices[product.x], matrices.define(slope.dx if slope else product.out)
+        zeros = isinstance(self._with_zeros.get(product.x), op.Slope)
+        self._layers[product.affine.weight].backward(routine, dy, zeros, dx, factor)
+
+    def _normalize(self, routine: Routine, norm: op.Normalize, then: op.Activate | None) -> None:
+        prologue = None if self._learns else self.prologue
+        context = Context(self._space, self._buffers, self._rows, prologue, self._plan.ranks)
+        steps = self._norms[norm.x, norm.norm] = norms.STEPS[norm.kind](context, norm)
+        x, y = self._matrices[norm.x], self._matrices.overwrite((then or norm).out, norm.x)
+        x, scaling = steps.forward(routine, x, y)
+        if then:
+            self._activate(routine, then, x, y, scaling)
+        elif scaling is not UNSCALED:
+            routine.add(
+                elementwise.activate(None, "value"),
+                elementwise.Activate(x, y, norm.x.width, *scaling),
             )
-            ends, forms = (matrices[x], matrices.define(out)), (width, x.wide, out.wide)
-            record = elementwise.Rescale(*ends, center, factor, shift, *forms)
-            routine.add(elementwise.rescale, record)
 
-        if step.factor.ndim == 1:
-            rescale(step.x, step.out, step.center, step.factor, step.shift)
-            return
-        centered, product = Tensor(width, wide=True), Tensor(width, wide=True)
-        rescale(step.x, centered, step.center, 1.0, 0.0)
-        a, b = (
-            Strided(*matrices[centered], 1),
-            Strided(self._space.constant(step.factor, DOUBLE), width, 1),
-        )
-        parts = self._space.parts
-        record = Product(a, b, matrices.define(product), 0, BATCH_ROWS, width, width, parts, 1, 1)
-        routine.add(dense.multiply, record, parts, DOUBLE)
-        rescale(product, step.out, 0.0, 1.0, step.shift)
-        for tensor in (centered, product):
-            matrices.release(matrices[tensor], width, wide=True)
+    def _activate(
+        self,
+        routine: Routine,
+        operation: op.Activate,
+        x: Matrix,
+        y: Matrix,
+        scaling: Scaling = UNSCALED,
+    ) -> None:
+        (_, activation, dropout, salt), width = operation.neuron, operation.x.width
+        slope = self._matrices.define(operation.slope) if operation.slope else ABSENT
+        record = elementwise.Activate(x, y, width, *scaling)
+        if activation:
+            kernel = elementwise.activate(type(activation), "both" if operation.slope else "value")
+            record = record._replace(parameter=activation.parameter, reach=activation.reach)
+            routine.add(kernel, record._replace(slope=slope))
+        elif scaling is not UNSCALED:
+            routine.add(elementwise.activate(None, "value"), record)
+        if dropout:
+            drop = elementwise.Drop(
+                x=y if activation or scaling is not UNSCALED else x,
+                y=y,
+                earlier_slope=slope if activation else ABSENT,
+                slope=slope,
+                width=width,
+                salt=salt,
+                threshold=random.drop_threshold(dropout),
+                scale=1 / (1 - dropout),
+            )
+            routine.add(elementwise.drop, drop)
 
-    def _score(self, routine: Routine, step: steps.Score) -> None:
-        width, function, matrices = step.prediction.width, step.loss, self._matrices
-        if isinstance(function, CrossEntropy):
-            kernel, smoothing = losses.cross_entropy, function.label_smoothing
-            tiles = self._space.per_part(padded(width) * ALIGNMENT, 3)
-        else:
-            assert isinstance(function, ElementwiseLoss)
-            kernel, smoothing, tiles = losses.elementwise(type(function)), 0.0, [ABSENT] * 3
-        dtype = self._dtype(step.prediction)
+    def _score(self, routine: Routine, score: op.Score) -> None:
+        width, loss, matrices = score.prediction.width, score.loss, self._matrices
+        dtype = matrices.dtype(score.prediction)
         record = losses.Score(
-            matrices[step.prediction],
-            matrices[step.target],
-            matrices[step.weight] if step.weight else ABSENT,
-            matrices.define(step.gradient or Tensor(width, step.prediction.wide)),
-            self._space.constant(function.constants(width), dtype),
-            width,
-            step.labels,
-            smoothing,
-            *tiles,
+            prediction=matrices[score.prediction],
+            target=matrices[score.target],
+            weight=matrices[score.weight] if score.weight else ABSENT,
+            gradient=matrices.define(score.gradient or score.prediction.like()),
+            constants=self._space.constant(loss.constants(width), dtype),
+            width=width,
         )
-        routine.add(kernel, record, dtype=dtype)
+        if isinstance(loss, ElementwiseLoss):
+            routine.add(losses.elementwise(type(loss)), record, dtype=dtype)
+            return
+        assert isinstance(loss, CrossEntropy)
+        gaps, odds, masses = self._space.per_part(padded(width) * ALIGNMENT, 3)
+        record = record._replace(labels=score.labels, smoothing=loss.label_smoothing)
+        routine.add(losses.cross_entropy, record._replace(gaps=gaps, odds=odds, masses=masses))
 
     def _finish_gradients(self, routine: Routine) -> None:
         routine.resume()
-        for affine in self._affines.values():
-            affine.finish(routine)
+        for layer in self._learning.values():
+            layer.finish(routine)
 
     def _all_reduce(self, routine: Routine) -> None:
-        peers, network, gradients = self._peers, self._network, self._buffers.gradients
-        assert peers and gradients is not None
+        ranks, network, gradients = self._plan.ranks, self._plan.network, self._buffers.gradients
+        assert ranks and gradients is not None
         self._finish_gradients(routine)
-        routine.pause(lambda rows: peers.add_gradients(network, gradients))
+        routine.pause(lambda rows: ranks.add_gradients(network, gradients))

@@ -9,34 +9,40 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fastnn.compiler.cpu.kernel import Kernel
-from fastnn.compiler.cpu.pointers import ABSENT, NO_VIEWS, Matrix, Strided, Views, slot_address
+from fastnn.compiler.cpu.pointers import ABSENT, NO_VIEWS, Matrix, Strided, Views
 from fastnn.cpu.kernels import update
-from fastnn.cpu.kernels.gemm.cells import Product
+from fastnn.cpu.kernels.gemm.cells import Gemm
 from fastnn.cpu.kernels.gemm.choice import Multiplier
 from fastnn.cpu.kernels.gemm.slices import Slices, sum_slices
-from fastnn.cpu.kernels.norms import weight_norm
+from fastnn.cpu.kernels.norms import batch_norm, weight_norm
 from fastnn.cpu.runtime import sharing
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.walker import BATCH_ROWS
 from fastnn.cpu.runtime.workspace import Workspace
+from fastnn.cpu.schedule.matrices import slot_address
 from fastnn.formulas.optimizers import Rule
 from fastnn.plan.backend import Buffers
-from fastnn.plan.network import ALIGNMENT, Affine
-from fastnn.plan.steps import Update
+from fastnn.plan.network import Affine
+from fastnn.plan.operations import UpdateKind
+from fastnn.plan.parameters import ALIGNMENT
 
 _FUSED_ROWS = 6  # in a batch: the update then works out each gradient as it needs it
 
 
-class Slope(NamedTuple):
-    """That of an activation and dropout together, as the `factor` and `gate` of a `Product`."""
+class Factor(NamedTuple):
+    """The slopes that a product is multiplied by, as the `factor` and `gate` of a `Gemm`."""
 
-    factor: Matrix = ABSENT
+    values: Matrix = ABSENT
     gate: float = 0.0
     gaps: bool = False  # whether it may be 0 in many places
 
 
-class AffineSteps:
-    """`step` is the update that takes the gradient straight from this pass, if any.
+def _transpose(x: Matrix) -> Strided:
+    return Strided(x.data, 1, x.pitch)
+
+
+class LinearSteps:
+    """`update` is the one that takes the gradient straight from this stage, if any.
 
     `gathered` says whether the input comes straight from the user's data, and goes nowhere else.
     `zeros` says whether it may have many.
@@ -48,7 +54,7 @@ class AffineSteps:
         buffers: Buffers,
         rows: int,
         layer: Affine,
-        step: Update | None,
+        update: UpdateKind | None,
         gathered: bool,
         zeros: bool,
     ) -> None:
@@ -59,8 +65,10 @@ class AffineSteps:
         self._weight = Matrix(slot_address(buffers.parameters, slot), slot.pitch)
         if layer.magnitude:
             self._weight = Matrix(space.allocate(slot.size, space.dtype), slot.pitch)
-        plain = step is not None and not layer.magnitude
-        self._direct = plain and step is not None and not step.clip  # nothing else needs it whole
+        plain = update is not None and not layer.magnitude
+        self._direct = (
+            plain and update is not None and not update.clip
+        )  # nothing else needs it whole
         self.resident = plain and sharing.keeps_weight(*shape, space.parts, gathered)
         self._cuts = sharing.grid(rows, slot.width, slot.rows, space.parts, exchanges=True)
         self._views = NO_VIEWS
@@ -76,32 +84,39 @@ class AffineSteps:
         return self._views
 
     def forward(self, routine: Routine, x: Matrix, out: Matrix) -> None:
-        a, b, n, k = Strided(*x, 1), Strided(*self._weight, 1), self._outputs, self._inputs
         bias = slot_address(self._buffers.parameters, self._layer.bias)
+        a, weight, n, k = Strided(*x, 1), Strided(*self._weight, 1), self._outputs, self._inputs
+        product = Gemm(a=a, b=weight, c=out, m=BATCH_ROWS, n=n, k=k, bias=bias)
         if self._layer.magnitude:
             self._reparametrize(routine, weight_norm.forward, self._weight.data, 0)
             routine.barrier()
         if not self.resident:
-            product = Product(a, b, out, bias, BATCH_ROWS, n, k, *self._cuts, 1, views=self._views)
+            product = product.cut(*self._cuts)._replace(views=self._views)
             self._project(routine, product, self._zeros)
             return
         if not self.gathers_columns:
             routine.open_rows(x)
         slices, spacing = self._space.slices(self._parts, self._rows, out.pitch)
-        product = Product(a, b, slices, bias, BATCH_ROWS, n, k, 1, 1, self._parts, spacing)
+        product = product._replace(c=slices, k_cuts=self._parts, spacing=spacing)
         self._multiply(routine.add, product, self._zeros)
         routine.barrier()
         routine.add(sum_slices, Slices(slices, spacing, self._parts, out, n))
 
     def learn(self, routine: Routine, x: Matrix, dz: Matrix, goes_on: bool) -> tuple[Matrix, ...]:
-        """The weight's gradient. Returns the matrices that deferred steps will still read."""
+        """The parameters' gradients. Returns the matrices that deferred steps will still read."""
         parts, m, n = self._parts, self._inputs, self._outputs
-        a, b = Strided(x.data, 1, x.pitch), Strided(*dz, 1)
+        if dbias := slot_address(self._buffers.gradients, self._layer.bias):
+            sums, moment = self._space.doubles_per_part(n, 2)
+            routine.add(
+                batch_norm.sum_columns, batch_norm.Sums(dz, ABSENT, ABSENT, sums, moment, n)
+            )
+            routine.defer(batch_norm.sum_parts, batch_norm.Total(sums, dbias, n), 1)
         out = Matrix(slot_address(self._buffers.gradients, self._layer.weight), self._weight.pitch)
+        product = Gemm(a=_transpose(x), b=Strided(*dz, 1), c=out, m=m, n=n, k=BATCH_ROWS)
         depth = 1 if self.resident else sharing.depth_cuts(m, n, self._rows, parts)
         if depth > 1:  # each part multiplies its own rows now, and the results are added later
             slices, spacing = self._space.slices(depth, m, out.pitch)
-            product = Product(a, b, slices, 0, m, n, BATCH_ROWS, 1, 1, depth, spacing)
+            product = product._replace(c=slices, k_cuts=depth, spacing=spacing)
             self._multiply(routine.add, product, self._zeros)
             total = Slices(slices, spacing, depth, out, n)
             if self._direct and depth == parts:
@@ -111,7 +126,7 @@ class AffineSteps:
             return ()
         fused = self._direct and self._rows <= _FUSED_ROWS
         cuts = (parts, 1) if self.resident or fused else sharing.grid(m, n, self._rows, parts)
-        product = Product(a, b, out, 0, m, n, BATCH_ROWS, *cuts, 1)
+        product = product.cut(*cuts)
         self.by_rows &= cuts[1] == 1
         self._space.share(dz)
         if not self.gathers_columns:
@@ -128,14 +143,16 @@ class AffineSteps:
         self._multiply(routine.defer, product, self._zeros)
         return x, dz
 
-    def backward(self, routine: Routine, dz: Matrix, zeros: bool, dx: Matrix, slope: Slope) -> None:
+    def backward(
+        self, routine: Routine, dz: Matrix, zeros: bool, dx: Matrix, slope: Factor
+    ) -> None:
         """The input's gradient, times `slope`. `zeros` says whether `dz` may have many."""
         m, n, parts = self._inputs, self._outputs, self._parts
         cuts = (
             (1, parts) if self.resident else sharing.grid(self._rows, m, n, parts, exchanges=True)
         )
-        a, transposed = Strided(*dz, 1), Strided(self._weight.data, 1, self._weight.pitch)
-        product = Product(a, transposed, dx, 0, BATCH_ROWS, m, n, *cuts, 1, 0, *slope[:2])
+        product = Gemm(a=Strided(*dz, 1), b=_transpose(self._weight), c=dx, m=BATCH_ROWS, n=m, k=n)
+        product = product.cut(*cuts)._replace(factor=slope.values, gate=slope.gate)
         self._project(routine, product, zeros, slope.gaps, waits=not self.resident)
 
     def finish(self, routine: Routine) -> None:
@@ -168,14 +185,14 @@ class AffineSteps:
         )
         routine.add(kernel, record, pitch // ALIGNMENT)
 
-    def _multiply(self, append: Callable[..., None], product: Product, *hints: bool) -> None:
+    def _multiply(self, append: Callable[..., None], product: Gemm, *hints: bool) -> None:
         for step in self._multiplier.steps(product, *hints):
             append(*step)
 
     def _project(
         self,
         routine: Routine,
-        product: Product,
+        product: Gemm,
         zeros: bool,
         gaps: bool = False,
         waits: bool = True,

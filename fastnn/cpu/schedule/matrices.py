@@ -2,29 +2,52 @@
 
 from collections import defaultdict
 
-from fastnn.compiler.cpu.pointers import Matrix
+import numpy as np
+
+from fastnn.compiler.cpu.pointers import Matrix, address
 from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
-from fastnn.plan.steps import Tensor
+from fastnn.plan.operations import Tensor
+from fastnn.plan.parameters import Slot
+
+
+def slot_address(buffer: np.ndarray | None, slot: Slot | None) -> int:
+    """The address of a slot in a flat buffer, or 0 if either is absent."""
+    return 0 if buffer is None or slot is None else address(buffer) + slot.offset * buffer.itemsize
 
 
 class Matrices(dict[Tensor, Matrix]):
+    """`dying` has the tensors that the current operation is the last to read."""
+
     def __init__(self, space: Workspace, rows: int) -> None:
-        self.space, self.rows = space, rows
+        self._space, self._rows = space, rows
         self.pinned: set[Matrix] = set()  # these are never reused
+        self.dying: list[Tensor] = []
+        self._waiting: list[Tensor] = []
         self._spare: dict[tuple[int, bool], list[Matrix]] = defaultdict(list)
 
-    def take(self, width: int, wide: bool = False) -> Matrix:
-        """A matrix for the batch. The one released last is the likeliest to be in the cache."""
-        spare, dtype = self._spare[width, wide], DOUBLE if wide else self.space.dtype
-        return spare.pop() if spare else self.space.matrix(self.rows, width, dtype)
-
-    def release(self, matrix: Matrix, width: int, wide: bool = False) -> None:
-        if matrix not in self.pinned:
-            self._spare[width, wide].append(matrix)
+    def dtype(self, tensor: Tensor) -> np.dtype:
+        return DOUBLE if tensor.double else self._space.dtype
 
     def define(self, tensor: Tensor, special: Matrix | None = None) -> Matrix:
-        """The tensor's matrix from now on: any, or one with a `special` layout."""
+        """One with a `special` layout, or else the one released last, which may be in the cache."""
         if special:
             self.pinned.add(special)
-        matrix = self[tensor] = special or self.take(tensor.width, tensor.wide)
-        return matrix
+        elif spare := self._spare[tensor.width, tensor.double]:
+            special = spare.pop()
+        self[tensor] = special or self._space.matrix(self._rows, tensor.width, self.dtype(tensor))
+        return self[tensor]
+
+    def overwrite(self, tensor: Tensor, *inputs: Tensor) -> Matrix:
+        """For a kernel that can work in place: the matrix of an input that is dying, or any."""
+        for old in inputs:
+            if old in self.dying and self[old] not in self.pinned:
+                self.dying.remove(old)
+                return self.setdefault(tensor, self[old])
+        return self.define(tensor)
+
+    def release_dying(self, later: bool) -> None:
+        """Now, or else with those of the next operation."""
+        self._waiting += self.dying
+        while self._waiting and not later:
+            if self[tensor := self._waiting.pop(0)] not in self.pinned:
+                self._spare[tensor.width, tensor.double].append(self[tensor])

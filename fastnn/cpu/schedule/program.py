@@ -1,6 +1,5 @@
 """Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
 
-import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -8,14 +7,14 @@ import numpy as np
 
 from fastnn.compiler.cpu import native
 from fastnn.cpu.kernels.gemm import dense
-from fastnn.cpu.runtime import recycling, sharing, team
+from fastnn.cpu.runtime import sharing, team
+from fastnn.cpu.runtime.recording import recording
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.schedule.chunked import ChunkedSchedule, chunk_rows
-from fastnn.cpu.schedule.general import Schedule
-from fastnn.plan import steps
+from fastnn.cpu.schedule.general import FUSIONS, Schedule
+from fastnn.plan import operations, passes
 from fastnn.plan.backend import Buffers, Feed
-from fastnn.plan.network import padded
-from fastnn.plan.steps import Plan
+from fastnn.plan.passes import Plan
 
 _CHUNK_BYTES = 192 << 10  # one layer's activations in one part, so that a few fit the L2 cache
 _MOST_CHUNK_ROWS = 1536
@@ -36,7 +35,8 @@ class _Sweep(NamedTuple):
 
 class Program:
     def __init__(self, plan: Plan, buffers: Buffers, rows: int | None) -> None:
-        self._plan, self._buffers, self._rows = plan, buffers, rows or 0
+        self.plan = passes.release(passes.fuse(plan, FUSIONS))
+        self._buffers, self._rows = buffers, rows or 0
         self._schedules: dict[int, _Schedule] = {}
         self._prepared: tuple[_Schedule, int] | None = None
         self._parts, self._threads = 1, 0
@@ -44,20 +44,19 @@ class Program:
         self._form = b""  # of all that `again` depends on
         self._fixed_work, self._row_work = sharing.plan_work(plan, buffers.parameters.itemsize)
         self._meetings = sharing.plan_meetings(plan, self._rows)
-        self._scores = any(isinstance(step, steps.Score) for step in plan.passes[0])
-        widest = max(padded(max(b.inputs, b.outputs)) for b in plan.network.blocks)
-        keeps = any(isinstance(step, steps.Backward) for step in plan.passes[0])
-        row_bytes = widest * buffers.parameters.itemsize * (3 if keeps else 1)
+        self._scores = bool(plan.every(operations.Score))
+        keeps = bool(plan.every(operations.Slope | operations.NormGradient))
+        row_bytes = plan.network.widest * buffers.parameters.itemsize * (3 if keeps else 1)
         cached = min(_CHUNK_BYTES // row_bytes, _MOST_CHUNK_ROWS)
         # Large weights come from far away for each chunk, so they need enough rows to pay for that.
         least = min(plan.network.size * buffers.parameters.itemsize // _CHUNK_BYTES + 1, 8)
         self._part_rows = dense.MC * max(cached // dense.MC, least)
 
-    def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
-        if part == 0 and self._threads != (threads := team.get_num_threads()):
+    def run(self, feed: Feed, batches: np.ndarray, stage: int = 0) -> np.ndarray:
+        if stage == 0 and self._threads != (threads := team.get_num_threads()):
             work = self._fixed_work + self._rows * self._row_work  # later passes keep the parts
             self._parts, self._threads = sharing.parts_for(work, self._meetings), threads
-        return self._routine(self._schedule(self._rows, self._parts), feed, part).run(batches)
+        return self._routine(self._schedule(self._rows, self._parts), feed, stage).run(batches)
 
     def sweep(self, feed: Feed) -> float:
         self._form, version = b"", self._buffers.version
@@ -67,8 +66,11 @@ class Program:
         _, schedule, parts, jobs, results = last
         self._routine(schedule, feed, 0)
         if feed.out is not None and feed.index is None and results is None:
-            out, self._places = feed.out, schedule.passes[0].ports[0].places
-            self._new_out = functools.partial(recycling.empty_for(out), out.shape, out.dtype)
+            places, each = (
+                schedule.stages[0].ports[0].places("x", "out"),
+                [(job, parts) for job in jobs],
+            )
+            self._recording = recording(places, each, feed.out)
             self._form = native.describe(feed.x, version, last.key[1]) or b""
         if results is not None:
             results.fill(0)
@@ -77,14 +79,8 @@ class Program:
         return 0.0 if results is None else sum(results.tolist())
 
     def again(self, x: Any) -> np.ndarray | None:
-        last, version = self._last_sweep, self._buffers.version
-        if last is None or native.describe(x, version, team.get_num_threads()) != self._form:
-            return None
-        out = self._new_out()
-        native.bind(self._places, None, x, None, None, None, out)  # as the fields of a `Feed`
-        for job in last.jobs:
-            team.run(job, last.parts)
-        return out
+        form = native.describe(x, self._buffers.version, team.get_num_threads())
+        return self._recording(x, None) if form == self._form else None
 
     def _new_sweep(self, rows: int, threads: int) -> _Sweep:
         parts = sharing.parts_for(self._fixed_work + rows * self._row_work)
@@ -97,24 +93,24 @@ class Program:
         stride = chunk * (1 + parts * _CALL_WORK // (self._fixed_work + chunk * self._row_work))
         whole = rows // chunk * chunk  # a shorter last chunk is a call of its own
         calls = itertools.pairwise(sorted({*range(0, whole, stride), whole, rows}))
-        jobs = [schedule.passes[0].routine.sweeping(*call, chunk, results) for call in calls]
+        jobs = [schedule.stages[0].routine.sweeping(*call, chunk, results) for call in calls]
         return _Sweep((rows, threads), schedule, parts, jobs, results)
 
     def _schedule(self, rows: int, parts: int) -> _Schedule:
         schedule = self._schedules.get(key := rows << 16 | parts)
         if schedule is None:
-            plan, buffers = self._plan, self._buffers
+            plan, buffers = self.plan, self._buffers
             chunk = chunk_rows(plan, buffers.parameters.itemsize, rows, parts)
             kind = ChunkedSchedule if chunk else Schedule
             schedule = self._schedules[key] = kind(plan, buffers, chunk or rows, parts)
         return schedule
 
-    def _routine(self, schedule: _Schedule, feed: Feed, part: int) -> Routine:
-        """One of the schedule's passes, ready to run on `feed`."""
+    def _routine(self, schedule: _Schedule, feed: Feed, stage: int) -> Routine:
+        """One of the schedule's stages, ready to run on `feed`."""
         if schedule.prologue and self._prepared != (state := (schedule, self._buffers.version)):
             schedule.prologue.sweep(0, 1, 1)
             self._prepared = state
-        routine, ports = schedule.passes[part]
+        routine, ports = schedule.stages[stage]
         for each in ports:
             each.connect(feed)
         return routine

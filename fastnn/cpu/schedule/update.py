@@ -1,41 +1,38 @@
 """Puts an optimizer's step into a routine."""
 
-from fastnn.compiler.cpu.pointers import DoubleMatrix, address, slot_address
+from fastnn.compiler.cpu.pointers import DoubleMatrix, address
 from fastnn.cpu.kernels import update
 from fastnn.cpu.runtime.routine import Routine
-from fastnn.cpu.schedule.linear import AffineSteps
+from fastnn.cpu.schedule.linear import LinearSteps
+from fastnn.cpu.schedule.matrices import slot_address
 from fastnn.plan.backend import Buffers
-from fastnn.plan.network import ALIGNMENT, Affine, Network, Slot
-from fastnn.plan.steps import Update
+from fastnn.plan.operations import Update
+from fastnn.plan.parameters import ALIGNMENT, Slot, stretches
 
 
 def add_update(
-    routine: Routine,
-    step: Update,
-    network: Network,
-    buffers: Buffers,
-    affines: dict[Affine, AffineSteps],
+    routine: Routine, operation: Update, buffers: Buffers, layers: dict[Slot, LinearSteps]
 ) -> None:
     """Each part updates its own rows of each weight, and the last one all the vectors.
 
-    `affines` are the layers whose gradients this routine has worked out.
+    `layers` are those whose weights' gradients this routine has worked out.
     """
-    if step.clip or not all(affine.by_rows for affine in affines.values()):
+    (rule, clip), squares = operation.kind, DoubleMatrix(0, 0)
+    if clip or not all(layer.by_rows for layer in layers.values()):
         routine.barrier()
-    squares = DoubleMatrix(0, 0)
-    if step.clip:
+    if clip:
         (squares,) = routine.space.doubles_per_part(1, 1)
         record = update.Squares(address(buffers.gradients), squares)
-        routine.add(update.sum_squares, record, network.size // ALIGNMENT)
+        routine.add(update.sum_squares, record, buffers.parameters.size // ALIGNMENT)
         routine.barrier()
-    stretches = [(b.affine.weight, affines.get(b.affine)) for b in network.blocks if b.affine]
-    vectors = Slot(network.decayed, 1, network.size - network.decayed)
+    weights = [slot for slot, decays in operation.segments if decays]
+    vectors = stretches(slot for slot, decays in operation.segments if not decays)
     arrays = (*(buffers.parameters, *buffers.moments, None, None)[:3], buffers.gradients)
-    for slot, affine in [*stretches, (vectors, None)]:
+    for slot in weights + vectors:
         parameters, first, second, gradients = (slot_address(array, slot) for array in arrays)
-        options = slot.pitch, slot is not vectors, routine.space.parts > 1, squares
-        apply = update.Apply(parameters, first, second, gradients, 0, 1, *options)
-        if affine:
-            affine.apply(routine, step.rule, apply)
+        apply = update.Apply(parameters, first, second, gradients, slot.pitch, squares)
+        apply = apply._replace(decays=slot not in vectors, travels=routine.space.parts > 1)
+        if slot in layers:
+            layers[slot].apply(routine, rule, apply)
         else:
-            routine.add(update.update(step.rule, False), apply, slot.rows)
+            routine.add(update.update(rule, False), apply, slot.rows)

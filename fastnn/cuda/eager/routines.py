@@ -1,26 +1,24 @@
 """The back end's elementwise and normalizing ops: a program's kernels, on contiguous arrays."""
 
-from typing import TYPE_CHECKING
-
 from fastnn.cuda.kernels import addition, walk
 from fastnn.cuda.kernels.down_columns import Mail, Summer
 from fastnn.cuda.kernels.gemm import Form, Stored
 from fastnn.cuda.kernels.norms.batch_norm import Gradients, Tracked, backward_kernel, forward_kernel
 from fastnn.cuda.kernels.norms.neurons import Norm, Transform, Variant, identity
+from fastnn.cuda.kernels.norms.row_norm import kernels, launching
+from fastnn.cuda.kernels.norms.row_norm.kernels import Pass
+from fastnn.cuda.kernels.norms.row_norm.teams import Groups
 from fastnn.cuda.kernels.walk import Shape
-from fastnn.cuda.runtime.array import DeviceArray
+from fastnn.cuda.runtime.array import Card, DeviceArray
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.backend import NormArrays
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
 
 _VECTOR_BYTES = 16
 _WORTH_A_TAIL = 1 << 16  # values, from which wide accesses pay for a second launch
 
 
 def activate(
-    backend: "CudaBackend",
+    card: Card,
     activation: ActivationLayer,
     x: DeviceArray,
     dy: DeviceArray | None,
@@ -41,37 +39,35 @@ def activate(
         transform = Transform(source, activation.parameter)
         if dy is None:
             kernel = forward_kernel(variant, form)
-            walk.launch(backend.device, kernel, shape, transform, target, Tracked(), Mail())
+            walk.launch(card.device, kernel, shape, transform, target, Tracked(), Mail())
         else:
             kernel = backward_kernel(variant, form, form)
-            walk.launch(
-                backend.device, kernel, shape, transform, Gradients(gradient, target), Mail()
-            )
+            walk.launch(card.device, kernel, shape, transform, Gradients(gradient, target), Mail())
 
 
-def column_sums(backend: "CudaBackend", x: DeviceArray, out: DeviceArray) -> None:
+def column_sums(card: Card, x: DeviceArray, out: DeviceArray) -> None:
     if not x.size:
-        backend.device.zero(out.address, out.nbytes)
+        card.device.zero(out.address, out.nbytes)
         return
     shape = _shape(x.reshape(*x.shape, 1))
     kernel = addition.column_sums_kernel(_form(x), shape.vector)
-    Summer(backend.device).launch(kernel, shape, _stored(x), out.address, for_all=False)
+    Summer(card.device).launch(kernel, shape, _stored(x), out.address, for_all=False)
 
 
 def batch_norm(
-    backend: "CudaBackend", x: DeviceArray, norm: NormArrays, measure: bool, out: DeviceArray
+    card: Card, x: DeviceArray, norm: NormArrays, measure: bool, out: DeviceArray
 ) -> None:
     shape, form = _shape(x, out), _form(x)
     kernel = forward_kernel(Variant(identity, True, form, shape.vector), form)
     arguments = _transform(x, norm), _stored(out), Tracked()
     if measure:
-        Summer(backend.device).launch(kernel, shape, *arguments)
+        Summer(card.device).launch(kernel, shape, *arguments)
     else:
-        walk.launch(backend.device, kernel, shape, *arguments, Mail())
+        walk.launch(card.device, kernel, shape, *arguments, Mail())
 
 
 def batch_norm_backward(
-    backend: "CudaBackend",
+    card: Card,
     dy: DeviceArray,
     x: DeviceArray,
     norm: NormArrays,
@@ -83,7 +79,35 @@ def batch_norm_backward(
     kernel = backward_kernel(Variant(identity, True, form, shape.vector), form, form)
     count = shape.rows * shape.run
     gradients = Gradients(_stored(dy), _stored(out), dweight.address, dbias.address, count)
-    Summer(backend.device).launch(kernel, shape, _transform(x, norm), gradients)
+    Summer(card.device).launch(kernel, shape, _transform(x, norm), gradients)
+
+
+def row_norm(
+    card: Card, x: DeviceArray, norm: NormArrays, centered: bool, out: DeviceArray
+) -> None:
+    arrays = Pass(_stored(x), _stored(out), _transform(x, norm).norm)
+    launching.forward(card.device, x.dtype.type, _groups(x, centered), arrays)
+
+
+def row_norm_backward(
+    card: Card,
+    dy: DeviceArray,
+    x: DeviceArray,
+    norm: NormArrays,
+    centered: bool,
+    out: DeviceArray,
+    dweight: DeviceArray,
+    dbias: DeviceArray,
+) -> None:
+    groups = _groups(x, centered)
+    terms = card.device.allocate(groups.total * kernels.TERMS * x.dtype.itemsize)
+    arrays = Pass(_stored(x), _stored(out), _transform(x, norm).norm, _stored(dy), terms.address)
+    launching.backward(card.device, x.dtype.type, groups, arrays, dweight.address, dbias.address)
+
+
+def _groups(x: DeviceArray, centered: bool) -> Groups:
+    rows, per_row, channels, length = x.shape
+    return Groups(rows * per_row, per_row, channels * length, length, centered)
 
 
 def _shape(x: DeviceArray, *others: DeviceArray) -> Shape:

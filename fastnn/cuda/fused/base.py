@@ -1,32 +1,29 @@
 """What the fused schedules have in common."""
 
 import abc
-from typing import TYPE_CHECKING
 
 from fastnn.cuda.fused.chain import Chain
 from fastnn.cuda.fused.staging import Stage, Staged
 from fastnn.cuda.kernels.learning import Flat
 from fastnn.cuda.kernels.table import Window
 from fastnn.cuda.kernels.update import Updater
+from fastnn.cuda.runtime.array import Card
 from fastnn.plan.backend import Buffers
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
 
 
 class FusedSchedule(abc.ABC):
     """A `table.Schedule` for a chain, on batches of up to `rows` rows."""
 
-    def __init__(self, backend: "CudaBackend", chain: Chain, buffers: Buffers, rows: int) -> None:
-        self.device, self.chain, self.flat = backend.device, chain, Flat.of(buffers)
-        self._stage = Stage(backend, chain, rows)
+    def __init__(self, card: Card, chain: Chain, buffers: Buffers, rows: int) -> None:
+        self.device, self.chain, self.flat = card.device, chain, Flat.of(buffers)
+        self._stage = Stage(card, chain, rows)
         update = chain.update
-        self._updater = Updater(backend, chain.network, buffers, update) if update.clip else None
+        self._updater = Updater(card.device, buffers, update) if update.kind.clip else None
 
     def refresh(self) -> None:  # noqa: B027
         """There is nothing to derive: the kernels read the model's own buffers."""
 
-    def enqueue(self, part: int, rows: int, window: Window) -> None:
+    def enqueue(self, stage: int, rows: int, window: Window) -> None:
         for staged in self._stage.fill(window, rows):
             self.launch(staged)
 

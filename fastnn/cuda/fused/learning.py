@@ -9,13 +9,13 @@ from fastnn.compiler.cuda.toolchain import device_function
 from fastnn.cuda.fused.tiles import NO_QUAD
 from fastnn.cuda.kernels import learning
 from fastnn.cuda.kernels.learning import Flat, Learner, Quad
-from fastnn.plan.steps import Update
+from fastnn.plan.operations import UpdateKind
 
 load_quad, store_quad = ptx.loader(np.float32, 4, hint="cg"), ptx.storer(np.float32, 4)
 NO_STATE = NO_QUAD, NO_QUAD, NO_QUAD
 
 
-def learner(update: Update) -> Learner:
+def learner(update: UpdateKind) -> Learner:
     """Clipping needs all gradients first. With it, they are only stored, for `update.Updater`."""
     if update.clip:
         return Learner(_fetch_nothing, _store_gradient)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda.toolchain import DeviceFunction, device_function
+from fastnn.cuda.fused.chain import Block
 from fastnn.cuda.fused.tiles import ZERO
 from fastnn.formulas.elementary import Formula, Real, formula
 from fastnn.formulas.random import drop_threshold, keeps, row_key
-from fastnn.plan.network import Block
 
 
-class Neuron(NamedTuple):
+class NeuronOptions(NamedTuple):
     """A block's options, which a kernel may take as an argument or as a constant."""
 
     parameter: np.float32
@@ -21,10 +21,10 @@ class Neuron(NamedTuple):
     boost: np.float32  # for the values that dropout keeps
 
     @classmethod
-    def of(cls, block: Block) -> "Neuron":
+    def of(cls, block: Block) -> "NeuronOptions":
         parameter = np.float32(block.activation.parameter if block.activation else 0)
         boost = np.float32(1 / (1 - block.dropout))
-        return cls(parameter, block.index, drop_threshold(block.dropout), boost)
+        return cls(parameter, block.salt, drop_threshold(block.dropout), boost)
 
 
 @formula
@@ -32,16 +32,18 @@ def _identity(x: Real, _: Real) -> tuple[Real, Real]:
     return x, type(x)(1)
 
 
-def firing(block: Block) -> DeviceFunction:
-    """`fire(x, neuron, noise, row, column)` gives the block's output and its slope in `x`."""
+def activator(block: Block) -> DeviceFunction:
+    """`activate(x, neuron, noise, row, column)` gives the block's output and its slope in `x`."""
     evaluate = type(block.activation).evaluate if block.activation else _identity
-    return _firing(evaluate, block.dropout > 0)
+    return _activator(evaluate, block.dropout > 0)
 
 
 @functools.cache
-def _firing(evaluate: Formula, drops: bool) -> DeviceFunction:
+def _activator(evaluate: Formula, drops: bool) -> DeviceFunction:
     @device_function
-    def fire(x: Real, neuron: Neuron, noise: int, row: int, column: int) -> tuple[Real, Real]:
+    def activate(
+        x: Real, neuron: NeuronOptions, noise: int, row: int, column: int
+    ) -> tuple[Real, Real]:
         y, slope = evaluate(x, neuron.parameter)
         if drops:
             kept = keeps(row_key(noise, neuron.salt, row), column, neuron.threshold)
@@ -49,4 +51,4 @@ def _firing(evaluate: Formula, drops: bool) -> DeviceFunction:
             y, slope = y * factor, slope * factor
         return y, slope
 
-    return fire
+    return activate

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, unroll
 from fastnn.cuda.fused import tiles
-from fastnn.cuda.fused.staging import Step, pitch_of
+from fastnn.cuda.fused.staging import StagedStep, pitch_of
 from fastnn.cuda.fused.tiles import SIDE, ZERO, lane_sum
 from fastnn.cuda.kernels.within_block import among_lanes, larger
 from fastnn.formulas.elementary import Real
@@ -47,7 +47,7 @@ def scorer(objective: Objective, outputs: int, lanes: int) -> Scorer:
         return i // run * SIDE + (cuda.threadIdx.x & lanes - 1) * run + i % run
 
     @device_function
-    def fetch(wanted: np.ndarray, step: Step, row: int) -> None:
+    def fetch(wanted: np.ndarray, step: StagedStep, row: int) -> None:
         row = min(row, step.rows - 1)
         for i in unroll(values):
             column = min(column_of(i), outputs - 1)
@@ -64,7 +64,7 @@ def scorer(objective: Objective, outputs: int, lanes: int) -> Scorer:
         evaluate = _cross_entropy(loss, labels, outputs, values, column_of, lanes)
 
     @device_function
-    def finish(x: np.ndarray, wanted: np.ndarray, step: Step, row: int) -> float:
+    def finish(x: np.ndarray, wanted: np.ndarray, step: StagedStep, row: int) -> float:
         weight, live = wanted[2 * values], row < step.rows
         value = evaluate(x, wanted)
         for i in unroll(values):

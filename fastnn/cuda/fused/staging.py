@@ -1,7 +1,7 @@
 """The batches of several steps, gathered in one launch so that no step waits for its rows."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,7 @@ from fastnn.cuda.fused.tiles import Matrix
 from fastnn.cuda.kernels import gather, losses, rescale, table
 from fastnn.cuda.kernels.gemm import Form, Operand, Stored
 from fastnn.cuda.kernels.table import Window
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
+from fastnn.cuda.runtime.array import Card
 
 _BUDGET = 16 << 20  # bytes: what stays in the L2 cache until its step comes
 
@@ -30,7 +28,7 @@ class Staged(NamedTuple):
     share: np.float32
 
 
-class Step(NamedTuple):
+class StagedStep(NamedTuple):
     """One step's data. The integers but `rows` are addresses."""
 
     rows: int
@@ -52,10 +50,10 @@ _WEIGHT_PITCH = pitch_of(1)
 
 
 @device_function
-def step_of(staged: Staged, index: int) -> Step:
+def step_of(staged: Staged, index: int) -> StagedStep:
     x, window = staged.x, staged.window
     skipped = 4 * index * x.rows
-    return Step(
+    return StagedStep(
         x.rows,
         Matrix(x.address + skipped * x.pitch, x.pitch, x.rows, x.columns),
         staged.y + skipped * staged.y_pitch,
@@ -70,9 +68,9 @@ def step_of(staged: Staged, index: int) -> Step:
 class Stage:
     """Room for some steps of up to `rows` rows."""
 
-    def __init__(self, backend: "CudaBackend", chain: Chain, rows: int) -> None:
+    def __init__(self, card: Card, chain: Chain, rows: int) -> None:
         (loss, labels, weighted), outputs = chain.objective, chain.blocks[-1].outputs
-        self._device = device = backend.device
+        self._device = device = card.device
         widths = {"x": chain.blocks[0].inputs, "y": 1 if labels else outputs}
         widths |= {"weight": 1} if weighted else {}
         step_bytes = 4 * rows * sum(map(pitch_of, widths.values()))
@@ -84,12 +82,11 @@ class Stage:
             return Operand(form, Stored(memory.address, pitch, 0), height, width, owner=memory)
 
         self._staged = {name: allocate(Form(np.float32, 0), n) for name, n in widths.items()}
-        self._unmapped = {name: allocate(rescale.WIDE, widths[name]) for name in chain.maps}
+        self._unmapped = {name: allocate(rescale.DOUBLE, widths[name]) for name in chain.rescales}
         self._terms = {
-            name: rescale.table(backend, [step.center, step.factor, step.shift])
-            for name, step in chain.maps.items()
+            name: rescale.table(card, step.constants) for name, step in chain.rescales.items()
         }
-        self._constants = losses.constants(backend, loss, outputs, np.float32)
+        self._constants = losses.constants(card, loss, outputs, np.float32)
 
     def fill(self, window: Window, rows: int) -> Iterator[Staged]:
         """Gathers the window's steps, as many at a time as fit."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from fastnn.cuda.kernels import gemm, within_block
 from fastnn.cuda.kernels.gemm import Form, Operand, Stored
 from fastnn.cuda.kernels.table import RESULT_SLOTS
 from fastnn.cuda.kernels.within_block import WARP, across, log2, power_of_two
-from fastnn.cuda.runtime.array import DeviceArray
+from fastnn.cuda.runtime.array import Card, DeviceArray
 from fastnn.cuda.runtime.device import Device
 from fastnn.formulas.elementary import Formula
 from fastnn.formulas.losses import (
@@ -31,11 +31,8 @@ from fastnn.formulas.losses import (
     cross_entropy_terms,
     softmax_terms,
 )
-from fastnn.plan.network import padded
-from fastnn.plan.steps import Score, Tensor
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
+from fastnn.plan.operations import Score, Tensor
+from fastnn.plan.parameters import padded
 
 _THREADS = 256
 _WIDEST_FOR_WARP = 2048
@@ -180,11 +177,9 @@ def score_kernel(evaluate: Formula | None, labels: bool, form: Form) -> Kernel:
     return score
 
 
-def constants(backend: "CudaBackend", loss: LossFunction, width: int, dtype: Any) -> DeviceArray:
+def constants(card: Card, loss: LossFunction, width: int, dtype: Any) -> DeviceArray:
     """The loss's constant for each column, padded with zeros."""
-    return backend.from_host(
-        np.pad(loss.constants(width), (0, padded(width) - width)).astype(dtype)
-    )
+    return card.from_host(np.pad(loss.constants(width), (0, padded(width) - width)).astype(dtype))
 
 
 def score(
@@ -213,6 +208,7 @@ def score(
         log2(lanes),
     )
     blocks = min(-(-rows * lanes // _THREADS), RESULT_SLOTS - 1)
+    assert isinstance(step.loss, ElementwiseLoss | CrossEntropy)
     evaluate = type(step.loss).evaluate if isinstance(step.loss, ElementwiseLoss) else None
     variant = score_kernel(evaluate, step.labels, (gradient or prediction).form)
     device.launch(variant, blocks, batch, result)

@@ -3,7 +3,7 @@
 from fastnn.cuda.kernels.gemm import Form, Operand, Stored
 from fastnn.cuda.kernels.walk import Shape
 from fastnn.cuda.runtime.array import DeviceArray
-from fastnn.plan.network import Slot
+from fastnn.plan.parameters import Slot
 
 ABSENT = Stored(0, 0, 0)
 

@@ -1,7 +1,7 @@
 """The steps of fixed layers and Jacobians: a float64 map of each column, and a column of ones."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,25 +12,23 @@ from fastnn.cuda.kernels import gemm, walk
 from fastnn.cuda.kernels.gemm import Form, Operand, Stored
 from fastnn.cuda.kernels.matrices import shape_of
 from fastnn.cuda.kernels.walk import THREADS, Walk
+from fastnn.cuda.runtime.array import Card
 from fastnn.cuda.runtime.device import Device
-from fastnn.plan.network import padded
+from fastnn.plan.parameters import padded
 
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
-
-WIDE = Form(np.float64, 0)
+DOUBLE = Form(np.float64, 0)
 
 
-def table(backend: "CudaBackend", rows: Any) -> Operand:
+def table(card: Card, rows: Any) -> Operand:
     """Rows of constants, as a float64 matrix on the device."""
     height, width = np.shape(rows)
-    array = backend.from_host(np.pad(np.asarray(rows, float), ((0, 0), (0, padded(width) - width))))
-    return Operand(WIDE, Stored(array.address, array.strides[0], 0), height, width, owner=array)
+    array = card.from_host(np.pad(np.asarray(rows, float), ((0, 0), (0, padded(width) - width))))
+    return Operand(DOUBLE, Stored(array.address, array.strides[0], 0), height, width, owner=array)
 
 
 @functools.cache
 def scale_kernel(source: Form, target: Form) -> Kernel:
-    read, read_terms, write = gemm.reader(source, 4), gemm.reader(WIDE, 4), gemm.writer(target, 4)
+    read, read_terms, write = gemm.reader(source, 4), gemm.reader(DOUBLE, 4), gemm.writer(target, 4)
     real = target.real
 
     def scale_one(j: int, args: Any) -> Any:

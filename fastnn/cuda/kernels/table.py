@@ -71,8 +71,8 @@ class Schedule(Protocol):
     def refresh(self) -> None:
         """Derives anew whatever is kept of the parameters and statistics."""
 
-    def enqueue(self, part: int, rows: int, window: Window) -> None:
-        """Launches a pass for each step of `window`, all of `rows` rows. It may be captured."""
+    def enqueue(self, stage: int, rows: int, window: Window) -> None:
+        """Launches a stage for each step of `window`, all of `rows` rows. It may be captured."""
 
 
 def kind_code(dtype: DTypeLike) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,19 +13,17 @@ from fastnn.cuda.kernels import gemm, table, within_block
 from fastnn.cuda.kernels.gemm import Epilogue, Form, Operand, Stored
 from fastnn.cuda.kernels.learning import Flat, learner
 from fastnn.cuda.kernels.matrices import ABSENT
+from fastnn.cuda.runtime.device import Device
 from fastnn.formulas.optimizers import Rule, clip_factor
 from fastnn.plan.backend import Buffers
-from fastnn.plan.network import Network, Slot
-from fastnn.plan.steps import Update
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
+from fastnn.plan.operations import Update
+from fastnn.plan.parameters import Slot, decay_end, stretches
 
 _THREADS = 256
 _BLOCKS_PER_PROCESSOR = 64  # many more than fit, so that all multiprocessors finish together
 
 
-class _Step(NamedTuple):
+class _Addresses(NamedTuple):
     """The addresses that one update works on."""
 
     flat: Flat
@@ -34,8 +32,8 @@ class _Step(NamedTuple):
     result: int
 
 
-class _WeightStep(NamedTuple):
-    step: _Step
+class _WeightAddresses(NamedTuple):
+    step: _Addresses
     offset: int  # of the weight in the flat buffers
     pitch: int
 
@@ -68,7 +66,9 @@ def update_kernel(rule: Rule, form: Form) -> Kernel:
     total, scaled = within_block.total_of(_THREADS), tabulated(4, lambda j, a: a[0][j] * a[1])
 
     @kernel(threads=_THREADS, overlaps=True, quick_division=True)
-    def update(step: _Step, start: int, stop: int, decayed: int, squares: int, parts: int) -> None:
+    def update(
+        step: _Addresses, start: int, stop: int, decayed: int, squares: int, parts: int
+    ) -> None:
         """With `parts`, that many sums of the gradients' `squares` decide the clipping."""
         (flat, weights, batch, result), factor = step, real(1)
         i = start + 4 * (cuda.blockIdx.x * _THREADS + cuda.threadIdx.x)
@@ -93,17 +93,17 @@ def update_epilogue(rule: Rule, form: Form) -> Epilogue:
     fetch_state, apply = learner(rule, real)
 
     @device_function
-    def fetch(at: _WeightStep, row: int, column: int) -> Any:
+    def fetch(at: _WeightAddresses, row: int, column: int) -> Any:
         return fetch_state(at.step.flat, at.offset + row * at.pitch + column)
 
     @device_function
-    def emit(at: _WeightStep, state: Any, row: int, column: int, gradient: Any) -> None:
+    def emit(at: _WeightAddresses, state: Any, row: int, column: int, gradient: Any) -> None:
         (flat, weights, batch, result), i = at.step, at.offset + row * at.pitch + column
         new = apply(flat, i, state, gradient, True, table.coefficients_of(batch, real(0)), result)
         if planes > 0:
             write(weights, 0, i, new)
 
-    return Epilogue(_WeightStep, fetch, emit)
+    return Epilogue(_WeightAddresses, fetch, emit)
 
 
 class Updater:
@@ -114,38 +114,39 @@ class Updater:
 
     def __init__(
         self,
-        backend: "CudaBackend",
-        network: Network,
+        device: Device,
         buffers: Buffers,
         update: Update,
         weights: Operand | None = None,
         early: Collection[Slot] = (),
     ) -> None:
-        self._device, self._network, self._rule = backend.device, network, update.rule
+        self._device, self._size, self._rule = device, buffers.parameters.size, update.kind.rule
         self._form = weights.form if weights else Form(buffers.parameters.dtype.type, 0)
         self._buffers = Flat.of(buffers), weights.stored if weights else ABSENT
-        edges = [edge for slot in sorted(early) for edge in (slot.offset, slot.offset + slot.size)]
-        self._ranges = list(zip([0, *edges[1::2]], [*edges[::2], network.size]))
-        self._parts = self._blocks(network.size, 4) if update.clip else 0
-        self._squares = self._device.allocate(8 * self._parts)
+        self._stretches = stretches(slot for slot, _ in update.segments if slot not in early)
+        self._decayed = decay_end(update.segments)
+        self._parts = self._blocks(self._size, 4) if update.kind.clip else 0
+        self._squares = device.allocate(8 * self._parts)
 
     def learn(self, weight: Slot, x: Operand, dz: Operand, batch: int, result: int) -> None:
         """Queues the update of one weight by the gradient `x.T @ dz`, which is never stored."""
-        arguments = _WeightStep(_Step(*self._buffers, batch, result), weight.offset, weight.pitch)
+        arguments = _WeightAddresses(
+            _Addresses(*self._buffers, batch, result), weight.offset, weight.pitch
+        )
         epilogue = update_epilogue(self._rule, self._form)
         room = self._form.whole_sectors(weight.width)
         gemm.multiply(self._device, x.T, dz, epilogue, arguments, room=room)
 
     def enqueue(self, batch: int, result: int) -> None:
         """Queues one update, by the batch record and into the result slots at these addresses."""
-        step, squares = _Step(*self._buffers, batch, result), self._squares.address
+        step, squares = _Addresses(*self._buffers, batch, result), self._squares.address
         if self._parts:
-            arguments = step.flat.gradients, self._network.size, squares
+            arguments = step.flat.gradients, self._size, squares
             self._device.launch(squares_kernel(self._form.real), self._parts, *arguments)
-        chosen, rest = update_kernel(self._rule, self._form), (self._network.decayed, squares)
-        for start, stop in self._ranges:
-            blocks = self._blocks(stop - start, _BLOCKS_PER_PROCESSOR)
-            self._device.launch(chosen, blocks, step, start, stop, *rest, self._parts)
+        chosen, rest = update_kernel(self._rule, self._form), (self._decayed, squares)
+        for start, _, size in self._stretches:
+            blocks = self._blocks(size, _BLOCKS_PER_PROCESSOR)
+            self._device.launch(chosen, blocks, step, start, start + size, *rest, self._parts)
 
     def _blocks(self, size: int, per_processor: int) -> int:
         return min(-(-size // (4 * _THREADS)), per_processor * self._device.processors)

@@ -64,7 +64,7 @@ class Walk(NamedTuple):
     skipped: int = 0  # the strips of the ghosts before it
 
 
-class Layout(NamedTuple):
+class Launch(NamedTuple):
     walk: Walk
     grid: tuple[int, int, int]
 
@@ -159,12 +159,12 @@ def launch(device: Device, kernel: Kernel, shape: Shape, *arguments: Any) -> Non
 
 
 @functools.lru_cache(256)
-def plain_layout(shape: Shape, processors: int) -> Layout:
+def plain_layout(shape: Shape, processors: int) -> Launch:
     return _layout(shape, _lanes(shape), _WAVES * processors, _DEPTH)
 
 
 @functools.lru_cache(256)
-def summing_layout(shape: Shape, processors: int) -> Layout:
+def summing_layout(shape: Shape, processors: int) -> Launch:
     """Where a strip has several blocks, all the grid's fit on the card at once.
 
     Wide strips suit the memory, but each then has more blocks, and all must read the others' sums.
@@ -203,7 +203,7 @@ def _strips(shape: Shape, lanes: int) -> int:
     return shape.ghosts * -(-shape.channels // slots)
 
 
-def _layout(shape: Shape, lanes: int, blocks: int, rounds: int) -> Layout:
+def _layout(shape: Shape, lanes: int, blocks: int, rounds: int) -> Launch:
     """One block for each strip, or up to `blocks` while each thread still has `rounds` rows."""
     rows, channels, run, vector, _, ghosts, room = shape
     strips, slots = _strips(shape, lanes), lanes * vector if run == 1 else 1
@@ -213,4 +213,4 @@ def _layout(shape: Shape, lanes: int, blocks: int, rounds: int) -> Layout:
     dealt = slabs * THREADS // lanes
     sizes = rows, channels, run, max(channels * run, room), slots * run, (rows - 1) // dealt * dealt
     walk = Walk(*sizes, np.int32(log2(lanes)), np.int32(slots), ghosts)
-    return Layout(walk, (strips, slabs, parts))
+    return Launch(walk, (strips, slabs, parts))

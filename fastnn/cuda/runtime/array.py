@@ -4,14 +4,12 @@ import ctypes
 import functools
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from fastnn.cuda.runtime.device import Device
 from fastnn.cuda.runtime.pool import Memory
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
 
 # The handles of the default streams. Both kinds wait for the legacy one, and it waits for them.
 DEFAULT_STREAMS = (0, 1, 2)
@@ -40,6 +38,18 @@ def torch_stream(index: int) -> int:
     return raw(index) if raw else torch.cuda.current_stream(index).cuda_stream
 
 
+class Card(Protocol):
+    """A back end, as far as its arrays and kernels need it."""
+
+    name: str
+    device: Device
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> "DeviceArray": ...
+    def from_host(self, array: np.ndarray) -> "DeviceArray": ...
+    def to_host(self, array: "DeviceArray") -> np.ndarray: ...
+    def packed(self, array: "DeviceArray", copy: bool = False) -> "DeviceArray": ...
+
+
 class DeviceArray:
     """An array on a GPU. `torch.as_tensor` and `cupy.asarray` share it; `numpy()` copies it."""
 
@@ -48,7 +58,7 @@ class DeviceArray:
 
     def __init__(
         self,
-        backend: "CudaBackend",
+        backend: Card,
         owner: object,
         address: int,
         shape: tuple[int, ...],
@@ -75,6 +85,10 @@ class DeviceArray:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def form(self) -> tuple[tuple[int, ...], np.dtype, tuple[int, ...]]:
+        return self.shape, self.dtype, self.strides
 
     @property
     def contiguous(self) -> bool:
@@ -108,8 +122,9 @@ class DeviceArray:
         parts = index if isinstance(index, tuple) else (index,)
         if not all(map(_is_basic, parts)):
             raise TypeError(f"a DeviceArray takes only integers and slices, got {index!r}")
-        view = mirage(self)[parts if ... in parts else (*parts, ...)]
-        return self._view(view.ctypes.data if view.size else self.address, view.shape, view.strides)
+        view = host_view(self)[parts if ... in parts else (*parts, ...)]
+        offset = view.ctypes.data - int(self.address) if view.size else 0
+        return self._view(self.address + offset, view.shape, view.strides)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -166,7 +181,7 @@ class DeviceArray:
             array._share_with(stream)
         # NumPy makes the capsule, since its deleter is safe to call at any time, even at exit.
         # The device comes right after the data pointer, which is first in the struct.
-        capsule = mirage(array).__dlpack__()
+        capsule = host_view(array).__dlpack__()
         place = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
         place[0], place[1] = self.__dlpack_device__()
         return capsule
@@ -195,12 +210,12 @@ def _is_basic(index: Any) -> bool:
     )
 
 
-def mirage(array: DeviceArray) -> np.ndarray:
+def host_view(array: DeviceArray) -> np.ndarray:
     """A NumPy array at the same address, for its arithmetic on strides. Reading it would crash."""
-    return np.asarray(_Layout(array))
+    return np.asarray(_Interface(array))
 
 
-class _Layout:
+class _Interface:
     def __init__(self, array: DeviceArray) -> None:
         self.array = array
         self.__array_interface__ = {

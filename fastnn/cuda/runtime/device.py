@@ -18,16 +18,18 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda.kernel import Kernel
+from fastnn.compiler.cuda.toolchain import TensorMap
 from fastnn.cuda.runtime.driver import Driver, Grid, Handle
 from fastnn.cuda.runtime.pool import Memory, Pool
 from fastnn.errors import DeviceError
+from fastnn.replay import Address
 
 _LANES = 3  # branches of a graph that can run side by side
 _TAPED_BYTES = 32 << 20  # work on a larger block takes longer than its Python
 
 
 @dataclass
-class _Recording:
+class _Capture:
     """The work for a graph. It is captured once complete, when no kernel is left to compile."""
 
     lane: int = -1  # where work goes now; -1 is the trunk
@@ -45,6 +47,7 @@ class _Recording:
 class Tape:
     """What was queued and allocated. It is not `whole` if there was more, or too much to keep."""
 
+    first_owner: int  # the number of the first block of `memory`, in its `Address`
     calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
     whole: bool = True
@@ -68,7 +71,7 @@ class Device:
         self._lock = threading.RLock()
         self._depth, self._entered = 0, False
         self._functions: dict[Kernel, Callable[..., None]] = {}
-        self._recording: _Recording | None = None
+        self._capture: _Capture | None = None
         self._tape: Tape | None = None
         self._followers: collections.deque[weakref.ref[Follower]] = collections.deque()
         self._owners: dict[int, tuple[weakref.ref[Any], Callable[[Any], None], Any]] = {}
@@ -129,7 +132,10 @@ class Device:
             function = self._functions.get(kernel)
             if function is None:
                 function = self._functions[kernel] = self.driver.load(kernel)
-            self._submit(function, grid, kernel.shared if shared is None else shared, arguments)
+            if self._tape and TensorMap in kernel.scalars:  # which hides the address in it
+                self._spoil_tape()
+            shared = kernel.shared if shared is None else shared
+            self._submit(function, grid, shared, *kernel.flatten(*arguments))
 
     def copy(self, target: int, source: int, size: int) -> None:
         """Queues a copy of `size` bytes. Each address is on a device or pinned."""
@@ -143,9 +149,9 @@ class Device:
                 self._submit(self.driver.zero, address, size)
 
     def _submit(self, function: Callable[..., None], *arguments: Any) -> None:
-        if self._recording:
-            stream = self._streams[self._recording.lane]
-            self._recording.calls.append((function, (stream, *arguments)))
+        if self._capture:
+            stream = self._streams[self._capture.lane]
+            self._capture.calls.append((function, (stream, *arguments)))
         else:
             function(self.driver.default_stream, *arguments)
             if self._tape:
@@ -173,9 +179,11 @@ class Device:
             if memory is None:
                 with self:
                     memory = self.pool.take(size)
-            if self._recording:
-                self._recording.memory.append(memory)
+            if self._capture:
+                self._capture.memory.append(memory)
             elif self._tape and size <= _TAPED_BYTES:
+                owner = self._tape.first_owner + len(self._tape.memory)
+                memory.address = Address(memory.address, owner)
                 self._tape.memory.append(memory)
             else:
                 self._spoil_tape()
@@ -184,9 +192,9 @@ class Device:
     def scratch(self, size: int) -> Memory:
         """Memory for the work queued from now until the next call. A graph reuses it."""
         with self:
-            if not self._recording:
+            if not self._capture:
                 return self.allocate(size)
-            kept, lane = self._recording.scratch, self._recording.lane
+            kept, lane = self._capture.scratch, self._capture.lane
             if lane not in kept or kept[lane].size < size:
                 kept[lane] = self.allocate(size)
             return kept[lane]
@@ -243,14 +251,16 @@ class Device:
             self.driver.order(self.driver.default_stream, stream)
 
     @contextlib.contextmanager
-    def taping(self) -> Iterator[Tape]:
+    def taping(self, first_owner: int) -> Iterator[Tape]:
         """Notes the work inside, which runs as usual."""
         with self:
-            tape = self._tape = Tape()
+            tape = self._tape = Tape(first_owner)
             try:
                 yield tape
             finally:
                 self._tape = None
+                for memory in tape.memory:
+                    memory.address = int(memory.address)
 
     def _spoil_tape(self) -> None:
         if self._tape:
@@ -259,14 +269,14 @@ class Device:
     def capture(self, enqueue: Callable[[], object]) -> "Graph":
         """The launches and copies that `enqueue` makes, as a graph. They do not run yet."""
         with self:
-            recording = self._recording = _Recording()
+            capture = self._capture = _Capture()
             try:
                 enqueue()
                 self.join()
             finally:
-                self._recording = None
-            graph = self.driver.capture(self._streams[-1], recording.enqueue)
-            return Graph(self, graph, recording.memory)
+                self._capture = None
+            graph = self.driver.capture(self._streams[-1], capture.enqueue)
+            return Graph(self, graph, capture.memory)
 
     @contextlib.contextmanager
     def branch(self, lane: int = 0) -> Iterator[None]:
@@ -276,22 +286,22 @@ class Device:
         Outside a graph, all work is serial.
         """
         with self:
-            recording = self._recording
-            if not recording:
+            capture = self._capture
+            if not capture:
                 yield
                 return
-            recording.calls.append((self.driver.order, (self._streams[-1], self._streams[lane])))
-            recording.forked.add(lane)
-            recording.lane = lane
+            capture.calls.append((self.driver.order, (self._streams[-1], self._streams[lane])))
+            capture.forked.add(lane)
+            capture.lane = lane
             yield
-            recording.lane = -1
+            capture.lane = -1
 
     def join(self) -> None:
         """Makes the trunk of a graph wait for all its branches."""
         with self:
-            while self._recording and self._recording.forked:
-                streams = self._streams[self._recording.forked.pop()], self._streams[-1]
-                self._recording.calls.append((self.driver.order, streams))
+            while self._capture and self._capture.forked:
+                streams = self._streams[self._capture.forked.pop()], self._streams[-1]
+                self._capture.calls.append((self.driver.order, streams))
 
 
 class Event:

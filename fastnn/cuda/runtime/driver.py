@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda.kernel import Kernel
-from fastnn.compiler.cuda.toolchain import INSTALL, TensorMap, members
+from fastnn.compiler.cuda.toolchain import INSTALL, TensorMap
 from fastnn.errors import DeviceError
 
 from cuda.bindings import driver as cu  # isort: skip (`toolchain` explains a missing package)
@@ -130,7 +130,7 @@ class Driver:
         _checked(cu.cuMemsetD8Async(address, 0, size, stream))
 
     def load(self, kernel: Kernel) -> Callable[..., None]:
-        """The function that launches `kernel`: `launch(stream, grid, shared, arguments)`."""
+        """The function that launches `kernel`: `launch(stream, grid, shared, *scalars)`."""
         return _Function(kernel, self).launch
 
     def new_stream(self) -> Handle:
@@ -212,17 +212,17 @@ class _Function:
         offsets = np.cumsum([0, *(struct.calcsize("=" + f) for f in formats)], dtype=np.int64)
         self._buffer = np.zeros(offsets[-1] + 8, np.uint8)
         pack_into = struct.Struct("=" + "".join(formats)).pack_into
-        self._pack = _packer(kernel, functools.partial(pack_into, self._buffer.data, 0))
+        self._pack = functools.partial(pack_into, self._buffer.data, 0)
         self._table = offsets + self._buffer.ctypes.data
         self._table_address = self._table.ctypes.data
         self._config = _configuration(kernel, driver.capability >= (9, 0))
         if kernel.cluster > 8:
             self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
 
-    def launch(self, stream: Handle, grid: Grid, shared: int, arguments: tuple[Any, ...]) -> None:
+    def launch(self, stream: Handle, grid: Grid, shared: int, *scalars: Any) -> None:
         if (stream, grid, shared) != self._last:
             self._configure(stream, grid, shared)
-        self._pack(*arguments)
+        self._pack(*scalars)
         _checked(cu.cuLaunchKernelEx(self._config, self._handle, self._table_address, 0))
 
     def _configure(self, stream: Handle, grid: Grid, shared: int) -> None:
@@ -238,23 +238,6 @@ class _Function:
     def _set(self, name: str, value: int) -> None:
         attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
         _checked(cu.cuFuncSetAttribute(self._handle, attribute, value))
-
-
-def _packer(kernel: Kernel, pack: Callable[..., None]) -> Callable[..., None]:
-    """Calls `pack` with the scalars in the kernel's arguments.
-
-    It is generated, as `namedtuple` is, since a walk through the tuples costs more than a launch.
-    """
-
-    def paths(name: str, annotation: Any) -> list[str]:
-        inner = members(annotation)
-        if inner is None:
-            return [name]
-        return [path for i, member in enumerate(inner) for path in paths(f"{name}[{i}]", member)]
-
-    names = [f"argument{i}" for i in range(len(kernel.parameters))]
-    scalars = [path for pair in zip(names, kernel.parameters) for path in paths(*pair)]
-    return eval(f"lambda {', '.join(names)}: pack({', '.join(scalars)})", {"pack": pack})
 
 
 def _format(scalar: Any) -> str:

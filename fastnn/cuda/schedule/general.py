@@ -1,64 +1,33 @@
-"""The schedule that runs any plan: a product or a pass over memory for each of its operations."""
+"""The schedule that runs any plan: a product or a trip over memory for each of its operations."""
 
 import contextlib
 import itertools
-from typing import TYPE_CHECKING, Any, NamedTuple, assert_never
+from typing import Any
 
 from fastnn.cuda.kernels import addition, gather, gemm, losses, rescale, walk
 from fastnn.cuda.kernels.down_columns import Summer
 from fastnn.cuda.kernels.gemm import Epilogue, Form, Operand, Output
 from fastnn.cuda.kernels.matrices import ABSENT, address_of, below, flat, shape_of, within
 from fastnn.cuda.kernels.norms import neurons
-from fastnn.cuda.kernels.norms.row_norm import RowNormalizer
 from fastnn.cuda.kernels.norms.weight_norm import Weights
-from fastnn.cuda.kernels.norms.whitening import Whitener
 from fastnn.cuda.kernels.table import Window
 from fastnn.cuda.kernels.update import Updater
 from fastnn.cuda.kernels.within_block import power_of_two
-from fastnn.cuda.schedule import matrices, operations
-from fastnn.cuda.schedule.norms import EpilogueFinisher, Finisher, Turn, finisher
-from fastnn.cuda.schedule.operations import (
-    Finish,
-    FinishBackward,
-    Learn,
-    Mix,
-    Normalize,
-    NormalizeBackward,
-    Operation,
-    Project,
-    Scale,
-)
+from fastnn.cuda.runtime.array import Card
+from fastnn.cuda.schedule import matrices, norms, order
+from fastnn.cuda.schedule.pointwise import Pointwise, StepContext
+from fastnn.plan import operations as op
 from fastnn.plan.backend import Buffers
-from fastnn.plan.network import RowNorm, padded
-from fastnn.plan.steps import (
-    Add,
-    AllReduce,
-    Forward,
-    Load,
-    Plan,
-    Score,
-    Seed,
-    Store,
-    Tensor,
-    Update,
-)
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
+from fastnn.plan.operations import Fused, Operation, Tensor
+from fastnn.plan.parameters import padded
+from fastnn.plan.passes import Plan
 
 _LONGEST_WINDOW = 16
 _WINDOW_OPERATIONS = 512  # longer graphs only take longer to capture
 _LOADED_VALUES = 1 << 25  # in a window's batches together
 _BIAS_LANE = 2
 
-
-class _Step(NamedTuple):
-    """One step of a window."""
-
-    matrices: dict[Tensor, Operand]
-    window: Window  # of this step alone
-    turn: Turn
-    bias_summer: Summer  # it works on a branch, and so needs mailboxes of its own
+Matrices = dict[Tensor, Operand]
 
 
 class GeneralSchedule:
@@ -68,179 +37,169 @@ class GeneralSchedule:
     fill the card run on branches of the graph.
     """
 
-    def __init__(self, backend: "CudaBackend", plan: Plan, buffers: Buffers, rows: int) -> None:
-        device = self._device = backend.device
-        self._buffers, self._passes = buffers, operations.expand(plan, rows)
-        self._network, self._peers = plan.network, plan.peers
-        everything = [operation for part in self._passes for operation in part]
-        loaded = rows * sum(padded(op.out.width) for op in everything if isinstance(op, Load))
-        steps = min(_LOADED_VALUES // max(loaded, 1), _WINDOW_OPERATIONS // len(everything))
-        steps = min(steps, _LONGEST_WINDOW) if len(plan.passes) == 1 and not plan.peers else 1
+    def __init__(self, card: Card, plan: Plan, buffers: Buffers, rows: int) -> None:
+        device, network = card.device, plan.network
+        self._device, self._buffers, self._early = device, buffers, order.updated_early(plan, rows)
+        plan = self.plan = order.arranged(plan, self._early)
+        loaded = rows * sum(padded(load.out.width) for load in plan.every(op.Load))
+        steps = min(_LOADED_VALUES // max(loaded, 1), _WINDOW_OPERATIONS // len(plan.operations))
+        steps = min(steps, _LONGEST_WINDOW) if len(plan.stages) == 1 and not plan.ranks else 1
         self.window = max(power_of_two(steps + 1) // 2, 1)
 
-        form = matrices.product_form(device, buffers.precision, everything, rows)
-        self._matrices = matrices.allocate(device, everything, form, rows, self.window)
-        multiplies = any(isinstance(operation, Project) for operation in everything)
-        network = self._network
-        self._weights = Weights(
-            device, network, buffers, form if multiplies else Form(form.real, 0)
-        )
+        form = matrices.product_form(device, buffers.precision, plan, rows)
+        self._matrices = matrices.allocate(device, plan, form, rows, self.window)
+        form = form if plan.every(op.Product) else Form(form.real, 0)
+        self._weights = Weights(device, network, buffers, form)
         self._lanes = itertools.cycle(range(_BIAS_LANE))  # for weight gradients
-        self._finishers: dict[Forward, Finisher] = {}
-        self._normalizers: dict[Forward, RowNormalizer | Whitener] = {}
-        self._constants: dict[Operation, Any] = {}
-        for operation in everything:
-            match operation:
-                case Project(then=Finish(forward)):
-                    self._finishers[forward] = EpilogueFinisher(backend, buffers, forward)
-                case Finish(forward):
-                    self._finishers[forward] = finisher(backend, buffers, forward, rows)
-                case Normalize(forward) if isinstance(forward.block.norm, RowNorm):
-                    self._normalizers[forward] = RowNormalizer(backend, buffers, forward, rows)
-                case Normalize(forward):
-                    self._normalizers[forward] = Whitener(
-                        backend, buffers, forward, rows, plan.peers
-                    )
-                case AllReduce():
+        self._norms: dict[tuple[Tensor, object], norms.Normalizer] = {}
+        self._constants: dict[object, Any] = {}
+        for operation in plan.operations:
+            match operation.parts:
+                case op.Normalize() as norm, *then:
+                    neuron = next((getattr(each, "neuron", None) for each in then), None)
+                    launcher = norms.LAUNCHERS[norm.kind](card, buffers, norm, neuron, rows)
+                    self._norms[norm.x, norm.norm] = launcher
+                case (op.AllReduce(),):
                     self._staging = device.pinned(network.size, buffers.parameters.dtype)
-                case Scale(constants=constants) | Mix(constants=constants):
-                    self._constants[operation] = rescale.table(backend, constants)
-                case Score(loss, prediction):
-                    width, dtype = prediction.width, self._matrices[prediction].form.real
-                    self._constants[operation] = losses.constants(backend, loss, width, dtype)
-                case Update():
-                    learns = (op for op in everything if isinstance(op, Learn))
-                    early = [learn.affine.weight for learn in learns if learn.updates]
+                case (op.Rescale(constants=constants),):
+                    self._constants[operation] = rescale.table(card, constants)
+                case (op.Mix(matrix=matrix),) if id(matrix) not in self._constants:
+                    self._constants[id(matrix)] = rescale.table(card, matrix)
+                case (op.Score(prediction=y, loss=loss),):
+                    real = self._matrices[y].form.real
+                    self._constants[operation] = losses.constants(card, loss, y.width, real)
+                case (op.Update() as update,):
                     planes = self._weights.planes
-                    self._updater = Updater(backend, network, buffers, operation, planes, early)
+                    self._updater = Updater(device, buffers, update, planes, self._early)
 
     def refresh(self) -> None:
         self._weights.refresh()
 
-    def enqueue(self, part: int, rows: int, window: Window, all_rows: int = 0) -> None:
-        """With peers, whose batches together have `all_rows`, it waits and cannot be captured."""
+    def enqueue(self, stage: int, rows: int, window: Window, all_rows: int = 0) -> None:
+        """With other ranks, whose batches together have `all_rows`, it waits for them."""
         if not rows and self._buffers.gradients is not None:
             self._device.zero(self._buffers.gradients.address, self._buffers.gradients.nbytes)
-        loads = [operation for operation in self._passes[part] if isinstance(operation, Load)]
+        loads = [each for each in self.plan.stages[stage] if isinstance(each, op.Load)]
         for load in loads:
             gather.gather(self._device, window, load.source, rows, self._matrices[load.out])
-        matrices = {tensor: matrix.head(rows) for tensor, matrix in self._matrices.items()}
-        summer, bias_summer = Summer(self._device), Summer(self._device)
+        heads = {tensor: matrix.head(rows) for tensor, matrix in self._matrices.items()}
+        # Bias gradients are summed on a branch, and so need mailboxes of their own.
+        summer, self._bias_summer = Summer(self._device), Summer(self._device)
         for index in range(window.count):
-            turn = Turn(window.batch(index), summer, max(all_rows, rows), self._peers)
-            step = _Step(matrices, window.part(index, 1), turn, bias_summer)
-            for operation in self._passes[part]:
+            step = StepContext(window.part(index, 1), summer, max(all_rows, rows), self.plan.ranks)
+            for operation in self.plan.stages[stage]:
                 if rows or self._is_collective(operation):
-                    self._launch(operation, step)
+                    self._launch(operation, heads, step)
             self._device.join()
             for load in loads:
-                matrices[load.out] = below(matrices[load.out])
+                heads[load.out] = below(heads[load.out])
 
     def _is_collective(self, operation: Operation) -> bool:
-        """Whether it has work to do even when all the rows are the peers'."""
-        if isinstance(operation, Finish | FinishBackward):
-            return self._finishers[operation.forward].measures
-        if isinstance(operation, Normalize | NormalizeBackward):
-            return isinstance(self._normalizers[operation.forward], Whitener)
-        return isinstance(operation, AllReduce | Update)
+        """Whether it has work to do even when all the rows are other ranks'."""
+        for part in operation.parts:
+            if isinstance(part, op.Normalize | op.NormGradient):
+                return self._norms[part.x, part.norm].measures
+        return isinstance(operation, op.AllReduce | op.Update)
 
-    def _launch(self, operation: Operation, step: _Step) -> None:
-        device, (matrices, window, turn, _) = self._device, step
+    def _launch(self, operation: Operation, m: Matrices, step: StepContext) -> None:
+        device, window = self._device, step.window
         match operation:
-            case Load():
+            case op.Load():
                 pass  # with the whole window
-            case Project():
-                self._project(operation, step)
-            case Learn():
-                self._learn(operation, step)
-            case Finish(forward, z):
-                self._finishers[forward].forward(matrices[z], matrices[forward.y], turn)
-            case FinishBackward(forward, z, dy, dz, learns):
-                result = matrices[dz] if dz else matrices[dy]._replace(stored=ABSENT)
-                self._finishers[forward].backward(matrices[dy], matrices[z], result, turn, learns)
-            case Normalize(forward, z, out):
-                self._normalizers[forward].forward(matrices[z], matrices[out])
-            case NormalizeBackward(forward, z, dy, dz, learns):
-                norm = self._normalizers[forward]
-                arguments = matrices[dy], matrices[z], matrices[dz] if dz else None, learns
-                if isinstance(norm, Whitener):
-                    norm.backward(*arguments, turn.all_rows)
-                else:
-                    norm.backward(*arguments)
-            case Score():
+            case op.Product():
+                self._multiply(operation, None, m, step)
+            case Fused(op.Product() as product, op.Activate() | op.Slope() as then):
+                self._multiply(product, then, m, step)
+            case op.WeightGradient():
+                self._learn(operation, m, step)
+            case op.Activate(x, out, _, neuron):
+                Pointwise(device, neuron).forward(m[x], m[out], step)
+            case op.Slope(dy, source, dx, neuron, kept):
+                Pointwise(device, neuron, kept).backward(m[dy], m[source], m[dx], step, False)
+            case op.Normalize(x, out, norm) | Fused(op.Normalize(x, _, norm), op.Activate(_, out)):
+                self._norms[x, norm].forward(m[x], m[out], step)
+            case (op.NormGradient(dy=dy) as back) | Fused(op.Slope(dy), op.NormGradient() as back):
+                result = m[back.dx] if back.dx else m[dy]._replace(stored=ABSENT)
+                self._norms[back.x, back.norm].backward(m[dy], m[back.x], result, step, back.learns)
+            case op.Score():
                 constants = self._constants[operation]
-                losses.score(device, operation, matrices, constants, turn.all_rows, window.results)
-            case AllReduce():
+                losses.score(device, operation, m, constants, step.all_rows, window.results)
+            case op.AllReduce():
                 self._add_gradients()
-            case Update():
+            case op.Update():
                 device.join()
                 self._updater.enqueue(window.batches, window.results)
-                self._weights.normalize(turn.summer)
-            case Add(a, b, out):
-                three = matrices[a], matrices[b], matrices[out]
-                kernel = addition.add_kernel(*(matrix.form for matrix in three))
-                walk.launch(device, kernel, shape_of(three[0]), *(m.stored for m in three))
-            case Scale(x, out):
-                rescale.scale(device, matrices[x], self._constants[operation], matrices[out])
-            case Mix(x, out):
-                self._multiply(matrices[x], self._constants[operation], matrices[out])
-            case Seed(column, out):
-                rescale.seed(device, column, matrices[out])
-            case Store(x, column, stride):
-                gather.scatter(device, window, matrices[x], column, stride)
+                self._weights.normalize(step.summer)
+            case op.Add(a, b, out):
+                kernel = addition.add_kernel(m[a].form, m[b].form, m[out].form)
+                walk.launch(device, kernel, shape_of(m[a]), m[a].stored, m[b].stored, m[out].stored)
+            case op.Rescale(x, out):
+                rescale.scale(device, m[x], self._constants[operation], m[out])
+            case op.Mix(x, out, matrix):
+                self._emit(m[x], self._constants[id(matrix)], m[out])
+            case op.Seed(column, out):
+                rescale.seed(device, column, m[out])
+            case op.Store(x, column, stride):
+                gather.scatter(device, window, m[x], column, stride)
             case _:
-                assert_never(operation)
+                raise TypeError(f"the GPU has no kernel for {operation}")
 
     def _add_gradients(self) -> None:
         gradients, staging = self._buffers.gradients, self._staging
-        assert gradients is not None and self._peers
+        assert gradients is not None and self.plan.ranks
         self._device.copy(staging.ctypes.data, gradients.address, staging.nbytes)
         self._device.synchronize()
-        self._peers.add_gradients(self._network, staging)
+        self.plan.ranks.add_gradients(self.plan.network, staging)
         self._device.copy(gradients.address, staging.ctypes.data, staging.nbytes)
 
-    def _multiply(self, a: Operand, b: Operand, out: Operand, bias: int = 0) -> None:
-        self._emit(a, b, out, gemm.store(out.form), Output(out.stored, bias))
-
-    def _emit(self, a: Operand, b: Operand, out: Operand, epilogue: Epilogue, to: Any) -> None:
+    def _emit(
+        self, a: Operand, b: Operand, out: Operand, epilogue: Epilogue | None = None, to: Any = None
+    ) -> None:
+        epilogue, to = epilogue or gemm.store(out.form), to or Output(out.stored, 0)
         gemm.multiply(self._device, a, b, epilogue, to, room=out.form.whole_sectors(out.columns))
 
-    def _project(self, operation: Project, step: _Step) -> None:
-        affine, then, matrices = operation.affine, operation.then, step.matrices
-        x, weight = matrices[operation.x], self._weights.of(affine)
-        weight = weight.T if operation.back else weight
-        bias = 0 if operation.back else address_of(self._buffers.parameters, affine.bias)
-        out = matrices[operations.traffic(operation)[1][-1]]
+    def _multiply(
+        self,
+        product: op.Product,
+        then: op.Activate | op.Slope | None,
+        m: Matrices,
+        step: StepContext,
+    ) -> None:
+        x, weight, out = (
+            m[product.x],
+            self._weights.of(product.affine),
+            m[(then or product).writes[0]],
+        )
+        bias = (
+            0 if product.transposed else address_of(self._buffers.parameters, product.affine.bias)
+        )
+        weight, output = weight.T if product.transposed else weight, Output(out.stored, bias)
         if then is None:
-            self._multiply(x, weight, out, bias)
+            self._emit(x, weight, out, to=output)
             return
-        unkept = Operand(Form(x.form.real, 0), ABSENT, 0, 0)  # inference has no use for z
-        z, finisher = matrices.get(then.z, unkept), self._finishers[then.forward]
-        if operation.back:
-            variant, transform = finisher.describe_backward(z, step.turn)
-            epilogue = neurons.backward_epilogue(variant, out.form)
+        if isinstance(then, op.Slope):
+            pointwise, kept = Pointwise(self._device, then.neuron, then.kept), m[then.source]
         else:
-            variant, transform = finisher.describe(z, step.turn)
-            epilogue = neurons.forward_epilogue(variant, out.form)
-        self._emit(x, weight, out, epilogue, neurons.Fused(transform, Output(out.stored, bias)))
+            pointwise = Pointwise(self._device, then.neuron)
+            kept = m[then.slope] if then.slope else Operand(Form(x.form.real, 0), ABSENT, 0, 0)
+        variant, transform = pointwise.describe(kept, step)
+        make = neurons.backward_epilogue if product.transposed else neurons.forward_epilogue
+        self._emit(x, weight, out, make(variant, out.form), neurons.Fused(transform, output))
 
-    def _learn(self, operation: Learn, step: _Step) -> None:
-        affine, x, dz = operation.affine, step.matrices[operation.x], step.matrices[operation.dz]
+    def _learn(self, operation: op.WeightGradient, m: Matrices, step: StepContext) -> None:
+        affine, x, dy = operation.affine, m[operation.x], m[operation.dy]
         device, gradients = self._device, self._buffers.gradients
         assert gradients is not None
-        if affine.bias:
-            kernel, dbias = (
-                addition.column_sums_kernel(dz.form, 4),
-                address_of(gradients, affine.bias),
-            )
+        if dbias := address_of(gradients, affine.bias):
+            kernel = addition.column_sums_kernel(dy.form, 4)
             with device.branch(_BIAS_LANE):
-                step.bias_summer.launch(kernel, shape_of(dz), dz.stored, dbias, for_all=False)
-        if operation.updates:
-            self._updater.learn(affine.weight, x, dz, step.window.batches, step.window.results)
+                self._bias_summer.launch(kernel, shape_of(dy), dy.stored, dbias, for_all=False)
+        if affine.weight in self._early:
+            self._updater.learn(affine.weight, x, dy, step.window.batches, step.window.results)
             return
         dw = within(flat(gradients), affine.weight)
-        stays = operations.fills_card(operation) or affine.magnitude
+        stays = order.fills_card(affine) or affine.magnitude
         with contextlib.nullcontext() if stays else device.branch(next(self._lanes)):
-            self._multiply(x.T, dz, dw)
+            self._emit(x.T, dy, dw)
         if affine.magnitude:
-            self._weights.normalize_backward(step.turn.summer, affine, dw)
+            self._weights.normalize_backward(step.summer, affine, dw)

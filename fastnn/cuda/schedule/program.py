@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,16 +10,14 @@ from fastnn.cuda import fused
 from fastnn.cuda.kernels.gemm.tiling import STRIP
 from fastnn.cuda.kernels.table import WINDOW, Schedule, Table
 from fastnn.cuda.kernels.within_block import power_of_two
+from fastnn.cuda.runtime.array import Card
 from fastnn.cuda.runtime.device import Graph
 from fastnn.cuda.schedule.general import GeneralSchedule
 from fastnn.cuda.schedule.streaming import Piece, Streamer
 from fastnn.formulas.random import IN_ORDER
 from fastnn.plan.backend import BATCH, Buffers, Feed
-from fastnn.plan.network import padded
-from fastnn.plan.steps import Plan, Score, Update
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
+from fastnn.plan.operations import Score, Update
+from fastnn.plan.passes import Plan
 
 _KEPT_GRAPHS = 128  # as many as the sizes that share a program, up to batches of 512 rows
 _SWEEP_VALUES = 1 << 24  # in one layer's activations: enough to fill any card
@@ -29,25 +26,23 @@ _SWEEP_VALUES = 1 << 24  # in one layer's activations: enough to fill any card
 class Program:
     """A plan's schedule, and a graph for each shape of window that has come up twice."""
 
-    def __init__(
-        self, backend: "CudaBackend", plan: Plan, buffers: Buffers, rows: int | None
-    ) -> None:
-        self._backend, self._device = backend, backend.device
+    def __init__(self, card: Card, plan: Plan, buffers: Buffers, rows: int | None) -> None:
+        self._card, self._device = card, card.device
         self._plan, self._buffers = plan, buffers
-        self._has_result = [any(isinstance(s, Score | Update) for s in p) for p in plan.passes]
-        self._streamer = Streamer(backend)
+        self._has_result = [any(isinstance(s, Score | Update) for s in p) for p in plan.stages]
+        self._streamer = Streamer(card)
         self._rows = 0
         if rows is not None:
             self._make_room(max(rows, 1))
 
-    def run(self, feed: Feed, batches: np.ndarray, part: int = 0) -> np.ndarray:
+    def run(self, feed: Feed, batches: np.ndarray, stage: int = 0) -> np.ndarray:
         results = np.zeros(len(batches))
         running = None
         # The next piece is made ready on the host while the device works on this one.
         for piece in self._streamer.pieces(feed, batches):
             self._collect(running, results)
-            self._start(piece, part)
-            running = piece if self._has_result[part] else None
+            self._start(piece, stage)
+            running = piece if self._has_result[stage] else None
         self._collect(running, results)
         return results
 
@@ -57,8 +52,7 @@ class Program:
     def sweep(self, feed: Feed) -> float:
         if not feed.rows:
             return 0.0
-        widest = max(padded(max(b.inputs, b.outputs)) for b in self._plan.network.blocks)
-        widest = max(widest, 0 if feed.out is None else feed.out.shape[1])
+        widest = max(self._plan.network.widest, 0 if feed.out is None else feed.out.shape[1])
         chunk = min(power_of_two(feed.rows), power_of_two(_SWEEP_VALUES // widest))
         program = self._for_few_rows if chunk <= STRIP else self
         if chunk > program._rows:
@@ -72,53 +66,53 @@ class Program:
     @functools.cached_property
     def _for_few_rows(self) -> "Program":
         """These are stored in another form, and their bits must not depend on earlier calls."""
-        return Program(self._backend, self._plan, self._buffers, None)
+        return Program(self._card, self._plan, self._buffers, None)
 
     def _make_room(self, rows: int) -> None:
-        schedule: Schedule | None = fused.schedule(self._backend, self._plan, self._buffers, rows)
+        schedule: Schedule | None = fused.schedule(self._card, self._plan, self._buffers, rows)
         width = WINDOW
         if schedule is None:
-            schedule = general = GeneralSchedule(self._backend, self._plan, self._buffers, rows)
+            schedule = general = GeneralSchedule(self._card, self._plan, self._buffers, rows)
             width = general.window
         self._table = Table(self._device, width)
         self._graphs = collections.OrderedDict[tuple[int, int, int], Graph | None]()
         self._version: int | None = None
         self._schedule, self._rows = schedule, rows
 
-    def _start(self, piece: Piece, part: int) -> None:
+    def _start(self, piece: Piece, stage: int) -> None:
         with self._device:
             self._table.load(piece.feed, piece.batches, piece.packed)
             if self._version != self._buffers.version:
                 self._schedule.refresh()
                 self._version = self._buffers.version
-            if not self._plan.peers:
-                self._replay_all(part, piece.batches["rows"])
+            if not self._plan.ranks:
+                self._replay_all(stage, piece.batches["rows"])
                 return
-        # Steps that wait for peers run one by one, and leave the device to other threads meanwhile.
+        # Steps that wait for other ranks run one by one, and let other threads use the device.
         assert isinstance(self._schedule, GeneralSchedule)
         window = self._table.window(1)
         for rows, all_rows in piece.batches[["rows", "all_rows"]].tolist():
-            self._schedule.enqueue(part, rows, window, all_rows)
+            self._schedule.enqueue(stage, rows, window, all_rows)
             self._table.slide(window)
 
-    def _replay_all(self, part: int, rows: np.ndarray) -> None:
+    def _replay_all(self, stage: int, rows: np.ndarray) -> None:
         """Queues steps of these sizes, in windows whose lengths are powers of two."""
         edges = [0, *(np.flatnonzero(rows[1:] != rows[:-1]) + 1).tolist(), len(rows)]
         for first, last in itertools.pairwise(edges):
             while first < last:
                 count = min(power_of_two(last - first + 1) // 2, self._table.width)
-                self._replay(part, int(rows[first]), count)
+                self._replay(stage, int(rows[first]), count)
                 first += count
 
-    def _replay(self, part: int, rows: int, count: int) -> None:
+    def _replay(self, stage: int, rows: int, count: int) -> None:
         """A capture costs more than it saves on a window that never returns, as in `predict`."""
 
         def enqueue() -> None:
             window = self._table.window(count)
-            self._schedule.enqueue(part, rows, window)
+            self._schedule.enqueue(stage, rows, window)
             self._table.slide(window)
 
-        key = part, rows, count
+        key = stage, rows, count
         if key in self._graphs:
             graph = self._graphs[key] = self._graphs[key] or self._device.capture(enqueue)
             self._graphs.move_to_end(key)

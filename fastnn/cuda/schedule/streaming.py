@@ -6,20 +6,17 @@ buffers while the device works on the piece before, and its output returns the s
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnn.compiler.cuda.kernel import kernel
 from fastnn.compiler.cuda.toolchain import cuda, pointer
 from fastnn.cuda.kernels import table
-from fastnn.cuda.runtime.array import DeviceArray
+from fastnn.cuda.runtime.array import Card, DeviceArray
 from fastnn.cuda.runtime.device import Event
 from fastnn.formulas.random import IN_ORDER
 from fastnn.plan.backend import Feed
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
 
 PIECE_BYTES = 16 << 20  # a few milliseconds of the host's time: the device idles for the first
 _THREADS = 128
@@ -45,15 +42,15 @@ def _number_rows(out: int, start: int, count: int, positions: int, order: int, i
 class Streamer:
     """Keeps its buffers from run to run, since pinning memory is slow."""
 
-    def __init__(self, backend: "CudaBackend") -> None:
-        self._backend, self._device = backend, backend.device
+    def __init__(self, card: Card) -> None:
+        self._card, self._device = card, card.device
         self._buffers: dict[tuple[str, int], np.ndarray] = {}
 
     def pieces(self, feed: Feed, batches: np.ndarray) -> Iterator[Piece]:
         """The caller queues each piece's steps before it asks for the next."""
         out = feed.out
         if isinstance(out, np.ndarray) and out.nbytes <= PIECE_BYTES:  # small: it returns whole
-            feed = feed._replace(out=self._backend.empty(out.shape, out.dtype))
+            feed = feed._replace(out=self._card.empty(out.shape, out.dtype))
         if not len(batches):
             return
         if any(isinstance(array, np.ndarray) for array in feed):
@@ -83,7 +80,7 @@ class Streamer:
             arrays = {name: self._send(name, side, getattr(feed, name), rows) for name in packed}
             out = feed.out
             if out is not None:
-                out = self._backend.empty((len(rows), out.shape[1]), out.dtype)
+                out = self._card.empty((len(rows), out.shape[1]), out.dtype)
             local = feed._replace(rows=len(rows), index=self._upload(rows), out=out, **arrays)
             if i + 1 < len(groups):
                 numbered = self._number(feed, groups[i + 1], 1 - side)
@@ -111,7 +108,7 @@ class Streamer:
         return self._upload(buffer)
 
     def _upload(self, buffer: np.ndarray) -> DeviceArray:
-        array = self._backend.empty(buffer.shape, buffer.dtype)
+        array = self._card.empty(buffer.shape, buffer.dtype)
         self._device.copy(array.address, buffer.ctypes.data, buffer.nbytes)
         return array
 

@@ -4,49 +4,35 @@ The function is a thin shell that checks its arguments, makes a frame on the sta
 cached kernels, so a new network compiles little.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.core.errors import TypingError
-from numba.extending import intrinsic
 
-from fastnn.compiler.cpu import kernel
-from fastnn.compiler.cpu.host import CACHE_LINE
-from fastnn.compiler.cpu.simd import Context, Type, Typed
-from fastnn.compiler.cpu.vector_ir import I8, I64, Builder, Value
-from fastnn.compiler.jit import compiling
+from fastnn.compiler import jit
+from fastnn.compiler.cpu.frames import calls, checked_row, frames, holds_gil, pointers
+from fastnn.export.folding import Folded
 from fastnn.export.njit import kernels
-from fastnn.export.njit.program import Pass, RowProgram
-from fastnn.plan.primitives import Frozen
+from fastnn.export.njit.program import RowProgram
+from fastnn.plan.lowering import goes_forward
 
 # Numba never frees machine code, and any of it may hold the addresses of one of these.
 _compiled_in: set[RowProgram] = set()
-_holds_gil = types.ExternalFunction("PyGILState_Check", types.intc())
 
 
-def compiled(network: Frozen, jacobian: bool) -> Callable[..., None]:
+def compiled(model: Folded, jacobian: bool) -> Callable[..., None]:
     """`f(x, out)`, or `f(x, out, jac)`."""
-    with compiling():
-        function = _shell(network, jacobian)
-    # Where the user's own code runs as Python, this still compiles at its first call.
-    return compiling()(function) if numba.config.DISABLE_JIT else function
-
-
-def _shell(network: Frozen, jacobian: bool) -> Callable[..., None]:
-    program, inputs, outputs = RowProgram(network, jacobian), network.inputs, network.outputs
-    new_frame, (source, run, target) = _frames(program), _entries(program, lambda p: p.values)
+    program, inputs, outputs = (
+        RowProgram(model, jacobian),
+        model.network.inputs,
+        model.network.outputs,
+    )
+    new_frame, (source, run, target) = frames(program.frame_bytes), _entries(program, 0)
     wrong_x, wrong_out = f"x must have {inputs} values", f"out must have {outputs} values"
     wrong_jac = f"jac must have the shape ({outputs}, {inputs})"
 
-    # With no reference counts, threads that read the same array do not contend for its count.
-    jit = numba.njit(**kernel.OPTIONS)
-
-    @jit
+    @jit.inner
     def fits(x: Any, out: Any, jac: Any) -> bool:
         """An exception would end a thread of a `prange` loop, so with no GIL an error is NaN."""
         wrong = 1 if len(x) != inputs else 2 if len(out) != outputs else 0
@@ -54,7 +40,7 @@ def _shell(network: Frozen, jacobian: bool) -> Callable[..., None]:
             wrong = wrong or 3 * (jac.shape != (outputs, inputs))
         if not wrong:
             return True
-        if _holds_gil():
+        if holds_gil():
             if wrong == 1:
                 raise ValueError(wrong_x)
             if wrong == 2:
@@ -68,7 +54,7 @@ def _shell(network: Frozen, jacobian: bool) -> Callable[..., None]:
                     jac[j, i] = np.nan
         return False
 
-    @jit
+    @jit.inner
     def evaluate(frame: int, x: Any, out: Any) -> None:
         for i in range(inputs):
             source(frame)[i] = x[i]
@@ -77,18 +63,18 @@ def _shell(network: Frozen, jacobian: bool) -> Callable[..., None]:
             out[j] = target(frame)[j]
 
     def network_of_row(x: Any, out: Any) -> None:
-        row = _checked(x, out, None)
+        row = checked_row(x, out, None)
         if fits(row, out, None):
             evaluate(new_frame(), row, out)
 
     if not jacobian:
-        return jit(network_of_row)
-    seed, differentiate, slopes = _entries(program, lambda p: p.slopes[0])
-    backward = program.backward
+        return jit.for_users(network_of_row)
+    seed, differentiate, slopes = _entries(program, 1)
+    backward = not goes_forward(model.network)
     seeds, width = (outputs, inputs) if backward else (inputs, outputs)
 
     def network_and_jacobian(x: Any, out: Any, jac: Any) -> None:
-        row = _checked(x, out, jac)
+        row = checked_row(x, out, jac)
         if not fits(row, out, jac):
             return
         frame = new_frame()
@@ -100,77 +86,17 @@ def _shell(network: Frozen, jacobian: bool) -> Callable[..., None]:
             for i in range(width):
                 jac[(k, i) if backward else (i, k)] = slopes(frame)[i]
 
-    return jit(network_and_jacobian)
+    return jit.for_users(network_and_jacobian)
 
 
-@intrinsic
-def _checked(_: Context, x: Type, out: Type, jac: Type) -> Typed:
-    """`x` itself, so that Numba reports these errors before any from the code that uses it."""
-
-    def is_array(kind: Type, ndim: int) -> bool:
-        return isinstance(kind, types.Array) and kind.ndim == ndim
-
-    is_row = is_array(x, 1) or isinstance(x, types.UniTuple)
-    if not is_row or not isinstance(x.dtype, types.Float | types.Integer | types.Boolean):
-        raise TypingError(f"x must be one row of real numbers, got {x}")
-    for name, kind, ndim in [("out", out, 1), ("jac", jac, 2)][: 1 + (jac != types.none)]:
-        if not (is_array(kind, ndim) and isinstance(kind.dtype, types.Float) and kind.mutable):
-            raise TypingError(f"{name} must be a writable {ndim}-D array of floats, got {kind}")
-    return x(x, out, jac), lambda ctx, b, sig, args: args[0]
+def _entries(program: RowProgram, number: int) -> tuple[Any, Any, Any]:
+    """Functions of a frame: a pointer to a stage's source, a run of it, a pointer to its target."""
+    source, target, _ = program.stages[number]
+    run = calls(functools.partial(_lasting, program, number))
+    return pointers(source.offset, source.dtype), run, pointers(target.offset, target.dtype)
 
 
-def _frames(program: RowProgram) -> Any:
-    """`new_frame()` gives the address of stack memory that lasts until its caller returns."""
-
-    @intrinsic
-    def new_frame(_: Context) -> Typed:
-        def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-            with b.goto_entry_block():  # `cgutils.alloca_once` would clear it at each call
-                frame = b.alloca(ir.ArrayType(I8, program.frame_bytes))
-            frame.align = CACHE_LINE
-            return b.ptrtoint(frame, I64)
-
-        return types.int64(), emit
-
-    return new_frame
-
-
-def _entries(program: RowProgram, chosen: Callable[[RowProgram], Pass]) -> tuple[Any, Any, Any]:
-    """Functions of a frame: a pointer to a pass's source, a run of it, and a pointer to its target.
-
-    They read addresses only as they compile, so that a pickled copy finds its own.
-    """
-
-    def pointer(end: str) -> Any:
-        @intrinsic
-        def locate(_: Context, frame: Type) -> Typed:
-            place = getattr(chosen(program), end)
-            kind = types.CPointer(numba.from_dtype(place.dtype))
-
-            def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-                return b.inttoptr(b.add(args[0], I64(place.offset)), ctx.get_value_type(kind))
-
-            return kind(frame), emit
-
-        return locate
-
-    @intrinsic
-    def run(_: Context, frame: Type) -> Typed:
-        def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-            addresses = _lasting(program, chosen(program).code)
-            # A dynamic address keeps Numba from caching a caller, which would outlive the weights.
-            code, walk = (ctx.add_dynamic_addr(b, each, "a fastnn network") for each in addresses)
-            record = cgutils.alloca_once_value(b, args[0])
-            kind = ir.FunctionType(ir.VoidType(), [code.type, record.type])
-            b.call(b.bitcast(walk, kind.as_pointer()), [code, record])
-            return ctx.get_dummy_value()
-
-        return types.void(frame), emit
-
-    return pointer("source"), run, pointer("target")
-
-
-def _lasting(program: RowProgram, code: int) -> tuple[int, int]:
-    """The addresses of some code and of the kernel that walks it, valid from now on."""
+def _lasting(program: RowProgram, number: int) -> tuple[int, int]:
+    """The addresses of the kernel that walks a stage's code and of that, valid from now on."""
     _compiled_in.add(program)
-    return code, kernels.walk[np.dtype(np.float64)]
+    return kernels.walk[np.dtype(np.float64)], program.stages[number].code

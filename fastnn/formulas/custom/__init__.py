@@ -3,18 +3,15 @@
 Kernels specialize on a class's `evaluate`, so each distinct pair of functions gets a subclass.
 """
 
-import itertools
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import numba
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnn.compiler.jit import compiling
+from fastnn.compiler.cpu import scalar
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.custom.capture import capture, digest
 from fastnn.formulas.elementary import Formula, Real, formula, is_single
@@ -31,11 +28,6 @@ _TARGETS = (0.0, 1.0, 0.37, 2.0, -1.0)
 _STEPS = (1e-3, 1e-5, 1e-7)
 _TOLERANCE = 1e-3
 _SAMPLE_POINTS = (-37.3, -6.1, -1.7, -0.3, 0.0, 0.011, 0.6, 2.3, 7.9, 41.7)
-
-_OBSTACLE = re.compile(
-    r"\s(load|switch|[su]div|[suf]rem|store(?!.*%retptr)"
-    r"|call(?!.*@llvm\.(fabs|sqrt|copysign|m..num|floor|ceil|trunc|exp|log|sin|cos|pow)\.)) "
-)
 
 _kinds: dict[str, Any] = {}
 
@@ -54,7 +46,6 @@ class _Compiled:
         self._arguments = arguments
         self.digest = digest([copy.digest for copy in self._copies])
 
-    @compiling()
     def build(self) -> None:
         """Compiles for the host, so that whatever Numba cannot do shows now and not in `fit`."""
         self.single, self.double = (
@@ -62,21 +53,19 @@ class _Compiled:
             for copy, real in zip(self._copies, (np.float32, np.float64))
         )
         try:
-            self._machine = [
-                numba.cfunc(real(real, real), error_model="numpy", _nrt=False)(adapted)
-                for adapted, real in [(self.single, numba.float32), (self.double, numba.float64)]
-            ]
-        except Exception as error:  # Numba raises many kinds
+            _, single = scalar.compiled(self.single, np.float32)
+            self._machine, double = scalar.compiled(self.double, np.float64)
+        except TypeError as error:
             takes = "(x)" if self._arguments == 1 else "(prediction, target)"
             raise TypeError(
-                f"Numba cannot compile {self._title}: {_cause(error)}. It must take {takes} and "
+                f"Numba cannot compile {self._title}: {error}. It must take {takes} and "
                 "return one number, using arithmetic, `math` and NumPy's scalar functions."
             ) from None
-        self.vectorizes = all(_is_straight(code) for code in self._machine)
+        self.vectorizes = single and double
 
     def __call__(self, x: ArrayLike, target: ArrayLike) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return np.vectorize(self._machine[1].ctypes, [np.float64])(x, target)
+            return np.vectorize(self._machine, [np.float64])(x, target)
 
 
 def _name_of(function: Scalar) -> str:
@@ -96,33 +85,6 @@ def _adapted(function: Formula, identity: str, real: type, arguments: int) -> Fo
 def _named(function: Formula, identity: str) -> Formula:
     function.__qualname__ = f"{function.__name__}_{identity}"
     return formula(function)
-
-
-def _cause(error: Exception) -> str:
-    """The innermost reason in one of Numba's nested messages, and the user's line if known."""
-    text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    reasons = [
-        f"{line} {following}" if line.endswith("signature:") else line
-        for line, following in itertools.pairwise([*lines, ""])
-        if re.match(r"(?!.*Failed in)(\w+Error: |Unknown|Untyped|No impl|Use of|Can|Casting)", line)
-    ]
-    reason = (reasons or lines)[-1 if reasons else 0]
-    reason = re.sub(r"^\w+Error: |Function\(<.*?>\) | of type Module\(.*", "", reason)
-    reason = reason.replace("function found for signature: >>>", "function for").rstrip(".")
-    ours = r"\b(numba|fastnn)[/\\]"
-    places = re.findall(r'File "(.*?)", line (\d+)', text)
-    where = next((f" ({f}, line {n})" for f, n in places if not re.search(ours, f)), "")
-    return reason[:160] + where
-
-
-def _is_straight(compiled: Any) -> bool:
-    """Whether optimized code has no loop, or anything else that LLVM might fail to vectorize."""
-    name = re.escape(compiled.native_name.removeprefix("cfunc."))
-    (code,) = re.findall(rf'define [^@]*@"?{name}\b(.*?)\n}}', compiled.inspect_llvm(), re.DOTALL)
-    labels = {match[1]: match.start() for match in re.finditer(r"^(\S+):", code, re.MULTILINE)}
-    forward = (labels[jump[1]] > jump.start() for jump in re.finditer(r"label %([^\s,]+)", code))
-    return not _OBSTACLE.search(code) and all(forward)
 
 
 def _check_derivative(function: _Compiled, derivative: _Compiled, targets: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.formulas.activations import Tanh
-from fastnn.formulas.elementary import Real, decay, formula
+from fastnn.formulas.elementary import Real, exp_minus, formula
 
 _tanh = Tanh.evaluate
 
@@ -25,7 +25,9 @@ def _float(x: Any) -> Real:
 def exp(x: Any) -> Real:
     y = _float(x)
     real = type(y)
-    root, _ = decay(real(0.5) * abs(y), real(0))  # which is a normal number wherever exp is finite
+    root, _ = exp_minus(
+        real(0.5) * abs(y), real(0)
+    )  # which is a normal number wherever exp is finite
     root = root if y < real(0) else real(1) / root
     return root * root
 

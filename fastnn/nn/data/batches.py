@@ -56,7 +56,7 @@ class Batches:
         self._data, self._size, self._shuffle = data, size, shuffle
         self.epoch_steps = -(-data.all_rows // size) - joins
         self.most_rows, self._shares = size + joins, None
-        if data.group.peers:
+        if data.group.ranks:
             self._shares = share(data, self._all_edges(np.arange(self.epoch_steps + 1)))
             self.most_rows = max(1, int(np.diff(self._shares).max()))
         self._windows = (

@@ -132,7 +132,7 @@ def dataset(
             effective = _with_classes(weight, y, classes) if by_class else weight
             rows, mass = np.count_nonzero(effective), (scale, effective.sum(dtype=np.float64))
             index = None if rows == len(weight) else np.flatnonzero(effective)
-    if rows and weight is None and not group.peers:  # nothing to scale, and nobody to ask
+    if rows and weight is None and not group.ranks:  # nothing to scale, and nobody to ask
         return Dataset(Feed(rows, x, y), Objective(loss, labels, False), [rows], group)
     given, counts, masses, weighted = zip(
         *group.gather((x.shape[0], int(rows), mass, weight is not None))

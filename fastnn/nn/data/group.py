@@ -15,7 +15,7 @@ import numpy as np
 from fastnn.cpu.runtime import team
 from fastnn.formulas import norms
 from fastnn.nn.state import Snapshot, State
-from fastnn.plan.network import Network, Norm
+from fastnn.plan.network import BatchNorm, Network
 
 T = TypeVar("T")
 RANK_STRIDE = 1 << 40  # a rank adds its number times this to its random keys, to make them its own
@@ -23,7 +23,7 @@ _NO_CONTEXT = contextlib.nullcontext()
 
 
 class Group:
-    """Every rank must make the same calls in the same order. It is the plan's `Peers` too."""
+    """Every rank must make the same calls in the same order. It is the plan's `Ranks` too."""
 
     def __init__(self, comm: Any = None) -> None:
         if comm is not None and not hasattr(comm, "Allreduce"):
@@ -31,7 +31,7 @@ class Group:
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
         self._comm, self._interrupted, self._added = comm, False, False
-        self.peers = self if self.size > 1 else None
+        self.ranks = self if self.size > 1 else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Group) and other._comm is self._comm
@@ -41,12 +41,12 @@ class Group:
 
     def gather(self, value: T) -> list[T]:
         """Each rank's `value`."""
-        return self._comm.allgather(value) if self.peers else [value]
+        return self._comm.allgather(value) if self.ranks else [value]
 
     def expect_same(self, **options: object) -> None:
         """Raises on all ranks unless they have the same `options`."""
         first, *others = self.gather(
-            {name: repr(value) for name, value in options.items() if self.peers}
+            {name: repr(value) for name, value in options.items() if self.ranks}
         )
         for rank, theirs in enumerate(others, 1):
             for name in (name for name in first if theirs[name] != first[name]):
@@ -57,7 +57,7 @@ class Group:
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """An error within this block on any rank is raised on all. It must hold no collective."""
-        return self._together() if self.peers else _NO_CONTEXT
+        return self._together() if self.ranks else _NO_CONTEXT
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:
@@ -78,9 +78,9 @@ class Group:
     def running(self) -> Iterator[None]:
         """Shares out each host's cores, and holds Ctrl-C back until the end of a `together`."""
         with contextlib.ExitStack() as stack:
-            if self.peers:
+            if self.ranks:
                 stack.enter_context(team.share_of_cores(self._share()))
-            if self.peers and threading.current_thread() is threading.main_thread():
+            if self.ranks and threading.current_thread() is threading.main_thread():
                 before = signal.signal(signal.SIGINT, self._interrupt)
                 stack.callback(signal.signal, signal.SIGINT, before)
             yield
@@ -101,7 +101,7 @@ class Group:
 
     def broadcast(self, state: State) -> None:
         """Gives every rank the state of rank 0."""
-        if not self.peers:
+        if not self.ranks:
             return
         counters, moments = self.gather((state.counters, len(state.buffers.moments)))[0]
         state.reserve(moments)
@@ -112,7 +112,7 @@ class Group:
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """The sum over the ranks, in place."""
-        if self.peers:
+        if self.ranks:
             from mpi4py import MPI
 
             self._comm.Allreduce(MPI.IN_PLACE, values)
@@ -139,7 +139,7 @@ class Group:
     def add_gradients(self, network: Network, gradients: np.ndarray) -> None:
         if self._added and self.rank:  # with frozen statistics, no norm has added anything
             for norm in network.norms:
-                if not (isinstance(norm, Norm) and norm.ghost_size):
+                if not (isinstance(norm, BatchNorm) and norm.ghost_size):
                     for slot in filter(None, (norm.weight, norm.bias)):
                         slot.view(gradients)[:] = 0
         self._added = False

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from fastnn.nn import tensors
-from fastnn.plan.network import Network, Slot
+from fastnn.plan.network import Network
+from fastnn.plan.parameters import Slot
 
 Entry = tuple[str, tuple[int, ...]]
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}

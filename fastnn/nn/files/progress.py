@@ -9,7 +9,8 @@ from fastnn import arguments, devices
 from fastnn.nn import tensors
 from fastnn.nn.files.contents import Contents, expect, fields_of
 from fastnn.nn.state import Counters, Snapshot, State
-from fastnn.plan.network import Network, Slot
+from fastnn.plan.network import Network
+from fastnn.plan.parameters import Slot
 
 _NUMBERS = ("order_key", "noise_key", "fitted_rows", "steps", "optimizer_steps")
 _NUMBERS_OR_NULL = ("epochs", "fitted_data")
@@ -65,8 +66,8 @@ def decode(entry: Any, contents: Contents, network: Network, dtype: np.dtype) ->
     for identity, start in expect("schedules", entry["schedules"], dict).items():
         counters.schedules[identity] = count("a schedule's start", start, counters.steps)
     if expect("running", entry["running"], bool):
-        wide = np.dtype(np.float64)
-        counters.running = flat(_RUNNING, network.statistics, network.statistics_size, wide)
+        double = np.dtype(np.float64)
+        counters.running = flat(_RUNNING, network.statistics, network.statistics_size, double)
     kept = count("moments", entry["moments"], _MOST_MOMENTS if counters.optimizer else 0)
     moments = [
         flat(_MOMENT.format(i), network.parameters, network.size, dtype) for i in range(kept)

@@ -22,6 +22,7 @@ from fastnn.nn.training.trainer import Trainer, check_batch_rows, diverged, upda
 from fastnn.pickles import Picklable
 from fastnn.plan import lowering
 from fastnn.plan.backend import Feed
+from fastnn.plan.operations import Statistics
 
 _CALL_SECONDS = 0.05  # Python sees Ctrl-C only between compiled calls
 _CALL_STEPS = 4096
@@ -91,8 +92,8 @@ class Fit:
         joins = self.tracks and rows % self.size == 1
         self.batches = Batches(self.data, self.size, joins, self.shuffle, state.backend)
         self.epoch_steps, self.update = self.batches.epoch_steps, update_of(self.optimizer)
-        frozen = bool(state.network.norms) and not self.tracks
-        plan = lowering.training, self.data.objective, self.update, frozen, self.group.peers
+        used = Statistics.STORED if state.network.norms and not self.tracks else Statistics.TRACK
+        plan = lowering.training, self.data.objective, self.update, used, self.group.ranks
         self.kind = self.batches.most_rows, *plan
         self._has_callbacks = any(self.group.gather(bool(self.callbacks)))
         if self.epochs:  # a training that may stop early also stops where its schedule ends
@@ -241,7 +242,9 @@ class Fit:
         state = self.state
         if not any(self.group.gather(self._calibrated != state.stamp)):
             return
-        found = statistics.measure(state, self._sampled(), lowering.measured(state.network))
+        # Batch Renorm has trained with its stored statistics, so those stay.
+        layers = tuple(norm for norm in state.network.norms if not getattr(norm, "renorm", None))
+        found = statistics.measure(state, self._sampled(), layers)
         if not np.isfinite(found).all():
             epoch = len(self.history.loss) - 1
             raise self._diverged("a stored statistic", state.counters.steps, epoch)

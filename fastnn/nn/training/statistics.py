@@ -16,7 +16,7 @@ from fastnn.nn.data.datasets import Dataset
 from fastnn.nn.state import State
 from fastnn.plan import lowering
 from fastnn.plan.backend import Backend, Feed
-from fastnn.plan.network import Network, Norm, Whitening
+from fastnn.plan.network import BatchNorm, Network, Whitening
 
 SAMPLE_ROWS = 16384  # which gives a mean to under 1% of its feature's spread
 _SAMPLE_VALUES = 1 << 25  # very long rows get a smaller sample
@@ -85,7 +85,7 @@ def _stored(state: State) -> np.ndarray:
     return state.backend.to_host(state.buffers.statistics).copy()
 
 
-def measure(state: State, sample: Sample, layers: tuple[Norm | Whitening, ...]) -> np.ndarray:
+def measure(state: State, sample: Sample, layers: tuple[BatchNorm | Whitening, ...]) -> np.ndarray:
     """The statistics buffer, with those of `layers` measured with dropout off. It is not stored.
 
     This is Algorithm 2 of Ioffe and Szegedy (2015).
@@ -103,12 +103,12 @@ def measure(state: State, sample: Sample, layers: tuple[Norm | Whitening, ...]) 
 
 @np.errstate(invalid="ignore", over="ignore")  # callers look for statistics that are not finite
 def _average_over_batches(
-    state: State, sample: Sample, layers: tuple[Norm | Whitening, ...]
+    state: State, sample: Sample, layers: tuple[BatchNorm | Whitening, ...]
 ) -> np.ndarray:
     (data, feed, table), seen = sample, 0
-    moments: dict[Norm, Any] = {n: (0.0, 0.0, 0.0) for n in layers if isinstance(n, Norm)}
+    moments: dict[BatchNorm, Any] = {n: (0.0, 0.0, 0.0) for n in layers if isinstance(n, BatchNorm)}
     average, most_rows = np.zeros(state.network.statistics_size), max(1, int(table["rows"].max()))
-    with state.program(most_rows, lowering.measurement, layers, data.group.peers) as program:
+    with state.program(most_rows, lowering.measurement, layers, data.group.ranks) as program:
         for i, rows in enumerate(table["all_rows"].tolist()):
             state.change(program.run, feed, table[i : i + 1])
             measured, seen = _stored(state), seen + rows

@@ -18,10 +18,10 @@ from fastnn.nn.training.journal import Journal
 from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Feed, Program
 from fastnn.plan.lowering import Objective
-from fastnn.plan.steps import Update
+from fastnn.plan.operations import Statistics, UpdateKind
 from fastnn.schedules import Schedule
 
-_update = functools.cache(Update)
+_update = functools.cache(UpdateKind)
 _UNDONE = "The model is as it was before this call"
 
 
@@ -30,7 +30,7 @@ def _numbers(table: np.ndarray) -> Any:
     return np.arange(len(table)) if len(table) > 1 else 0
 
 
-def update_of(optimizer: object) -> Update:
+def update_of(optimizer: object) -> UpdateKind:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be one such as fastnn.Adam(), got {optimizer!r}")
     return _update(optimizer.rule, optimizer.clip_norm is not None)
@@ -140,12 +140,14 @@ class Trainer:
         return group.total(program.run(feed, table))
 
     def train_step(
-        self, feed: Feed, objective: Objective, optimizer: Optimizer, update: Update
+        self, feed: Feed, objective: Objective, optimizer: Optimizer, update: UpdateKind
     ) -> float:
-        with self.state.program(feed.rows, lowering.training, objective, update, False) as program:
+        with self.state.program(
+            feed.rows, lowering.training, objective, update, Statistics.TRACK
+        ) as program:
             return self._one_update(program, feed, optimizer, feed.rows) / feed.rows
 
-    def step(self, feed: Feed, optimizer: Optimizer, update: Update) -> None:
+    def step(self, feed: Feed, optimizer: Optimizer, update: UpdateKind) -> None:
         """`feed.x` holds the gradients of `feed.rows` rows."""
         if feed.x is not self.state.buffers.gradients:
             self.state.write(feed.x, self.state.buffers.gradients)

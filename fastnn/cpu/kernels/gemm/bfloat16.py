@@ -4,20 +4,14 @@ Packing rounds both operands, and puts two k's into each 32-bit element. From th
 is one of float32 elements with half the depth, and runs on the same tiles.
 """
 
-from typing import Any
-
-from llvmlite import ir
-from numba.extending import intrinsic
-
-from fastnn.compiler.cpu import vector_ir as v
 from fastnn.compiler.cpu.kernel import Ref
 from fastnn.compiler.cpu.microkernel import VECTORS, multiply_paired_panel
 from fastnn.compiler.cpu.pointers import Matrix, Strided, advance, pointer_like, prefetch, row
-from fastnn.compiler.cpu.simd import Context, Typed, Vector, load, store
-from fastnn.compiler.cpu.vector_ir import I16, Builder, Value
+from fastnn.compiler.cpu.shuffles import pairs_in_turn, pairs_zipped
+from fastnn.compiler.cpu.simd import load, store
 from fastnn.cpu.kernels.gemm.cells import (
     Cell,
-    Product,
+    Gemm,
     cell,
     corner,
     even_step,
@@ -37,24 +31,6 @@ _COLUMNS = 2 * NC_VECTORS * _LANES  # in a block of B, whose pairs are half as d
 _PITCH = KC // 2 + _LANES  # of A's packed rows, which this keeps from sharing cache sets
 
 
-@intrinsic
-def _in_turn(_: Context, x: Vector, y: Vector) -> Typed:
-    """Pairs of neighbouring lanes: those of `x`, and then those of `y`."""
-    return x(x, x), lambda ctx, b, sig, args: v.round_to_pairs(b, *args)
-
-
-@intrinsic
-def _zipped(_: Context, x: Vector, y: Vector) -> Typed:
-    """Pairs of a lane of `x` and the same lane of `y`."""
-
-    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-        halves = b.bitcast(v.round_to_pairs(b, *args), ir.VectorType(I16, 2 * _LANES))
-        order = [i // 2 + i % 2 * _LANES for i in range(2 * _LANES)]
-        return b.bitcast(v.shuffle(b, halves, halves, order), args[0].type)
-
-    return x(x, x), emit
-
-
 @formula
 def _pair_columns(x: Strided, rows: int, k: int, out: Matrix) -> None:
     """For `x` with contiguous rows of `k`."""
@@ -64,7 +40,7 @@ def _pair_columns(x: Strided, rows: int, k: int, out: Matrix) -> None:
             prefetch(source, j + 2 * x.down)
             prefetch(source, j + 2 * x.down + _LANES)
             first, second = load(source, j, k - j), load(source, j + _LANES, max(k - j - _LANES, 0))
-            store(row(out, i), j // 2, _LANES, _in_turn(first, second))
+            store(row(out, i), j // 2, _LANES, pairs_in_turn(first, second))
 
 
 @formula
@@ -76,7 +52,7 @@ def _pair_rows(x: Strided, k: int, columns: int, out: Matrix, spacing: int) -> N
             prefetch(source, j + AHEAD * x.down)
             prefetch(source, j + (AHEAD + 1) * x.down)
             second = load(source, j + x.down, columns - j if i + 1 < k else 0)
-            store(target, j, _LANES, _zipped(load(source, j, columns - j), second))
+            store(target, j, _LANES, pairs_zipped(load(source, j, columns - j), second))
             room -= _LANES
             if room == 0:
                 target, room = advance(target, spacing - out.pitch), out.pitch
@@ -107,7 +83,7 @@ def _multiply_block(x: Cell, scratch: int) -> None:
             multiply_paired_panel(with_operands(piece(x, i, j, MC, _WIDTH), pairs, left, right))
 
 
-@kernel(Product)
+@kernel(Gemm)
 def multiply(step: Ref, part: Ref) -> None:
     """For float32 operands that each have contiguous rows or contiguous columns."""
     p = part[0]

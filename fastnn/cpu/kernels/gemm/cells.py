@@ -19,7 +19,7 @@ from fastnn.cpu.runtime.walker import BATCH_ROWS, Part, span
 from fastnn.formulas.elementary import formula
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """`c = (a @ b + bias) * factor`, cut along k, or along m and n. The cells are the items.
 
     Each cut of k has its own `c`, `spacing` elements after the one before, for `sum_slices` to add
@@ -32,22 +32,25 @@ class Product(NamedTuple):
     a: Strided
     b: Strided
     c: Matrix
-    bias: Reals
     m: int
     n: int
     k: int
-    m_cuts: int
-    n_cuts: int
-    k_cuts: int
+    bias: Reals = 0
+    m_cuts: int = 1
+    n_cuts: int = 1
+    k_cuts: int = 1
     spacing: int = 0
     factor: Matrix = ABSENT
     gate: float = 0.0
     left: int = 0  # the columns before this are left out. With it, n is not cut
     views: Views = NO_VIEWS  # if it is there, each part reads A from here instead
 
+    def cut(self, m_cuts: int, n_cuts: int) -> "Gemm":
+        return self._replace(m_cuts=m_cuts, n_cuts=n_cuts)
+
 
 class Cell(NamedTuple):
-    """`c = (a @ b + addend) * factor`, as in `Product`. The addend may be `c` itself."""
+    """`c = (a @ b + addend) * factor`, as in `Gemm`. The addend may be `c` itself."""
 
     m: int
     n: int
@@ -110,7 +113,7 @@ def even_step(count: int, most: int, unit: int) -> int:
 
 
 @formula
-def cell(s: Product, p: Part, number: int) -> Cell:
+def cell(s: Gemm, p: Part, number: int) -> Cell:
     m = p.rows if s.m == BATCH_ROWS else s.m
     k = p.rows if s.k == BATCH_ROWS else s.k
     vector = lanes(s.c.data)

@@ -11,7 +11,7 @@ from fastnn.compiler.cpu import host
 from fastnn.compiler.cpu.kernel import Kernel
 from fastnn.compiler.cpu.microkernel import ROW_VECTORS
 from fastnn.cpu.kernels.gemm import bfloat16, dense, sparse, thin
-from fastnn.cpu.kernels.gemm.cells import Product
+from fastnn.cpu.kernels.gemm.cells import Gemm
 from fastnn.cpu.runtime.walker import BATCH_ROWS
 
 _FEW_ROWS = 2  # a tile would mostly repeat these
@@ -28,7 +28,7 @@ _SPLIT_GAIN = 1.4  # a second step must be this much cheaper, since it reads A a
 _LEAST_DENSITY = 0.25  # a kernel that needs more zeros than this leaves is seldom worth compiling
 
 
-Step = tuple[Kernel, Any, int]  # the arguments of `Routine.add`
+KernelCall = tuple[Kernel, Any, int]  # the arguments of `Routine.add`
 
 
 class _Shape(NamedTuple):
@@ -48,7 +48,7 @@ class Multiplier(NamedTuple):
     precision: str
     rows: int = 0
 
-    def steps(self, x: Product, zeros: bool = False, gaps: bool = False) -> list[Step]:
+    def steps(self, x: Gemm, zeros: bool = False, gaps: bool = False) -> list[KernelCall]:
         """One step, or two if a few columns lie past the last whole register, as 4 of 100 do.
 
         With `zeros`, A may have many, and they may be skipped even where B is not finite. With
@@ -67,14 +67,14 @@ class Multiplier(NamedTuple):
     def _lanes(self) -> int:
         return host.UNIT.size // self.dtype.itemsize
 
-    def _shape(self, x: Product) -> _Shape:
+    def _shape(self, x: Gemm) -> _Shape:
         m, n, k = (
             max(1, -(-(self.rows if size == BATCH_ROWS else size) // cuts))
             for size, cuts in [(x.m, x.m_cuts), (x.n - x.left, x.n_cuts), (x.k, x.k_cuts)]
         )
         return _Shape(m, n, k, -(-n // self._lanes), -(-k // self._lanes))
 
-    def _step(self, x: Product, zeros: bool, gaps: bool) -> Step:
+    def _step(self, x: Gemm, zeros: bool, gaps: bool) -> KernelCall:
         lanes, cells = self._lanes, x.m_cuts * x.n_cuts * x.k_cuts
         m, n, k, _, _ = shape = self._shape(x)
         if x.a.across == 1 and not x.factor.data and _is_thin(shape, lanes, x.b.down == 1):

@@ -12,7 +12,7 @@ from fastnn.compiler.cpu.pointers import Matrix, Strided, advance, pointer_like,
 from fastnn.compiler.cpu.simd import lanes
 from fastnn.cpu.kernels.gemm.cells import (
     Cell,
-    Product,
+    Gemm,
     cell,
     even_step,
     layer,
@@ -81,7 +81,7 @@ def _multiply_cell(x: Cell, scratch: int) -> None:
                 row(x.c, j + i)[column] = row(strip.c, column)[i] + shift
 
 
-@kernel(Product)
+@kernel(Gemm)
 def multiply(step: Ref, part: Ref) -> None:
     p = part[0]
     for number in range(p.first, p.last):

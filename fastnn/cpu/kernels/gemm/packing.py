@@ -1,42 +1,16 @@
 """Copies blocks of a product's operands to a thread's scratch, in the order they will be read."""
 
-from typing import Any
-
-from numba import types
-from numba.extending import intrinsic
-
-from fastnn.compiler.cpu import vector_ir as v
 from fastnn.compiler.cpu.pointers import Matrix, Strided, advance, prefetch, row
-from fastnn.compiler.cpu.simd import Context, Type, Typed, lanes, load, store
-from fastnn.compiler.cpu.vector_ir import I64, Builder, Value
+from fastnn.compiler.cpu.shuffles import transpose_square
+from fastnn.compiler.cpu.simd import lanes, load, store
 from fastnn.cpu.kernels.gemm.cells import corner
 from fastnn.formulas.elementary import formula
 
-# The scratch has a large area that stays in the L2 cache, then a medium and a small one.
-LARGE_BYTES, MEDIUM_BYTES, SMALL_BYTES = 256 << 10, 96 << 10, 32 << 10
+# The scratch has a large area that stays in the L2 cache, then a medium one. The rest is small.
+LARGE_BYTES, MEDIUM_BYTES = 256 << 10, 96 << 10
 MEDIUM_AT, SMALL_AT = LARGE_BYTES, LARGE_BYTES + MEDIUM_BYTES
-SCRATCH_BYTES = SMALL_AT + SMALL_BYTES
 
 AHEAD = 8  # rows that are on their way from memory
-
-
-@intrinsic
-def transpose_square(
-    _: Context, source: Type, pitch: Type, rows: Type, columns: Type, out: Type, out_pitch: Type
-) -> Typed:
-    """Transposes up to a register's worth of rows and columns, and writes the whole square."""
-
-    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-        source, pitch, rows, columns, out, out_pitch = args
-        lanes, last = v.lanes_of(source.type.pointee), b.sub(rows, I64(1))
-        indices = [v.call(b, "llvm.smin.i64", I64, I64(i), last) for i in range(lanes)]
-        square = [v.load(b, b.gep(source, [b.mul(i, pitch)]), lanes, columns) for i in indices]
-        for i, vector in enumerate(v.transpose(b, square)):
-            v.store(b, b.gep(out, [b.mul(I64(i), out_pitch)]), vector)
-        return ctx.get_dummy_value()
-
-    word = types.int64
-    return types.void(source, word, word, word, out, word), emit
 
 
 @formula

@@ -6,12 +6,9 @@ from the L1 cache. So half the zeros save about a third of the time. A cell that
 goes to a dense kernel. With nothing to skip, these also serve an A of too few rows for a tile.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from fastnn.compiler.cpu.host import L1_BYTES, UNIT
 from fastnn.compiler.cpu.kernel import Ref
@@ -29,11 +26,11 @@ from fastnn.compiler.cpu.pointers import (
     row,
 )
 from fastnn.compiler.cpu.processor import invoke
-from fastnn.compiler.cpu.simd import Context, Typed, Vector, lanes, load, splat, store
-from fastnn.compiler.cpu.vector_ir import I64, Builder, Value, call
+from fastnn.compiler.cpu.shuffles import count_bits, nonzero_lanes
+from fastnn.compiler.cpu.simd import lanes, load, splat, store
 from fastnn.cpu.kernels.gemm.cells import (
     Cell,
-    Product,
+    Gemm,
     cell,
     corner,
     even_step,
@@ -76,7 +73,7 @@ class Sparse(NamedTuple):
     Without `skips`, zeros count as any other value.
     """
 
-    product: Product
+    product: Gemm
     dense: int
     density: float
     skips: int
@@ -110,22 +107,6 @@ def _is_far(x: Cell) -> bool:
     return _PACKING_ROWS <= x.m <= _ROWS // 2 and size > _CACHED_BYTES
 
 
-@intrinsic
-def _nonzero(_: Context, x: Vector) -> Typed:
-    """A bit for each lane that is not 0, and so for NaN too."""
-
-    def emit(ctx: Context, b: Builder, sig: Any, args: list[Value]) -> Value:
-        flags = b.fcmp_unordered("!=", args[0], args[0].type(None))
-        return b.zext(b.bitcast(flags, ir.IntType(x.lanes)), I64)
-
-    return types.int64(x), emit
-
-
-@intrinsic
-def _count_bits(_: Context, bits: Any) -> Typed:
-    return bits(bits), lambda ctx, b, sig, args: call(b, "llvm.ctpop.i64", I64, args[0])
-
-
 @formula
 def _is_dense(s: Sparse, x: Strided, rows: int, columns: int) -> bool:
     """By a sample of the lines that are contiguous."""
@@ -137,7 +118,7 @@ def _is_dense(s: Sparse, x: Strided, rows: int, columns: int) -> bool:
     for i in range(lines):
         line = corner(x, max(i, i * rows // _SAMPLED_LINES), 0).data
         for j in range(0, length, lanes(line)):
-            found += _count_bits(_nonzero(load(line, j, length - j)))
+            found += count_bits(nonzero_lanes(load(line, j, length - j)))
     return found >= s.density * lines * length
 
 
@@ -152,7 +133,7 @@ def _mark(x: Strided, rows: int, columns: int, run: int, skips: bool, masks: Wor
             for j in range(0, _MASK_BITS, vector):
                 if j < count and skips:
                     prefetch(values, j + _ROWS_AHEAD * x.down)
-                    bits |= _nonzero(load(values, j, count - j)) << j
+                    bits |= nonzero_lanes(load(values, j, count - j)) << j
             mask[0] = bits if skips else ~(-2 << count - 1)
             start, mask = start + run, advance(mask, _ROWS)
 

@@ -9,7 +9,7 @@ from fastnn.compiler.cpu.microkernel import DOT_COLUMNS, multiply_dots
 from fastnn.compiler.cpu.pointers import Matrix, Strided, pointer_like
 from fastnn.compiler.cpu.simd import lanes
 from fastnn.cpu.kernels.gemm.cells import (
-    Product,
+    Gemm,
     cell,
     even_step,
     layer,
@@ -24,7 +24,7 @@ _DEPTH_BYTES = 4096
 _BLOCK_BYTES = 16 << 10  # of A, which stays in the L1 cache for all the columns
 
 
-@kernel(Product)
+@kernel(Gemm)
 def multiply(step: Ref, part: Ref) -> None:
     """For a product with no factor, and at most a register's worth of columns."""
     p = part[0]

@@ -17,7 +17,7 @@ from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.walker import kernel, span
 from fastnn.formulas import norms
 from fastnn.formulas.elementary import formula
-from fastnn.plan.network import ALIGNMENT
+from fastnn.plan.parameters import ALIGNMENT
 
 _LONG_PLANE = 64  # from here on, a plane's last vector wastes little
 _FOLDED_WIDTH = 64  # rows up to this wide are folded, if there are many

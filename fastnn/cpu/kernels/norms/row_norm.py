@@ -16,19 +16,14 @@ from fastnn.compiler.cpu.pointers import (
     pointer_like,
     present,
     row,
-    slot_address,
 )
 from fastnn.compiler.cpu.simd import lane_sum, lanes, lanewise, load, load_like, splat, store, widen
 from fastnn.cpu.kernels.norms import batch_norm
 from fastnn.cpu.kernels.norms.strips import BLOCK, run_sums
 from fastnn.cpu.runtime.routine import Routine
-from fastnn.cpu.runtime.walker import BATCH_ROWS, kernel
-from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
-from fastnn.cpu.schedule.norms import UNSCALED, Scaling
+from fastnn.cpu.runtime.walker import kernel
 from fastnn.formulas import norms
 from fastnn.formulas.elementary import Real, formula
-from fastnn.plan.backend import Buffers
-from fastnn.plan.network import RowNorm
 
 _BUNCH_VALUES = 4096  # few enough to stay in the first cache between the two passes
 _LEAST_ROWS = 4  # in a backward bunch, since each one adds to the float64 sums of all channels
@@ -249,23 +244,3 @@ def add_backward(routine: Routine, record: Segments, count: int, dweight: int, d
             if out:
                 routine.defer(batch_norm.sum_parts, batch_norm.Total(total, out, channels), 1)
     routine.add(backward, record, count)
-
-
-class RowNormSteps:
-    def __init__(
-        self, space: Workspace, buffers: Buffers, rows: int, width: int, layer: RowNorm
-    ) -> None:
-        weight, bias = (slot_address(buffers.parameters, s) for s in (layer.weight, layer.bias))
-        mean, var = (space.allocate(rows * layer.groups, DOUBLE) for _ in range(2))
-        shape = layer.groups, width // layer.groups // layer.length, layer.length
-        options = layer.centered, layer.eps, layer.groups
-        self._width = width
-        self._record = Segments(ABSENT, ABSENT, weight, bias, mean, var, *shape, *options)
-
-    def forward(self, routine: Routine, z: Matrix, y: Matrix) -> tuple[Matrix, Scaling]:
-        self._record = self._record._replace(x=z, out=y)
-        routine.add(forward, self._record)
-        return y, UNSCALED
-
-    def backward(self, routine: Routine, dy: Matrix, dz: Matrix, dweight: int, dbias: int) -> None:
-        add_backward(routine, self._record._replace(dy=dy, out=dz), BATCH_ROWS, dweight, dbias)

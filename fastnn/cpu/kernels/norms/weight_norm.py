@@ -8,7 +8,7 @@ from fastnn.compiler.cpu.simd import lanes, lanewise, load, splat, store, widen
 from fastnn.cpu.runtime.walker import kernel
 from fastnn.formulas import norms
 from fastnn.formulas.elementary import formula
-from fastnn.plan.network import ALIGNMENT
+from fastnn.plan.parameters import ALIGNMENT
 
 
 class Columns(NamedTuple):

@@ -5,8 +5,6 @@ All of it is in float64, and every product goes through the ordinary kernel for 
 
 from typing import Annotated, Any, NamedTuple
 
-import numpy as np
-
 from fastnn.compiler.cpu.kernel import Ref
 from fastnn.compiler.cpu.pointers import (
     ABSENT,
@@ -16,33 +14,24 @@ from fastnn.compiler.cpu.pointers import (
     Reals,
     Strided,
     Views,
-    address,
     advance,
     pointer_like,
     present,
     row,
-    slot_address,
 )
 from fastnn.compiler.cpu.processor import invoke
 from fastnn.compiler.cpu.simd import lanes, load, load_like, splat, store, widen
-from fastnn.cpu.kernels.gemm import cells, dense
+from fastnn.cpu.kernels.gemm import cells
 from fastnn.cpu.kernels.norms import batch_norm
-from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.walker import Part, kernel, with_items
-from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
-from fastnn.cpu.schedule.norms import UNSCALED, Scaling
-from fastnn.formulas import whitening
 from fastnn.formulas.elementary import formula
 from fastnn.formulas.whitening import DY, DZ, IDENTITY, Y, Z
-from fastnn.plan.backend import Buffers
-from fastnn.plan.network import Whitening, padded
-from fastnn.plan.steps import Peers, Statistics
 
 # A group's squares, after those of the tables. The first has rows of means, sums and the trace.
-_MEANS, _W, _Q, _SPARE = range(-4, 0)
+MEANS, _W, Q, _SPARE = range(-4, 0)
 
 
-class Product(NamedTuple):
+class TableRow(NamedTuple):
     """A row of the table `whitening.PRODUCT`."""
 
     out: int
@@ -65,7 +54,7 @@ class Groups(NamedTuple):
     squares: DoubleMatrix  # a row for each group
     bands: DoubleMatrix  # a row for each part: room for three copies of a group's columns
     multiply: int  # the address of `dense.multiply` for float64
-    table: Annotated[Any, Product]
+    table: Annotated[Any, TableRow]
     products: int
     width: int
     size: int
@@ -80,7 +69,7 @@ class Groups(NamedTuple):
 
 @formula
 def _square(s: Groups, group: int, number: int) -> DoubleMatrix:
-    start = (number - _MEANS) * s.pitch * s.pitch
+    start = (number - MEANS) * s.pitch * s.pitch
     return DoubleMatrix(advance(row(s.squares, group), start), s.pitch)
 
 
@@ -105,7 +94,7 @@ def _multiply(
     left = Strided(a.data, 1, a.pitch) if flip else Strided(a.data, a.pitch, 1)
     right, bias = Strided(b.data, b.pitch, 1), pointer_like(a.data, 0)
     c, factor = Matrix(out.data, out.pitch), Matrix(bias, 0)
-    product = cells.Product(left, right, c, bias, m, n, k, 1, 1, 1, 0, factor, 0.0, 0, Views(0, 0))
+    product = cells.Gemm(left, right, c, m, n, k, bias, 1, 1, 1, 0, factor, 0.0, 0, Views(0, 0))
     invoke(s.multiply, product, with_items(p, p.number, p.parts, 0, 1))
 
 
@@ -153,7 +142,7 @@ def measure(step: Ref, part: Ref) -> None:
     centered, share = _band(s, p, 0), 1.0 / max(p.rows, 1)
     for group in range(p.first, p.last):
         left = group * s.size
-        n, means, y = min(s.size, s.width - left), _square(s, group, _MEANS), _square(s, group, Y)
+        n, means, y = min(s.size, s.width - left), _square(s, group, MEANS), _square(s, group, Y)
         for c in range(n):
             means.data[c] = s.x.data[left + c]  # sums about a value of the column lose nothing
         _centered(s.x, left, n, p.rows, means.data, centered)
@@ -172,7 +161,7 @@ def forward(step: Ref, part: Ref) -> None:
     centered, white = _band(s, p, 0), _band(s, p, 1)
     for group in range(p.first, p.last):
         left = group * s.size
-        n, means, w = min(s.size, s.width - left), _square(s, group, _MEANS), _square(s, group, _W)
+        n, means, w = min(s.size, s.width - left), _square(s, group, MEANS), _square(s, group, _W)
         trace = 1.0
         if s.measures:
             y, identity, trace = _square(s, group, Y), _square(s, group, IDENTITY), 0.0
@@ -215,12 +204,12 @@ def correlate(step: Ref, part: Ref) -> None:
     centered, dy = _band(s, p, 0), _band(s, p, 1)
     for group in range(p.first, p.last):
         left = group * s.size
-        n, means = min(s.size, s.width - left), _square(s, group, _MEANS)
+        n, means = min(s.size, s.width - left), _square(s, group, MEANS)
         _centered(s.x, left, n, p.rows, means.data, centered)
         batch_norm.clear(row(means, 1), n)
         _centered(s.dy, left, n, p.rows, row(means, 1), dy)
         _sums(dy, n, p.rows, row(means, 1))
-        _multiply(s, p, centered, True, dy, _square(s, group, _Q), n, n, p.rows)
+        _multiply(s, p, centered, True, dy, _square(s, group, Q), n, n, p.rows)
 
 
 @kernel(Groups)
@@ -229,8 +218,8 @@ def backward(step: Ref, part: Ref) -> None:
     centered, dy, direct = _band(s, p, 0), _band(s, p, 1), _band(s, p, 2)
     for group in range(p.first, p.last):
         left = group * s.size
-        n, means, w = min(s.size, s.width - left), _square(s, group, _MEANS), _square(s, group, _W)
-        q, spare, dz = _square(s, group, _Q), _square(s, group, _SPARE), _square(s, group, DZ)
+        n, means, w = min(s.size, s.width - left), _square(s, group, MEANS), _square(s, group, _W)
+        q, spare, dz = _square(s, group, Q), _square(s, group, _SPARE), _square(s, group, DZ)
         of_bias, trace = row(means, 1), row(means, 2)[0]
         for c in range(n):
             weight, of_weight = s.weight[left + c] if present(s.weight) else 1.0, 0.0
@@ -267,83 +256,3 @@ def backward(step: Ref, part: Ref) -> None:
                 if s.measures:
                     dx += load_like(like, row(dy, i), j, n - j)
                 store(row(s.out, i), left + j, n - j, dx)
-
-
-class WhiteningSteps:
-    def __init__(
-        self,
-        space: Workspace,
-        buffers: Buffers,
-        rows: int,
-        width: int,
-        layer: Whitening,
-        statistics: Statistics,
-        peers: Peers | None,
-    ) -> None:
-        self._peers = peers if statistics is not Statistics.STORED else None
-        self._groups, pitch = -(-width // layer.size), padded(layer.size)
-        self._tables = (
-            whitening.forward_table(layer.iterations),
-            whitening.backward_table(layer.iterations),
-        )
-        per_group = (whitening.matrices(layer.iterations) - _MEANS) * pitch * pitch
-        self._record = Groups(
-            x=ABSENT,
-            out=ABSENT,
-            weight=slot_address(buffers.parameters, layer.weight),
-            bias=slot_address(buffers.parameters, layer.bias),
-            stored_mean=slot_address(buffers.statistics, layer.mean),
-            stored=DoubleMatrix(
-                slot_address(buffers.statistics, layer.projection), layer.projection.pitch
-            ),
-            squares=DoubleMatrix(space.allocate(self._groups * per_group, DOUBLE), per_group),
-            bands=space.doubles_per_part(3 * rows * pitch, 1)[0],
-            multiply=dense.multiply[DOUBLE],
-            table=address(self._tables[0]),
-            products=len(self._tables[0]),
-            width=width,
-            size=layer.size,
-            pitch=pitch,
-            measures=statistics is not Statistics.STORED,
-            eps=layer.eps,
-            momentum=layer.momentum if statistics is Statistics.TRACK else 1.0,
-        )
-
-    def _view(self, routine: Routine, number: int, rows: int | None = None) -> np.ndarray:
-        """One square of each group, or its first rows."""
-        s = self._record
-        squares = routine.space.view(s.squares, self._groups, s.squares.pitch)
-        return squares.reshape(self._groups, -1, s.pitch, s.pitch)[
-            :, number - _MEANS, : rows or s.size, : s.size
-        ]
-
-    def forward(self, routine: Routine, z: Matrix, y: Matrix) -> tuple[Matrix, Scaling]:
-        self._record = self._record._replace(x=z, out=y)
-        routine.open_rows(z, y)
-        if self._record.measures:
-            routine.add(measure, self._record, self._groups)
-        if peers := self._peers:
-            means, covariances = self._view(routine, _MEANS)[:, 0], self._view(routine, Y)
-            routine.pause(lambda rows: peers.merge(rows, means, covariances))
-        routine.add(forward, self._record, self._groups)
-        routine.barrier()
-        return y, UNSCALED
-
-    def backward(self, routine: Routine, dy: Matrix, dz: Matrix, dweight: int, dbias: int) -> None:
-        table = self._tables[1]
-        record = self._record._replace(dy=dy, out=dz, dweight=dweight, dbias=dbias)
-        routine.open_rows(dy, dz)
-        routine.add(correlate, record, self._groups)
-        if peers := self._peers:
-            q, sums = self._view(routine, _Q), self._view(routine, _MEANS, 2)[:, 1:]
-
-            def add(rows: int) -> None:
-                both = np.concatenate([q, sums], 1)
-                peers.add(both)
-                q[:], sums[:] = both[:, :-1], both[:, -1:]
-
-            routine.pause(add)
-        routine.add(
-            backward, record._replace(table=address(table), products=len(table)), self._groups
-        )
-        routine.barrier()

@@ -28,11 +28,11 @@ from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO
 from fastnn.cuda.kernels import table
 from fastnn.cuda.kernels.learning import Flat
 from fastnn.plan.lowering import Objective
-from fastnn.plan.steps import Update
+from fastnn.plan.operations import UpdateKind
 
 
 @functools.cache
-def train_kernel(layout: Layout, objective: Objective, update: Update | None) -> Kernel:
+def train_kernel(layout: Layout, objective: Objective, update: UpdateKind | None) -> Kernel:
     """Takes slabs of rows forward and back. With `update`, one block runs a window of whole steps.
 
     Without it, the grid runs one step, and each block writes its part of the gradients.
@@ -145,7 +145,7 @@ MERGED = 4 * _QUADS  # the parameters of one block of `merge_kernel`
 
 
 @functools.cache
-def merge_kernel(update: Update) -> Kernel:
+def merge_kernel(update: UpdateKind) -> Kernel:
     """Adds up the blocks' parts of the gradients in a fixed order, and applies them."""
     fetch, apply = learning.learner(update)
 

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.cuda.fused import tiles
-from fastnn.cuda.fused.chain import Chain
+from fastnn.cuda.fused.chain import Block, Chain
 from fastnn.cuda.fused.tiles import SIDE
 from fastnn.cuda.kernels.within_block import power_of_two
-from fastnn.plan.network import Block
 
 MAX_BANDS = 8
 _MAX_ROWS = 1 << 30  # rows are counted in 32 bits
@@ -38,7 +37,7 @@ class Layer(NamedTuple):
     bias: int  # likewise, to float32 values
 
 
-class Job(NamedTuple):
+class Square(NamedTuple):
     """A square of `span` x `span` tiles of weights, which one warp loads and differentiates."""
 
     x: int
@@ -84,14 +83,13 @@ class Layout(NamedTuple):
         return self.losses + 8 * self.bands
 
     def jobs(self) -> np.ndarray:
-        """The `Job` of each turn and warp."""
+        """The `Square` of each turn and warp."""
         size, jobs = tiles.FORMATS[self.precision].size, []
         for layer in self.layers:
-            assert layer.block.affine
             weight = layer.block.affine.weight
             corners = range(0, layer.inputs, self.span), range(0, layer.outputs, self.span)
             for i, j in itertools.product(*corners):
-                job = Job(
+                job = Square(
                     x=layer.x + i,
                     dz=layer.dz + j,
                     rows=weight.rows - SIDE * i,
@@ -101,7 +99,7 @@ class Layout(NamedTuple):
                     weights=layer.weights + size * (i * layer.outputs + j),
                 )
                 jobs.append(job)
-        return self._dealt(jobs, Job)
+        return self._dealt(jobs, Square)
 
     def bias_jobs(self) -> np.ndarray:
         """The `BiasJob` of each turn and warp. They start at the last warp, which is least busy."""
@@ -132,7 +130,11 @@ def fit(chain: Chain, precision: str, rows: int, processors: int, limit: int) ->
     slab, size = power_of_two(tiles.count(rows)), tiles.FORMATS[precision].size
     if slab <= MAX_BANDS and slab * _weight_tiles(blocks) * size <= _RESIDENT_BYTES:
         layout = arrange(blocks, precision, slab, max(_GRADIENT_TILES), resident=True)
-        if layout.size <= limit and len(layout.jobs()) <= _RESIDENT_TURNS and not chain.update.clip:
+        if (
+            layout.size <= limit
+            and len(layout.jobs()) <= _RESIDENT_TURNS
+            and not chain.update.kind.clip
+        ):
             return layout
     # Slabs as low as will still go round the multiprocessors once; failing that, as high as fit.
     needed = power_of_two(tiles.count(-(-rows // processors)))

@@ -12,9 +12,9 @@ from fastnn.compiler.cuda import ptx
 from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, device_function, tabulated, unroll
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.narrow.layout import Layer, Layout
-from fastnn.cuda.fused.neurons import Neuron, firing
+from fastnn.cuda.fused.neurons import NeuronOptions, activator
 from fastnn.cuda.fused.scoring import Scorer
-from fastnn.cuda.fused.staging import Step
+from fastnn.cuda.fused.staging import StagedStep
 from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, Patch, get, put
 
 
@@ -55,7 +55,6 @@ def _product(layout: Layout, layer: Layer, width: int, backward: bool) -> Device
     size, multiply = form.size, form.multiply
     load, load_weights = form.loader(False, False), form.loader(not backward, True)
     weights, bias = layer.weights, layer.bias
-    assert layer.block.affine
     biased = layer.block.affine.bias is not None and not backward
     source, depth = (layer.dz, layer.outputs) if backward else (layer.x, layer.inputs)
     k_step, j_step = (1, layer.outputs) if backward else (layer.outputs, 1)
@@ -93,18 +92,19 @@ def _stride(layout: Layout, count: int) -> int:
 
 def _activation(layer: Layer, height: int, width: int) -> DeviceFunction:
     """`activate((sums, band, first))` works in place, and returns a tuple of patches of slopes."""
-    fire, neuron = firing(layer.block), Neuron.of(layer.block)
+    activate, neuron = activator(layer.block), NeuronOptions.of(layer.block)
 
-    def activate(n: int, arguments: tuple[np.ndarray, Band, int]) -> Patch:
+    def activate_patch(n: int, arguments: tuple[np.ndarray, Band, int]) -> Patch:
         (sums, band, first), slopes = arguments, cuda.local.array(PATCH, np.float32)
         top, left = tiles.corner()
         top, left = top + band.top + SIDE * (n // width), left + SIDE * (first + n % width)
         for e in unroll(PATCH):
             at, row, column = PATCH * n + e, top + e // 4, left + e % 4
-            sums[at], slopes[e] = fire(sums[at], neuron, band.noise, row, column)
+            sums[at], slopes[e] = activate(sums[at], neuron, band.noise, row, column)
         return get(slopes, 0)
 
-    return tabulated(height * width, activate)  # too long a loop for `unroll`, with some formulas
+    # Too long a loop for `unroll`, with some formulas.
+    return tabulated(height * width, activate_patch)
 
 
 @device_function
@@ -180,7 +180,13 @@ def output(layout: Layout, scorer: Scorer) -> DeviceFunction:
     values = PATCH * height * width
 
     @device_function
-    def run(band: Band, step: Step, wanted: np.ndarray) -> float:
+    def in_row(first: int, e: int) -> int:
+        """Where a lane's value `e` of a row is among its sums: each patch has four of them."""
+        patch, column = e // 4, e % 4
+        return first + patch * PATCH + column
+
+    @device_function
+    def run(band: Band, step: StagedStep, wanted: np.ndarray) -> float:
         sums = cuda.local.array(values, np.float32)
         row, loss = cuda.local.array(per_row, np.float32), 0.0
         product(sums, band, 0)
@@ -188,10 +194,10 @@ def output(layout: Layout, scorer: Scorer) -> DeviceFunction:
         for r in unroll(2 * height):
             first = PATCH * (r // 2 * width) + 4 * (r % 2)
             for e in unroll(per_row):
-                row[e] = sums[first + e // 4 * PATCH + e % 4]
+                row[e] = sums[in_row(first, e)]
             loss += score(row, wanted[r], step, row_of(band, r))
             for e in unroll(per_row):
-                sums[first + e // 4 * PATCH + e % 4] = row[e]
+                sums[in_row(first, e)] = row[e]
         for n in unroll(height * width):
             _scale(sums, n, slopes[n])
             store(band.tiles + size * (n // width * columns + dz + n % width), pack(get(sums, n)))

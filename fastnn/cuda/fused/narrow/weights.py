@@ -15,8 +15,8 @@ from fastnn.compiler.cuda.toolchain import (
 )
 from fastnn.cuda.fused import learning, tiles
 from fastnn.cuda.fused.learning import NO_STATE
-from fastnn.cuda.fused.narrow.layout import BiasJob, Job, Layout
-from fastnn.cuda.fused.staging import Step
+from fastnn.cuda.fused.narrow.layout import BiasJob, Layout, Square
+from fastnn.cuda.fused.staging import StagedStep
 from fastnn.cuda.fused.tiles import NO_PATCH, NO_QUAD, PATCH, SIDE, ZERO, Matrix, Patch, get, put
 from fastnn.cuda.kernels import table
 from fastnn.cuda.kernels.learning import Flat, Learner, Quad
@@ -28,7 +28,7 @@ _load_field = ptx.loader(np.int32, hint="nc")
 class Jobs(NamedTuple):
     """A warp's job for each turn."""
 
-    weights: tuple[Job, ...]
+    weights: tuple[Square, ...]
     biases: tuple[BiasJob, ...]
 
 
@@ -55,12 +55,15 @@ def job_reader(layout: Layout) -> DeviceFunction:
 
         return tabulated(turns, read)
 
-    weights, biases = reader(Job, *layout.jobs().shape), reader(BiasJob, *layout.bias_jobs().shape)
+    weights, biases = (
+        reader(Square, *layout.jobs().shape),
+        reader(BiasJob, *layout.bias_jobs().shape),
+    )
     return device_function(lambda tables: Jobs(weights(tables[0]), biases(tables[1])))
 
 
 @device_function
-def _offset(job: Job, i: int, j: int, r: int) -> int:
+def _offset(job: Square, i: int, j: int, r: int) -> int:
     """Where row `r` of the lane's patch of tile `i, j` lies in the flat buffers, or -1."""
     row, column = tiles.corner()
     row += SIDE * i + r
@@ -94,7 +97,7 @@ def _placer(layout: Layout) -> DeviceFunction:
     size, pack, store = form.size, form.pack, form.store
 
     @device_function
-    def place(job: Job, i: int, j: int, patch: Patch) -> None:
+    def place(job: Square, i: int, j: int, patch: Patch) -> None:
         if (SIDE * i < job.rows) & (SIDE * j < job.columns):
             store(tiles.origin() + job.weights + size * (i * (job.pitch >> 4) + j), pack(patch))
 
@@ -147,7 +150,7 @@ def summing(layout: Layout) -> DeviceFunction:
     depth, pitch = layout.bands * layout.height, form.size * layout.columns
 
     @device_function
-    def add_square(sums: np.ndarray, first: int, job: Job) -> None:
+    def add_square(sums: np.ndarray, first: int, job: Square) -> None:
         x, dz = tiles.origin() + size * job.x, tiles.origin() + size * job.dz
         for k in unroll(depth):
             upper = load_x(x + k * pitch)
@@ -226,7 +229,7 @@ def updating(layout: Layout, learner: Learner) -> DeviceFunction:
     fetch_rows = tabulated(2 * turns + bias_turns, fetch_row)
 
     @device_function
-    def update(sums: Sums, jobs: Jobs, flat: Flat, step: Step) -> None:
+    def update(sums: Sums, jobs: Jobs, flat: Flat, step: StagedStep) -> None:
         rows, coefficients = fetch_rows((jobs, flat)), table.coefficients_of(step.batch, ZERO)
         accumulate(sums, jobs)
         for turn in unroll(turns):

@@ -15,9 +15,9 @@ from fastnn.compiler.cuda.toolchain import (
 )
 from fastnn.cuda.fused.tiles import SIDE, lane_sum
 
-MAX_PEERS = 8  # the largest cluster that every card with clusters can run
+MOST_MEMBERS = 8  # the largest cluster that every card with clusters can run
 _PAIR = 16
-_BARRIER = _PAIR * SIDE * MAX_PEERS
+_BARRIER = _PAIR * SIDE * MOST_MEMBERS
 MAILBOX_BYTES = _BARRIER + 16
 
 # Writes to another block's shared memory, and counts the bytes on that block's mbarrier. Unlike a
@@ -40,28 +40,31 @@ class Exchange(NamedTuple):
 
 
 @functools.cache
-def exchange(peers: int) -> Exchange:
+def exchange(members: int) -> Exchange:
     @device_function
     def open_mailbox(mailbox: int) -> None:
-        if peers > 1:
+        if members > 1:
             if cuda.threadIdx.x == 0:
                 ptx.mbarrier_init(mailbox + _BARRIER, 1)
                 ptx.mbarrier_init_fence()
             ptx.cluster_sync()
             if cuda.threadIdx.x == 0:
-                ptx.mbarrier_expect(mailbox + _BARRIER, _PAIR * SIDE * peers)
+                ptx.mbarrier_expect(mailbox + _BARRIER, _PAIR * SIDE * members)
 
     @device_function
     def add_up(mailbox: int, a: float, b: float) -> tuple[float, float]:
         a, b = lane_sum(a, SIDE), lane_sum(b, SIDE)
-        if peers > 1:
-            slots, peer = mailbox + _PAIR * peers * (cuda.threadIdx.x >> 4), cuda.threadIdx.x & 15
-            if peer < peers:
-                slot = ptx.peer_address(slots + _PAIR * ptx.cluster_rank(), peer)
-                _send(slot, a, b, ptx.peer_address(mailbox + _BARRIER, peer))
-            ptx.mbarrier_wait_for_peers(mailbox + _BARRIER, 0)
+        if members > 1:
+            slots, member = (
+                mailbox + _PAIR * members * (cuda.threadIdx.x >> 4),
+                cuda.threadIdx.x & 15,
+            )
+            if member < members:
+                slot = ptx.member_address(slots + _PAIR * ptx.cluster_rank(), member)
+                _send(slot, a, b, ptx.member_address(mailbox + _BARRIER, member))
+            ptx.mbarrier_wait_for_members(mailbox + _BARRIER, 0)
             a, b = _receive(slots)
-            for i in unroll(peers - 1):
+            for i in unroll(members - 1):
                 more = _receive(slots + _PAIR * (i + 1))
                 a, b = a + more[0], b + more[1]
         return a, b

@@ -20,7 +20,7 @@ from fastnn.compiler.cuda.toolchain import (
     unroll,
 )
 from fastnn.cuda.fused import scoring, tiles
-from fastnn.cuda.fused.neurons import Neuron
+from fastnn.cuda.fused.neurons import NeuronOptions
 from fastnn.cuda.fused.small import products
 from fastnn.cuda.fused.small.exchange import MAILBOX_BYTES, exchange
 from fastnn.cuda.fused.small.products import THREADS, WARPS, Side
@@ -30,12 +30,12 @@ from fastnn.cuda.kernels import table
 from fastnn.formulas import norms
 from fastnn.formulas.elementary import Real
 from fastnn.plan.lowering import Objective
-from fastnn.plan.network import padded
-from fastnn.plan.steps import Statistics
+from fastnn.plan.operations import Statistics
+from fastnn.plan.parameters import padded
 
 _ONE = np.float32(1)
 # Past the L1 cache, which may hold an earlier step's values if the kernel has started early.
-_load, _load_wide = ptx.loader(np.float32, hint="cg"), ptx.loader(np.float64, hint="cg")
+_load, _load_double = ptx.loader(np.float32, hint="cg"), ptx.loader(np.float64, hint="cg")
 
 
 class Variant(NamedTuple):
@@ -73,7 +73,7 @@ class Layer(NamedTuple):
     weight: int
     bias: int
     norm: Norm
-    neuron: Neuron
+    neuron: NeuronOptions
     y: int
     z: int
     slopes: int
@@ -110,11 +110,11 @@ def _activations(features: int, variant: Variant) -> DeviceFunction:
 
 
 @functools.cache
-def forward_kernel(variant: Variant, fire: DeviceFunction, inputs: int, first: bool) -> Kernel:
-    """`y = fire(norm(x @ weight + bias))`. The `first` layer's `x` is the batch, not transposed."""
-    (precision, height, peers, features, statistics), pitch = variant, variant.pitch
+def forward_kernel(variant: Variant, activate: DeviceFunction, inputs: int, first: bool) -> Kernel:
+    """`y = activate(norm(x @ weight + bias))`. The `first` layer's `x` is not transposed."""
+    (precision, height, members, features, statistics), pitch = variant, variant.pitch
     normalizes, measures = statistics is not None, statistics is Statistics.TRACK
-    (open_mailbox, add_up), place = exchange(peers if measures else 1), _place(height)
+    (open_mailbox, add_up), place = exchange(members if measures else 1), _place(height)
     sides = Side(1, transposed=True), Side(height, transposed=not first)
     multiply = products.product(precision, *sides, inputs, awaits=not first)
     weights = _weights(inputs, features)
@@ -126,7 +126,7 @@ def forward_kernel(variant: Variant, fire: DeviceFunction, inputs: int, first: b
         threads=THREADS,
         blocks=products.residents(height),
         shared=mailbox + MAILBOX_BYTES,
-        cluster=peers if measures else 1,
+        cluster=members if measures else 1,
         overlaps=True,
         quick_division=True,
     )
@@ -138,8 +138,8 @@ def forward_kernel(variant: Variant, fire: DeviceFunction, inputs: int, first: b
         noise, bias = table.noise_of(batch), _entry(layer.bias, feature, ZERO)
         if normalizes:
             gain, offset = _entry(norm.weight, feature, _ONE), _entry(norm.bias, feature, ZERO)
-            stored_mean = _load_wide(norm.stored_mean + 8 * feature)
-            stored_var = _load_wide(norm.stored_var + 8 * feature)
+            stored_mean = _load_double(norm.stored_mean + 8 * feature)
+            stored_var = _load_double(norm.stored_var + 8 * feature)
         top, share = SIDE * height * cuda.blockIdx.x, 1.0 / rows
         source = Matrix(x, x_pitch, rows, inputs) if first else below(x)
         multiply(weights(layer.weight), SIDE * cuda.blockIdx.y, source, top)
@@ -165,7 +165,7 @@ def forward_kernel(variant: Variant, fire: DeviceFunction, inputs: int, first: b
             if normalizes:
                 pointer(layer.z, np.float32)[at] = value
                 value = norms.normalize(value, center, scale, shift)
-            y, slope = fire(value, layer.neuron, noise, row + SIDE * i, feature)
+            y, slope = activate(value, layer.neuron, noise, row + SIDE * i, feature)
             live = row + SIDE * i < rows
             pointer(layer.y, np.float32)[at] = y if live else ZERO
             pointer(layer.slopes, np.float32)[at] = slope if live else ZERO
@@ -181,7 +181,7 @@ def forward_kernel(variant: Variant, fire: DeviceFunction, inputs: int, first: b
     return forward_layer
 
 
-class _Retreat(NamedTuple):
+class _NormBackward(NamedTuple):
     """The way back from a layer's `dy` to its `dz`.
 
     `recall(layer, saved, rows)` starts to load what the forward pass left, partly into a local
@@ -195,10 +195,10 @@ class _Retreat(NamedTuple):
 
 
 @functools.cache
-def _retreat(variant: Variant) -> _Retreat:
-    (_, height, peers, _, statistics), pitch = variant, variant.pitch
+def _norm_backward(variant: Variant) -> _NormBackward:
+    (_, height, members, _, statistics), pitch = variant, variant.pitch
     normalizes, measures = statistics is not None, statistics is Statistics.TRACK
-    cluster = peers if normalizes else 1
+    cluster = members if normalizes else 1
     (open_mailbox, add_up), place = exchange(cluster), _place(height)
 
     @device_function
@@ -210,7 +210,7 @@ def _retreat(variant: Variant) -> _Retreat:
             saved[height + i] = _load(layer.z + at) if normalizes else ZERO
         if not normalizes:
             return 0.0, 1.0, _ONE, 0.0
-        mean, rstd = _load_wide(norm.mean + 8 * feature), _load_wide(norm.rstd + 8 * feature)
+        mean, rstd = _load_double(norm.mean + 8 * feature), _load_double(norm.rstd + 8 * feature)
         return mean, rstd, _entry(norm.weight, feature, _ONE), 1.0 / rows if measures else 0.0
 
     @device_function
@@ -239,13 +239,13 @@ def _retreat(variant: Variant) -> _Retreat:
         for i in unroll(height):
             pointer(layer.dz, np.float32)[feature * pitch + row + SIDE * i] = dy[i]
 
-    return _Retreat(cluster, open_mailbox, recall, finish)
+    return _NormBackward(cluster, open_mailbox, recall, finish)
 
 
 @functools.cache
 def backward_kernel(variant: Variant, outputs: int) -> Kernel:
     """A layer's `dz`, from the weights and the `dz` of the layer above, which has `outputs`."""
-    (cluster, open_mailbox, recall, finish), height = _retreat(variant), variant.height
+    (cluster, open_mailbox, recall, finish), height = _norm_backward(variant), variant.height
     mailbox, saves = products.scratch_bytes(height), 2 * height
     sides = Side(1, transposed=False), Side(height, transposed=True)
     multiply = products.product(variant.precision, *sides, outputs, awaits=True)
@@ -271,22 +271,22 @@ def backward_kernel(variant: Variant, outputs: int) -> Kernel:
     return backward_layer
 
 
-def turning_bytes(height: int, outputs: int) -> int:
-    """The shared memory of `turning_kernel`."""
+def last_layer_bytes(height: int, outputs: int) -> int:
+    """The shared memory of `last_layer_kernel`."""
     width = tiles.count(outputs)
     pitch = SIDE * width + 1
     return products.scratch_bytes(height * width) + MAILBOX_BYTES + 4 * pitch * SIDE * (height + 1)
 
 
 @functools.cache
-def turning_kernel(
-    variant: Variant, fire: DeviceFunction, objective: Objective, outputs: int
+def last_layer_kernel(
+    variant: Variant, activate: DeviceFunction, objective: Objective, outputs: int
 ) -> Kernel:
     """The last layer, the loss, and the way back to the `dz` of the last hidden layer.
 
     Each block computes its rows' outputs for itself, which is quicker than waiting for another's.
     """
-    (cluster, open_mailbox, recall, finish), height = _retreat(variant), variant.height
+    (cluster, open_mailbox, recall, finish), height = _norm_backward(variant), variant.height
     width, wants, fetch_targets, score = scoring.scorer(objective, outputs, lanes=SIDE)
     sides = Side(height, transposed=True), Side(width, transposed=True)
     inputs, rows = variant.features, variant.pitch
@@ -299,7 +299,7 @@ def turning_kernel(
     @kernel(
         threads=THREADS,
         blocks=products.residents(height * width),
-        shared=turning_bytes(height, outputs),
+        shared=last_layer_bytes(height, outputs),
         cluster=cluster,
         overlaps=True,
         quick_division=True,
@@ -331,7 +331,7 @@ def turning_kernel(
             row = top + SIDE * i + major
             for j in unroll(width):
                 value = products.total(i * width + j) + bias[j]
-                x[j], slopes[j] = fire(value, last.neuron, 0, 0, 0)
+                x[j], slopes[j] = activate(value, last.neuron, 0, 0, 0)
             loss += score(x, wanted[i], step, row)
             for j in unroll(width):
                 column, dz = SIDE * j + minor, x[j] * slopes[j]

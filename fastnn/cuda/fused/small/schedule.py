@@ -2,29 +2,26 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.base import FusedSchedule
-from fastnn.cuda.fused.chain import Chain
-from fastnn.cuda.fused.neurons import Neuron, firing
+from fastnn.cuda.fused.chain import Block, Chain
+from fastnn.cuda.fused.neurons import NeuronOptions, activator
 from fastnn.cuda.fused.small import layers
-from fastnn.cuda.fused.small.exchange import MAX_PEERS
+from fastnn.cuda.fused.small.exchange import MOST_MEMBERS
 from fastnn.cuda.fused.small.layers import Layer, Norm, Variant
-from fastnn.cuda.fused.small.weights import SQUARE, Job, weights_kernel
+from fastnn.cuda.fused.small.weights import SQUARE, Piece, weights_kernel
 from fastnn.cuda.fused.staging import Staged
 from fastnn.cuda.fused.tiles import SIDE
 from fastnn.cuda.kernels.matrices import address_of
+from fastnn.cuda.runtime.array import Card
 from fastnn.cuda.runtime.device import Device
 from fastnn.cuda.runtime.pool import Memory
-from fastnn.plan import network
 from fastnn.plan.backend import Buffers
-from fastnn.plan.network import Block, Slot, padded
-
-if TYPE_CHECKING:
-    from fastnn.cuda.backend import CudaBackend
+from fastnn.plan.parameters import Slot, padded
 
 _MAX_HEIGHT = 8
 _MAX_BANDS = 64
@@ -58,32 +55,32 @@ def divide(chain: Chain, precision: str, rows: int, device: Device) -> Split | N
         return None
     most = _MAX_BANDS
     if any(block.norm for block in hidden):
-        most = MAX_PEERS if device.capability >= (9, 0) else 1
+        most = MOST_MEMBERS if device.capability >= (9, 0) else 1
     tallest = min(_MAX_HEIGHT, _MAX_OUTPUT_TILES // tiles.count(last.outputs))
     # As many bands as there are multiprocessors for.
     wanted = max(device.processors // max(tiles.count(block.outputs) for block in hidden), 1)
     height = max(min(-(-row_tiles // wanted), tallest), -(-row_tiles // most))
-    if height > tallest or layers.turning_bytes(height, last.outputs) > device.shared_limit:
+    if height > tallest or layers.last_layer_bytes(height, last.outputs) > device.shared_limit:
         return None
     return Split(-(-row_tiles // height), height)
 
 
 class SmallSchedule(FusedSchedule):
-    def __init__(
-        self, backend: "CudaBackend", chain: Chain, buffers: Buffers, rows: int, split: Split
-    ) -> None:
-        super().__init__(backend, chain, buffers, rows)
+    def __init__(self, card: Card, chain: Chain, buffers: Buffers, rows: int, split: Split) -> None:
+        super().__init__(card, chain, buffers, rows)
         self.split, self._buffers = split, buffers
         self._memory: list[Memory] = []
         *hidden, last = chain.blocks
         self._layers = [self._lay_out(block) for block in chain.blocks]
-        self._ones = backend.from_host(np.ones(split.rows, np.float32))
+        self._ones = card.from_host(np.ones(split.rows, np.float32))
         # Blocks start in this order, and the late ones would only take up room while they wait.
         jobs = sorted(self._all_jobs(), key=lambda job: job.late)
-        self._jobs = backend.from_host(np.array(jobs, np.int64))
+        self._jobs = card.from_host(np.array(jobs, np.int64))
 
         self._forward = [
-            layers.forward_kernel(self._variant(block), firing(block), block.inputs, first=i == 0)
+            layers.forward_kernel(
+                self._variant(block), activator(block), block.inputs, first=i == 0
+            )
             for i, block in enumerate(hidden)
         ]
         self._backward = [
@@ -91,20 +88,22 @@ class SmallSchedule(FusedSchedule):
             for block, above in itertools.pairwise(hidden)
         ]
         top = self._variant(hidden[-1])
-        self._turn = layers.turning_kernel(top, firing(last), chain.objective, last.outputs)
-        self._learn = weights_kernel(buffers.precision, chain.update, split.rows)
+        self._last_layer = layers.last_layer_kernel(
+            top, activator(last), chain.objective, last.outputs
+        )
+        self._learn = weights_kernel(buffers.precision, chain.update.kind, split.rows)
 
     def launch(self, staged: Staged) -> None:
         (*hidden, last), window, rows = self._layers, staged.window, staged.x.rows
         grids = [(self.split.bands, tiles.count(block.outputs)) for block in self.chain.blocks[:-1]]
-        launch, jobs, decayed = self.device.launch, self._jobs, self.chain.network.decayed
+        launch, jobs, decayed = self.device.launch, self._jobs, self.chain.decayed
         for step in range(window.count):
             x = staged.x._replace(address=staged.x.address + 4 * step * rows * staged.x.pitch)
             batch, result = window.batch(step), window.result(step)
             inputs = [x.address, *(layer.y for layer in hidden)]
             for kernel, grid, layer, source in zip(self._forward, grids, hidden, inputs):
                 launch(kernel, grid, layer, source, rows, batch)
-            launch(self._turn, grids[-1], hidden[-1], last, staged, step)
+            launch(self._last_layer, grids[-1], hidden[-1], last, staged, step)
             for i in reversed(range(len(self._backward))):
                 above = hidden[i + 1]
                 launch(self._backward[i], grids[i], hidden[i], above.weight, above.dz, rows)
@@ -120,12 +119,11 @@ class SmallSchedule(FusedSchedule):
         return self._memory[-1].address
 
     def _lay_out(self, block: Block) -> Layer:
-        assert block.affine
         weight, bias, buffers = block.affine.weight, block.affine.bias, self._buffers
         features, pitch = padded(block.outputs), self.split.rows
         y, z, slopes, dz = (self._allocate(4 * features * pitch) for _ in range(4))
         norm = Norm(0, 0, 0, 0, 0, 0, 0, 0, 0.0, 0.0)
-        if isinstance(placed := block.norm, network.Norm):
+        if placed := block.norm:
             gain, offset = placed.weight, placed.bias
             norm = Norm(
                 weight=address_of(buffers.parameters, gain),
@@ -143,17 +141,16 @@ class SmallSchedule(FusedSchedule):
             weight=address_of(buffers.parameters, weight),
             bias=address_of(buffers.parameters, bias),
             norm=norm,
-            neuron=Neuron.of(block),
+            neuron=NeuronOptions.of(block),
             y=y,
             z=z,
             slopes=slopes,
             dz=dz,
         )
 
-    def _all_jobs(self) -> Iterator[Job]:
+    def _all_jobs(self) -> Iterator[Piece]:
         inputs = [0, *(layer.y for layer in self._layers)]
         for block, layer, x in zip(self.chain.blocks, self._layers, inputs):
-            assert block.affine
             late = block is self.chain.blocks[0] or len(self._layers) == 2
             yield from self._squares(block.affine.weight, x, layer.dz, late)
             if block.affine.bias:  # the weights of an input that is always 1
@@ -161,14 +158,14 @@ class SmallSchedule(FusedSchedule):
             for slot in filter(None, (block.norm.weight, block.norm.bias) if block.norm else ()):
                 for start in range(0, slot.size, SIDE * SQUARE):
                     rows = min((slot.size - start) // SIDE, SQUARE)
-                    yield Job(
+                    yield Piece(
                         slot.offset + start, SIDE, rows, SIDE, x=0, first_input=0, dz=0, late=True
                     )
 
-    def _squares(self, slot: Slot, x: int, dz: int, late: bool) -> Iterator[Job]:
+    def _squares(self, slot: Slot, x: int, dz: int, late: bool) -> Iterator[Piece]:
         feature_bytes = 4 * self.split.rows
         for i, j in itertools.product(range(0, slot.rows, SQUARE), range(0, slot.pitch, SQUARE)):
-            yield Job(
+            yield Piece(
                 offset=slot.offset + i * slot.pitch + j,
                 pitch=slot.pitch,
                 rows=slot.rows - i,

@@ -15,12 +15,12 @@ from fastnn.cuda.fused.small.products import THREADS, Side
 from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO, Matrix
 from fastnn.cuda.kernels import table
 from fastnn.cuda.kernels.learning import Flat
-from fastnn.plan.steps import Update
+from fastnn.plan.operations import UpdateKind
 
 SQUARE = 2 * SIDE
 
 
-class Job(NamedTuple):
+class Piece(NamedTuple):
     """Up to `SQUARE` rows and columns of parameters, whose gradient is `x.T @ dz`."""
 
     offset: int  # of the square's corner, in the flat buffers
@@ -33,12 +33,12 @@ class Job(NamedTuple):
     late: int  # whether the gradient depends on the kernel just before this one
 
 
-_FIELDS = len(Job._fields)
+_FIELDS = len(Piece._fields)
 _fields = tabulated(_FIELDS, lambda i, address: pointer(address, np.int64)[i])
 
 
 @functools.cache
-def weights_kernel(precision: str, update: Update, depth: int) -> Kernel:
+def weights_kernel(precision: str, update: UpdateKind, depth: int) -> Kernel:
     """`depth` is the pitch of the activations, which are 0 past the batch's rows."""
     fetch, apply = learning.learner(update)
     plain, transposed = Side(2, transposed=False), Side(2, transposed=True)
@@ -55,7 +55,7 @@ def weights_kernel(precision: str, update: Update, depth: int) -> Kernel:
     def learn_weights(
         jobs: int, x: Matrix, flat: Flat, decayed: int, batch: int, result: int
     ) -> None:
-        job, tile = Job(*_fields(jobs + 8 * _FIELDS * cuda.blockIdx.x)), cuda.threadIdx.x >> 6
+        job, tile = Piece(*_fields(jobs + 8 * _FIELDS * cuda.blockIdx.x)), cuda.threadIdx.x >> 6
         element = 4 * (cuda.threadIdx.x & 63)
         row, column = products.position(element)
         row, column = row + SIDE * (tile >> 1), column + SIDE * (tile & 1)

@@ -32,7 +32,7 @@ from fastnn.cuda.kernels.gemm.tiling import (
     ROWS,
     SPLIT_PRODUCTS,
     STRIP,
-    Layout,
+    Orientation,
     Tile,
     Work,
     locate,
@@ -49,17 +49,19 @@ _SUMS = _PATCHES * PATCH_VALUES
 def launch(
     device: Device, a: Operand, b: Operand, tile: Tile, work: Work, epilogue: Epilogue, out: Any
 ) -> None:
-    chosen = product_kernel(tile, a.form.planes, Layout(not a.transposed, b.transposed), epilogue)
+    chosen = product_kernel(
+        tile, a.form.planes, Orientation(not a.transposed, b.transposed), epilogue
+    )
     device.launch(chosen, work.units, a.stored, b.stored, work, out)
 
 
 @functools.cache
-def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) -> Kernel:
+def product_kernel(tile: Tile, planes: int, orientation: Orientation, epilogue: Epilogue) -> Kernel:
     columns, depth, _ = tile
     stage_bytes, b_offset = planes * tile.plane_bytes, ROWS // STRIP * tile.strip_bytes
     stages = _RING_BYTES // stage_bytes
-    copy_a, copy_b = (_copier(tile, planes, along_k) for along_k in layout)
-    multiply = _multiplier(tile, planes, layout)
+    copy_a, copy_b = (_copier(tile, planes, along_k) for along_k in orientation)
+    multiply = _multiplier(tile, planes, orientation)
     finish = patch_finisher(epilogue, _PATCHES, downward=True)
     copy_wait = ptx.copy_wait(stages - 2)
     Arguments: Any = epilogue.Arguments
@@ -143,10 +145,10 @@ def _fragment_loader(tile: Tile, planes: int, along_k: bool, k_first: bool) -> D
     return tabulated(planes, of_plane)
 
 
-def _multiplier(tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
+def _multiplier(tile: Tile, planes: int, orientation: Orientation) -> DeviceFunction:
     """`multiply(sums, a, row, b, column)` adds one step to a warp's sums."""
-    load_a = _fragment_loader(tile, planes, layout.a_along_k, k_first=False)
-    load_b = _fragment_loader(tile, planes, layout.b_along_k, k_first=True)
+    load_a = _fragment_loader(tile, planes, orientation.a_along_k, k_first=False)
+    load_b = _fragment_loader(tile, planes, orientation.b_along_k, k_first=True)
     depth, products = tile.depth, len(SPLIT_PRODUCTS)
 
     @device_function

@@ -16,7 +16,7 @@ _THREADS = 256
 _GROUP = 8  # values for each thread: 16 bytes of a plane
 
 
-class _Job(NamedTuple):
+class _Source(NamedTuple):
     address: int
     row_stride: int
     column_stride: int
@@ -32,7 +32,7 @@ def convert(device: Device, *pairs: tuple[DeviceArray, Operand]) -> None:
         (rows, columns), (down, along) = array.shape, array.strides
         if operand.transposed:
             rows, columns, down, along = columns, rows, along, down
-        jobs.append(_Job(array.address, down, along, rows, columns, operand.stored))
+        jobs.append(_Source(array.address, down, along, rows, columns, operand.stored))
         blocks.append(-(-rows * -(-columns // _GROUP) // _THREADS))
     device.launch(conversion_kernel(pairs[0][1].form), sum(blocks), jobs[0], blocks[0], jobs[-1])
 
@@ -42,7 +42,7 @@ def conversion_kernel(form: Form) -> Kernel:
     read, write = run_reader(form.real, _GROUP), writer(form, _GROUP)
 
     @device_function
-    def convert_group(job: _Job, block: int) -> None:
+    def convert_group(job: _Source, block: int) -> None:
         index = np.uint64(block * _THREADS + cuda.threadIdx.x)
         groups = np.uint64((job.columns + _GROUP - 1) // _GROUP)
         row, column = int(np.int64(index // groups)), int(np.int64(index % groups)) * _GROUP
@@ -51,7 +51,7 @@ def conversion_kernel(form: Form) -> Kernel:
             write(job.out, row, column, read(address, job.column_stride, job.columns - column))
 
     @kernel(_THREADS, overlaps=True)
-    def convert_operands(first: _Job, first_blocks: int, second: _Job) -> None:
+    def convert_operands(first: _Source, first_blocks: int, second: _Source) -> None:
         ptx.await_predecessor()
         block = cuda.blockIdx.x
         job, block = (first, block) if block < first_blocks else (second, block - first_blocks)

@@ -18,7 +18,7 @@ from fastnn.compiler.cuda.toolchain import (
 from fastnn.cuda.kernels.gemm import warpgroups
 from fastnn.cuda.kernels.gemm.epilogues import Epilogue
 from fastnn.cuda.kernels.gemm.operands import Operand, Stored
-from fastnn.cuda.kernels.gemm.tiling import ROWS, STRIP, Layout, Tile, Work, locate
+from fastnn.cuda.kernels.gemm.tiling import ROWS, STRIP, Orientation, Tile, Work, locate
 from fastnn.cuda.kernels.gemm.warpgroups import CONSUMERS, Ring, advanced, ring_for
 from fastnn.cuda.runtime.device import Device
 
@@ -36,11 +36,13 @@ _nothing = device_function(lambda: None)
 def launch(
     device: Device, a: Operand, b: Operand, tile: Tile, work: Work, epilogue: Epilogue, out: Any
 ) -> None:
-    planes, layout = a.form.planes, Layout(not a.transposed, b.transposed)
-    a_map = _tensor_map(device, a.stored, work.m, work.k, planes, layout.a_along_k, tile.depth)
-    b_map = _tensor_map(device, b.stored, work.n, work.k, planes, layout.b_along_k, tile.depth)
+    planes, orientation = a.form.planes, Orientation(not a.transposed, b.transposed)
+    a_map = _tensor_map(device, a.stored, work.m, work.k, planes, orientation.a_along_k, tile.depth)
+    b_map = _tensor_map(device, b.stored, work.n, work.k, planes, orientation.b_along_k, tile.depth)
     blocks = warpgroups.blocks_for(device, work)
-    device.launch(product_kernel(tile, planes, layout, epilogue), blocks, a_map, b_map, work, out)
+    device.launch(
+        product_kernel(tile, planes, orientation, epilogue), blocks, a_map, b_map, work, out
+    )
 
 
 @functools.lru_cache(1024)
@@ -55,10 +57,10 @@ def _tensor_map(
 
 
 @functools.cache
-def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) -> Kernel:
+def product_kernel(tile: Tile, planes: int, orientation: Orientation, epilogue: Epilogue) -> Kernel:
     ring = ring_for(tile, planes)
-    open_ring, produce = warpgroups.opener(ring, 1), _producer(ring, tile, planes, layout)
-    consume = warpgroups.consumer(ring, tile, planes, layout, epilogue)
+    open_ring, produce = warpgroups.opener(ring, 1), _producer(ring, tile, planes, orientation)
+    consume = warpgroups.consumer(ring, tile, planes, orientation, epilogue)
     Arguments: Any = epilogue.Arguments
     # A tile with fewer sums leaves registers for other kernels to start beside it.
     borrows = warpgroups.sums_in(tile) * (1 if planes == 1 else 2) >= 128
@@ -82,9 +84,9 @@ def product_kernel(tile: Tile, planes: int, layout: Layout, epilogue: Epilogue) 
     return product_wgmma
 
 
-def _producer(ring: Ring, tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
+def _producer(ring: Ring, tile: Tile, planes: int, orientation: Orientation) -> DeviceFunction:
     """`produce(a, b, work)` copies the steps of all the block's units. TMA pads with zeros."""
-    (columns, depth, _), (a_along_k, b_along_k) = tile, layout
+    (columns, depth, _), (a_along_k, b_along_k) = tile, orientation
     stages, stage_bytes, _, full, empty, _ = ring
     strip_bytes, plane_bytes = tile.strip_bytes, tile.plane_bytes
     a_strips, b_strips = ROWS // STRIP, columns // STRIP

@@ -21,7 +21,7 @@ from fastnn.compiler.cuda.toolchain import (
 )
 from fastnn.cuda.kernels.gemm.epilogues import Epilogue
 from fastnn.cuda.kernels.gemm.operands import Operand, Stored, run_reader
-from fastnn.cuda.kernels.gemm.tiling import Layout, Tile, Work, locate
+from fastnn.cuda.kernels.gemm.tiling import Orientation, Tile, Work, locate
 from fastnn.cuda.runtime.device import Device
 
 _THREADS = 256
@@ -30,18 +30,20 @@ _THREADS = 256
 def launch(
     device: Device, a: Operand, b: Operand, tile: Tile, work: Work, epilogue: Epilogue, out: Any
 ) -> None:
-    chosen = product_kernel(tile, a.form.real, Layout(not a.transposed, b.transposed), epilogue)
+    chosen = product_kernel(
+        tile, a.form.real, Orientation(not a.transposed, b.transposed), epilogue
+    )
     device.launch(chosen, work.units, a.stored, b.stored, work, out)
 
 
 @functools.cache
-def product_kernel(tile: Tile, real: Any, layout: Layout, epilogue: Epilogue) -> Kernel:
+def product_kernel(tile: Tile, real: Any, orientation: Orientation, epilogue: Epilogue) -> Kernel:
     columns, depth, rows = tile
     count, row_threads = rows * columns // _THREADS, columns // 4
     my_rows = count // 4
     itemsize = np.dtype(real).itemsize
-    read_a, put_a, load_rows = _mover(real, rows, depth, layout.a_along_k, my_rows)
-    read_b, put_b, load_columns = _mover(real, columns, depth, layout.b_along_k, 4)
+    read_a, put_a, load_rows = _mover(real, rows, depth, orientation.a_along_k, my_rows)
+    read_b, put_b, load_columns = _mover(real, columns, depth, orientation.b_along_k, 4)
     blocks = 8 // itemsize  # where registers allow, one block multiplies while another waits
     shared = depth * (rows + columns) * itemsize
     Arguments: Any = epilogue.Arguments

@@ -25,7 +25,7 @@ from fastnn.compiler.cuda.toolchain import (
 from fastnn.cuda.kernels.gemm import warpgroups
 from fastnn.cuda.kernels.gemm.epilogues import Epilogue
 from fastnn.cuda.kernels.gemm.operands import Operand, Stored, ragged_reader, splitter
-from fastnn.cuda.kernels.gemm.tiling import STRIP, Layout, Tile, Work, locate, placer
+from fastnn.cuda.kernels.gemm.tiling import STRIP, Orientation, Tile, Work, locate, placer
 from fastnn.cuda.kernels.gemm.warpgroups import CONSUMERS, Ring, advanced, ring_for
 from fastnn.cuda.runtime.device import Device
 
@@ -44,15 +44,15 @@ _publish_stores = instruction("fence.proxy.async.shared::cta;")
 def launch(
     device: Device, a: Operand, b: Operand, tile: Tile, work: Work, epilogue: Epilogue, out: Any
 ) -> None:
-    chosen = product_kernel(tile, Layout(not a.transposed, b.transposed), epilogue)
+    chosen = product_kernel(tile, Orientation(not a.transposed, b.transposed), epilogue)
     device.launch(chosen, warpgroups.blocks_for(device, work), a.stored, b.stored, work, out)
 
 
 @functools.cache
-def product_kernel(tile: Tile, layout: Layout, epilogue: Epilogue) -> Kernel:
+def product_kernel(tile: Tile, orientation: Orientation, epilogue: Epilogue) -> Kernel:
     ring = ring_for(tile, _PLANES, _STAGES)
-    open_ring, produce = warpgroups.opener(ring, _GROUP // 32), _producer(ring, tile, layout)
-    consume = warpgroups.consumer(ring, tile, _PLANES, layout, epilogue)
+    open_ring, produce = warpgroups.opener(ring, _GROUP // 32), _producer(ring, tile, orientation)
+    consume = warpgroups.consumer(ring, tile, _PLANES, orientation, epilogue)
     Arguments: Any = epilogue.Arguments
 
     @kernel(_THREADS, blocks=1, shared=ring.end, overlaps=True, quick_division=True)
@@ -68,12 +68,12 @@ def product_kernel(tile: Tile, layout: Layout, epilogue: Epilogue) -> Kernel:
     return product_splitting
 
 
-def _producer(ring: Ring, tile: Tile, layout: Layout) -> DeviceFunction:
+def _producer(ring: Ring, tile: Tile, orientation: Orientation) -> DeviceFunction:
     """`produce(a, b, work, wait)` moves every second step of the block's units, after `wait`."""
     columns, depth, rows = tile
     stages, stage_bytes, _, full, empty, _ = ring
-    read_a, put_a = _mover(tile, rows, layout.a_along_k)
-    read_b, put_b = _mover(tile, columns, layout.b_along_k)
+    read_a, put_a = _mover(tile, rows, orientation.a_along_k)
+    read_b, put_b = _mover(tile, columns, orientation.b_along_k)
     b_offset = rows // STRIP * tile.strip_bytes
 
     @device_function

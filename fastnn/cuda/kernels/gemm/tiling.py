@@ -43,7 +43,7 @@ _SLIM = (Tile(8, 16, rows=256), Tile(256, 16, rows=8))
 _PLAIN = (Tile(64, 16), Tile(16, 32), Tile(128, 32, rows=16), *_SLIM)
 
 
-class Layout(NamedTuple):
+class Orientation(NamedTuple):
     """For each operand, whether K runs along its stored rows."""
 
     a_along_k: bool

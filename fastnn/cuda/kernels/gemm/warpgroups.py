@@ -26,7 +26,7 @@ from fastnn.cuda.kernels.gemm.epilogues import (
     Epilogue,
     patch_finisher,
 )
-from fastnn.cuda.kernels.gemm.tiling import SPLIT_PRODUCTS, STRIP, Layout, Tile, Work, locate
+from fastnn.cuda.kernels.gemm.tiling import SPLIT_PRODUCTS, STRIP, Orientation, Tile, Work, locate
 from fastnn.cuda.runtime.device import Device
 
 CONSUMERS = 8  # warps
@@ -107,11 +107,11 @@ def opener(ring: Ring, arrivals: int) -> DeviceFunction:
 
 
 def consumer(
-    ring: Ring, tile: Tile, planes: int, layout: Layout, epilogue: Epilogue
+    ring: Ring, tile: Tile, planes: int, orientation: Orientation, epilogue: Epilogue
 ) -> DeviceFunction:
     """`consume(work, arguments, warp)` sums the block's units and hands them to the epilogue."""
     (columns, depth, rows), (down, across), count = tile, _second_group(tile), sums_in(tile)
-    accumulate, patches = _accumulator(ring, tile, planes, layout), count // PATCH_VALUES
+    accumulate, patches = _accumulator(ring, tile, planes, orientation), count // PATCH_VALUES
     finish, prefetch = patch_finisher(epilogue, patches, downward=False), epilogue.prefetch
     staging = ring.staging
 
@@ -146,18 +146,18 @@ def _descriptor(tile: Tile, along_k: bool) -> tuple[int, int]:
     return int(np.uint64(fields).astype(np.int64)), (32 if along_k else 16 * row_bytes) >> 4
 
 
-def _multiplier(tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
+def _multiplier(tile: Tile, planes: int, orientation: Orientation) -> DeviceFunction:
     """`multiply(sums, stage, group, adds)` starts a stage's products, onto `sums` if it `adds`."""
     count, stage_bytes = sums_in(tile), planes * tile.plane_bytes
     wgmma = instruction(
         f"{{ .reg .pred adds; setp.ne.b32 adds, ${count + 2}, 0; "
         f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.bf16.bf16 "
         f"{ptx.registers(0, count)}, ${count}, ${count + 1}, adds, 1, 1, "
-        f"{int(not layout.a_along_k)}, {int(not layout.b_along_k)}; }}",
+        f"{int(not orientation.a_along_k)}, {int(not orientation.b_along_k)}; }}",
         operands="llr",
         accumulators=count,
     )
-    (a_fields, a_step), (b_fields, b_step) = (_descriptor(tile, along_k) for along_k in layout)
+    (a_fields, a_step), (b_fields, b_step) = (_descriptor(tile, along_k) for along_k in orientation)
     strip, plane = tile.strip_bytes >> 4, tile.plane_bytes >> 4  # descriptors count in 16 bytes
     pairs = SPLIT_PRODUCTS if planes == 3 else ((0, 0),)
     products, substeps = len(pairs), tile.depth // 16
@@ -178,7 +178,7 @@ def _multiplier(tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
     return multiply
 
 
-def _accumulator(ring: Ring, tile: Tile, planes: int, layout: Layout) -> DeviceFunction:
+def _accumulator(ring: Ring, tile: Tile, planes: int, orientation: Orientation) -> DeviceFunction:
     """`accumulate(sums, group, steps, stage, phase)` sums a unit; gives the next stage and phase.
 
     The loops test at the bottom, on a counter that the compiler cannot follow. If it unrolls one
@@ -186,7 +186,7 @@ def _accumulator(ring: Ring, tile: Tile, planes: int, layout: Layout) -> DeviceF
     """
     count = sums_in(tile)
     stages, _, _, full, empty, _ = ring
-    multiply = _multiplier(tile, planes, layout)
+    multiply = _multiplier(tile, planes, orientation)
     await_products = instruction("wgmma.wait_group.sync.aligned 0;", accumulators=count)
 
     @device_function

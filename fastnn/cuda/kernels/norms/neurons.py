@@ -34,7 +34,7 @@ class Norm(NamedTuple):
 
 class Dropout(NamedTuple):
     batch: int = 0  # the address of the batch's record
-    block: int = 0
+    salt: int = 0
     threshold: int = 0
     gain: float = 1.0
 
@@ -105,7 +105,7 @@ def _dropper(variant: Variant) -> DeviceFunction:
 
     @device_function
     def drop(dropout: Dropout, values: Any, row: int, column: int) -> Any:
-        key = row_key(table.noise_of(dropout.batch), dropout.block, row)
+        key = row_key(table.noise_of(dropout.batch), dropout.salt, row)
         return drop_all((dropout, values, key, column))
 
     return drop
@@ -115,7 +115,7 @@ def _dropper(variant: Variant) -> DeviceFunction:
 def forward_values(variant: Variant) -> DeviceFunction:
     """`forward(transform, terms, x, row, column)` gives the block's outputs."""
     activate, drop = _activator(variant), _dropper(variant)
-    activated = tabulated(variant.vector, lambda j, args: activate(j, args)[0])
+    activated = tabulated(variant.vector, lambda j, at: activate(j, at)[0])
 
     @device_function
     def forward(transform: Transform, terms: Any, x: Any, row: int, column: int) -> Any:
@@ -128,7 +128,13 @@ def forward_values(variant: Variant) -> DeviceFunction:
 def backward_values(variant: Variant) -> DeviceFunction:
     """`backward(transform, terms, x, dy, row, column)` gives the gradients after the norm."""
     activate, drop = _activator(variant), _dropper(variant)
-    sloped = tabulated(variant.vector, lambda j, args: args[0][j] * activate(j, args[1])[1])
+
+    def times_slope(j: int, args: Any) -> Real:
+        dy, at = args
+        _, slope = activate(j, at)
+        return dy[j] * slope
+
+    sloped = tabulated(variant.vector, times_slope)
 
     @device_function
     def backward(transform: Transform, terms: Any, x: Any, dy: Any, row: int, column: int) -> Any:

@@ -79,17 +79,19 @@ class Weights:
     def __init__(self, device: Device, network: Network, buffers: Buffers, form: Form) -> None:
         self._device, self._buffers = device, buffers
         self.planes = None
-        if form.planes and network.decayed:
-            self.planes = Operand.allocate(device, form, 1, network.decayed)
+        if form.planes and network.affines:
+            end = max(affine.weight.offset + affine.weight.size for affine in network.affines)
+            self.planes = Operand.allocate(device, form, 1, end)
         self._normed = {
-            block.affine: Operand.allocate(device, form, block.inputs, block.outputs)
-            for block in network.blocks
-            if block.affine and block.affine.magnitude
+            affine.weight: Operand.allocate(device, form, affine.weight.rows, affine.weight.width)
+            for affine in network.affines
+            if affine.magnitude
         }
+        self._affines = [affine for affine in network.affines if affine.magnitude]
 
     def of(self, affine: Affine) -> Operand:
         whole = self.planes or flat(self._buffers.parameters)
-        return self._normed.get(affine) or within(whole, affine.weight)
+        return self._normed.get(affine.weight) or within(whole, affine.weight)
 
     def refresh(self) -> None:
         if self.planes:
@@ -99,7 +101,7 @@ class Weights:
 
     def normalize(self, summer: Summer) -> None:
         """Works out the weights that have a magnitude."""
-        for affine, out in self._normed.items():
+        for affine, out in zip(self._affines, self._normed.values()):
             self._launch(summer, affine, within(flat(self._buffers.parameters), affine.weight), out)
 
     def normalize_backward(self, summer: Summer, affine: Affine, dw: Operand) -> None:

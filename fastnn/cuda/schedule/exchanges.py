@@ -1,4 +1,4 @@
-"""Turns one process's sums into those of all its peers, on the host, between two kernels."""
+"""Turns one process's sums into those of all ranks, on the host, between two kernels."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ from fastnn.cuda.kernels.gemm import Operand
 from fastnn.cuda.kernels.norms.whitening.groups import Work
 from fastnn.cuda.kernels.norms.whitening.passes import Shape
 from fastnn.cuda.runtime.device import Device
-from fastnn.plan.steps import Peers
+from fastnn.plan.ranks import Ranks
 
 
-def merge(device: Device, peers: Peers, shape: Shape, work: Work, z: Operand) -> None:
+def merge(device: Device, ranks: Ranks, shape: Shape, work: Work, z: Operand) -> None:
     """Leaves the common mean in `work.mean`, and the covariances as the sums of a single row."""
     (rows, width, size, _), sums = shape, _download(device, shape, work)
     groups = -(-width // size)
@@ -21,16 +21,16 @@ def merge(device: Device, peers: Peers, shape: Shape, work: Work, z: Operand) ->
     products, offsets, shifts = by_group[:, :size], by_group[:, size], by_group[:, size + 1]
     mean = np.ascontiguousarray(shifts + offsets)
     covariance = np.ascontiguousarray(products - offsets[:, :, None] * offsets[:, None, :])
-    peers.merge(rows, mean, covariance)
+    ranks.merge(rows, mean, covariance)
     sums[:size, :width], sums[size] = np.hstack(list(covariance))[:, :width], 0
     device.upload(work.sums, sums)
     device.upload(work.mean, mean.ravel()[:width])
 
 
-def add(device: Device, peers: Peers, shape: Shape, work: Work) -> None:
+def add(device: Device, ranks: Ranks, shape: Shape, work: Work) -> None:
     """Leaves all processes' sums as a single chunk."""
     sums = _download(device, shape, work)
-    peers.add(sums)
+    ranks.add(sums)
     device.upload(work.sums, sums)
 
 

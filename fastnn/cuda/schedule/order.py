@@ -1,0 +1,63 @@
+"""The order of a plan's launches, and the copies that some kernels need between them."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from fastnn.plan import operations as op
+from fastnn.plan import passes
+from fastnn.plan.network import Affine, BatchNorm, Neuron
+from fastnn.plan.operations import Operation
+from fastnn.plan.parameters import Slot
+from fastnn.plan.passes import Fusion, Plan, Stage
+
+FUSIONS = ~Fusion.GATES
+_LARGE_WEIGHT = 1 << 21  # values, from which a weight's gradient fills the card by itself
+_FEW_ROWS = 512  # up to which that product takes less time than the weight's update
+_COPY = Neuron("", None, 0.0, 0)
+
+
+def fills_card(affine: Affine) -> bool:
+    return affine.weight.size >= _LARGE_WEIGHT
+
+
+def updated_early(plan: Plan, rows: int) -> set[Slot]:
+    """The large weights that the product which gives their gradient updates at once."""
+    if rows > _FEW_ROWS or plan.ranks or not any(not u.kind.clip for u in plan.every(op.Update)):
+        return set()
+    affines = (each.affine for each in plan.every(op.WeightGradient))
+    return {affine.weight for affine in affines if fills_card(affine) and not affine.magnitude}
+
+
+def arranged(plan: Plan, early: Collection[Slot]) -> Plan:
+    """Fused, in the order of its launches, and released."""
+    plan = passes.fuse(plan, FUSIONS)
+    stages = (_with_copies(_after_last_use(stage, early)) for stage in plan.stages)
+    return passes.release(plan.rewritten("ordered", stages))
+
+
+def _after_last_use(stage: Stage, early: Collection[Slot]) -> list[Operation]:
+    """An early update waits for the product that reads the weight on the way back."""
+    ordered = list(stage)
+    for i, (first, second) in enumerate(itertools.pairwise(stage)):
+        updates = isinstance(first, op.WeightGradient) and first.affine.weight in early
+        if updates and getattr(second.parts[0], "affine", None) == getattr(first, "affine", None):
+            ordered[i : i + 2] = second, first
+    return ordered
+
+
+def is_plain(operation: Operation) -> bool:
+    """Whether it is a norm whose kernels take plain matrices, and no form that products read."""
+    is_norm = isinstance(operation, op.Normalize | op.NormGradient)
+    return is_norm and not isinstance(getattr(operation, "norm", None), BatchNorm)
+
+
+def _with_copies(stage: list[Operation]) -> Iterator[Operation]:
+    """Such a norm's result gets its form from its activation, or else from one that only copies."""
+    for operation, following in zip(stage, [*stage[1:], None]):
+        out = next(iter(operation.writes), None)
+        activated = isinstance(following, op.Activate) and following.x is out
+        if out and is_plain(operation) and not activated:
+            yield replace(operation, **{operation.outputs[0]: (plain := out.like())})
+            operation = op.Activate(plain, out, None, _COPY)
+        yield operation

@@ -1,0 +1,58 @@
+"""Operations as text, a line for each."""
+
+from collections.abc import Iterable, Mapping
+
+from fastnn.plan import operations as op
+from fastnn.plan.operations import Operation, Tensor
+
+
+class Names(dict[Tensor, str]):
+    """Numbers tensors as they first come up."""
+
+    def __missing__(self, tensor: Tensor) -> str:
+        return self.setdefault(tensor, f"t{len(self)}")
+
+    def of(self, tensors: Iterable[Tensor]) -> str:
+        return ", ".join(self[tensor] for tensor in tensors)
+
+
+def _options(operation: Operation) -> list[object]:
+    match operation:
+        case op.Load():
+            return [operation.source]
+        case op.Seed() | op.Store():
+            return [f"column {operation.column}"]
+        case op.Product(affine=affine, transposed=transposed):
+            return [f"W{affine.key}" + ".T" * transposed]
+        case op.WeightGradient():
+            return [f"W{operation.affine.key}"]
+        case op.Normalize():
+            return [f"layer {operation.norm.key}", operation.kind.name.lower()]
+        case op.NormGradient():
+            return [f"layer {operation.norm.key}", *["learns"] * operation.learns]
+        case op.Activate(neuron=neuron) | op.Slope(neuron=neuron):
+            kept = getattr(operation, "kept", op.Kept.SLOPE)
+            shown = neuron.activation and neuron.activation.name, neuron.dropout
+            return [*filter(None, shown), *[f"by {kept.name.lower()}"] * (kept != op.Kept.SLOPE)]
+        case op.Score():
+            return [type(operation.loss).__name__]
+        case op.Update():
+            return [f"{len(operation.segments)} segments", *["clipped"] * operation.kind.clip]
+    return []
+
+
+def _call(operation: Operation, names: Mapping[Tensor, str]) -> str:
+    if isinstance(operation, op.Fused):
+        nested = {operation.first.writes[0]: _call(operation.first, names)}
+        return _call(
+            operation.second, {t: nested.get(t) or names[t] for t in operation.second.reads}
+        )
+    arguments = [*(names[tensor] for tensor in operation.reads), *_options(operation)]
+    return f"{type(operation).__name__}({', '.join(map(str, arguments))})"
+
+
+def line(operation: Operation, names: Names, freed: Iterable[Tensor] = ()) -> str:
+    """Such as `t2 = Product(t1, W0)`. A fused operation is one call within another."""
+    call, results, gone = _call(operation, names), names.of(operation.writes), names.of(freed)
+    text = f"{results} = {call}" if results else call
+    return f"{text:<64}  frees {gone}" if gone else text
