@@ -68,6 +68,7 @@ class Plan:
 def prune(plan: Plan, learned: Iterable[Segment] = (), wanted: Collection[Tensor] = ()) -> Plan:
     """Drops all that leads to no result, `wanted` tensor, statistic or `learned` parameter."""
     needed, slots = set(wanted), {segment.slot for segment in learned}
+    gone_back: set[tuple[Tensor, object]] = set()  # norms, which keep what they measure for that
 
     def trimmed(op: Operation) -> Operation | None:
         match op:
@@ -75,13 +76,17 @@ def prune(plan: Plan, learned: Iterable[Segment] = (), wanted: Collection[Tensor
                 return op if op.affine.weight in slots else None
             case NormGradient():
                 learns, dx = op.learns and op.norm.weight in slots, if_needed(op.dx)
-                return replace(op, dx=dx, learns=learns) if dx or learns else None
+                if not (dx or learns):
+                    return None
+                gone_back.add((op.x, op.norm))
+                return replace(op, dx=dx, learns=learns)
             case Score():
                 return replace(op, gradient=if_needed(op.gradient))
             case Activate():
                 op = replace(op, slope=if_needed(op.slope))
-        measures = isinstance(op, Normalize) and op.measures
-        return op if measures or not op.writes or needed.intersection(op.writes) else None
+            case Normalize() if op.measures or (op.x, op.norm) in gone_back:
+                return op
+        return op if not op.writes or needed.intersection(op.writes) else None
 
     def if_needed(tensor: Tensor | None) -> Tensor | None:
         return tensor if tensor in needed else None

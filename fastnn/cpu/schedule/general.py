@@ -67,13 +67,14 @@ class Schedule:
         sparse = [each for each in plan.every(op.Activate | op.Slope) if _leaves_zeros(each.neuron)]
         self._with_zeros = {each.writes[0]: each for each in sparse + plan.every(op.Load)}
         forward = [each for each in plan.every(op.Product) if not each.transposed]
-        self._transposed = {
-            each.affine.weight for each in plan.every(op.Product) if each.transposed
-        }
         self._products: dict[Operation, LinearSteps] = {
             each: self._linear(each) for each in forward
         }
         self._layers = {each.affine.weight: self._products[each] for each in reversed(forward)}
+        back = {each.affine.weight: each for each in plan.every(op.Product) if each.transposed}
+        self._transposed = set(back)
+        # A Jacobian has no use for the last product itself.
+        self._layers |= {w: self._linear(each) for w, each in back.items() if w not in self._layers}
         self._learning = {
             each.affine.weight: self._layers[each.affine.weight]
             for each in plan.every(op.WeightGradient)[::-1]

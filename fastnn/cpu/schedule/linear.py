@@ -65,10 +65,10 @@ class LinearSteps:
         self._weight = Matrix(slot_address(buffers.parameters, slot), slot.pitch)
         if layer.magnitude:
             self._weight = Matrix(space.allocate(slot.size, space.dtype), slot.pitch)
+        self._has_weight = not layer.magnitude
         plain = update is not None and not layer.magnitude
-        self._direct = (
-            plain and update is not None and not update.clip
-        )  # nothing else needs it whole
+        # Whether nothing but the update needs the whole gradient.
+        self._direct = plain and update is not None and not update.clip
         self.resident = plain and sharing.keeps_weight(*shape, space.parts, gathered)
         self._cuts = sharing.grid(rows, slot.width, slot.rows, space.parts, exchanges=True)
         self._views = NO_VIEWS
@@ -87,9 +87,7 @@ class LinearSteps:
         bias = slot_address(self._buffers.parameters, self._layer.bias)
         a, weight, n, k = Strided(*x, 1), Strided(*self._weight, 1), self._outputs, self._inputs
         product = Gemm(a=a, b=weight, c=out, m=BATCH_ROWS, n=n, k=k, bias=bias)
-        if self._layer.magnitude:
-            self._reparametrize(routine, weight_norm.forward, self._weight.data, 0)
-            routine.barrier()
+        self._work_out_weight(routine)
         if not self.resident:
             product = product.cut(*self._cuts)._replace(views=self._views)
             self._project(routine, product, self._zeros)
@@ -148,6 +146,7 @@ class LinearSteps:
     ) -> None:
         """The input's gradient, times `slope`. `zeros` says whether `dz` may have many."""
         m, n, parts = self._inputs, self._outputs, self._parts
+        self._work_out_weight(routine)
         cuts = (
             (1, parts) if self.resident else sharing.grid(self._rows, m, n, parts, exchanges=True)
         )
@@ -176,6 +175,12 @@ class LinearSteps:
             # It goes a whole row at a time, which may not fit the scratch that `travels` uses.
             record = record._replace(x=x, dz=dz, width=self._outputs, travels=False)
         routine.add(update.update(rule, bool(self._factors)), record, self._inputs)
+
+    def _work_out_weight(self, routine: Routine) -> None:
+        if not self._has_weight:
+            self._reparametrize(routine, weight_norm.forward, self._weight.data, 0)
+            routine.barrier()
+        self._has_weight = True
 
     def _reparametrize(self, routine: Routine, kernel: Kernel, out: int, dmagnitude: int) -> None:
         layer, pitch = self._layer, self._weight.pitch
