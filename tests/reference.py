@@ -1,9 +1,12 @@
 """fastnn's maths in plain float64 NumPy. It reads layers' options, and shares no code."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 from scipy import linalg, special
+
+from tests import reference_random
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772848170429916717, 1.0507009873554804934193349852946
 
@@ -152,7 +155,7 @@ def _linear(layer, x, own, tracks):
     return x @ (v * scale).T + own.get("bias", 0), backward
 
 
-def _batch_norm(layer, x, own, tracks):
+def _batch_norm(layer, x, own, tracks, shard_edges=()):
     weight, bias = own.get("weight", 1.0), own.get("bias", 0.0)
     stored = own["running_mean"], own["running_var"]
     if not tracks:
@@ -169,8 +172,11 @@ def _batch_norm(layer, x, own, tracks):
         )
     for old, new in zip(stored, (mean, var * len(x) / (len(x) - 1))):
         old += momentum * (new - old)
-    count = max(1, len(x) // (getattr(layer, "ghost_size", None) or len(x)))
-    edges = [len(x) * i // count for i in range(1, count)]
+    edges = []
+    if size := getattr(layer, "ghost_size", None):
+        for start, stop in itertools.pairwise([0, *shard_edges, len(x)]):
+            count = max(1, (stop - start) // size)
+            edges += [start + (stop - start) * i // count for i in range(count) if start or i]
     ghosts = [
         batch_norm(part, weight * r, bias + weight * d, layer.eps) for part in np.split(x, edges)
     ]
@@ -230,13 +236,13 @@ LAYERS |= dict.fromkeys(["LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm"], _
 
 
 class Model:
-    """Follows a fastnn model from its present weights, but has no dropout."""
+    """Follows a fastnn model from its present weights. Dropout needs a batch's `noise`."""
 
     def __init__(self, model):
         self.eps = float(np.finfo("f8" if model.precision == "float64" else "f4").eps)
         self.layers = model.layers
         self.state = {key: value.astype(np.float64) for key, value in model.state_dict().items()}
-        self.moments, self.steps = {}, 0
+        self.moments, self.steps, self.shard_edges = {}, 0, ()
 
     def predict(self, x):
         return self.forward(x, tracks=False)[0]
@@ -247,11 +253,11 @@ class Model:
             [backward(np.broadcast_to(seed, y.shape), {}) for seed in np.eye(y.shape[1])], 1
         )
 
-    def forward(self, x, tracks=True, layers=None, prefix=""):
+    def forward(self, x, tracks=True, layers=None, prefix="", noise=None):
         """The output, and a function that fills a dict of gradients and returns the input's."""
         x, pullbacks = np.asarray(x, np.float64), []
         for i, layer in enumerate(layers or self.layers):
-            x, pullback = self._layer(layer, f"{prefix}{i}.", x, tracks)
+            x, pullback = self._layer(layer, f"{prefix}{i}.", x, tracks, noise)
             pullbacks.append(pullback)
 
         def backward(dy, gradients):
@@ -261,12 +267,14 @@ class Model:
 
         return x, backward
 
-    def _layer(self, layer, key, x, tracks):
+    def _layer(self, layer, key, x, tracks, noise):
         kind, state = type(layer).__name__, self.state
         if kind == "Dropout":
-            return x, lambda dy, _: dy
+            salt = noise and reference_random.salts(self.layers)[key]
+            mask = 1 if noise is None else reference_random.mask(x.shape, layer.p, noise, salt)
+            return x * mask, lambda dy, _: dy * mask
         if kind == "Residual":
-            inner, pullback = self.forward(x, tracks, layer.layers, key)
+            inner, pullback = self.forward(x, tracks, layer.layers, key, noise)
             return x + inner, lambda dy, gradients: dy + pullback(dy, gradients)
         if kind in ("Standardize", "Whiten"):
             matrix = getattr(layer, "matrix", np.eye(layer.width)) / layer.std[:, None]
@@ -280,7 +288,8 @@ class Model:
             name.removeprefix(key): value for name, value in state.items() if name.startswith(key)
         }
         layer = replace(layer, eps=self.eps) if getattr(layer, "eps", 0) is None else layer
-        y, backward = LAYERS[kind](layer, x, own, tracks)
+        shards = [self.shard_edges] * (kind == "BatchNorm")
+        y, backward = LAYERS[kind](layer, x, own, tracks, *shards)
         if tracks and "num_batches_tracked" in own:
             own["num_batches_tracked"] += 1
 

@@ -372,7 +372,7 @@ class Sequential(Picklable):
             files.save(path, self._layers, self._state)
 
     def as_njit(self, *, jacobian: bool = False) -> Callable[..., None]:
-        """A copy of `predict` for one row, with its present weights, to call inside `@njit` and `prange` code.
+        """A copy of `predict` for one row, as it is now, to call inside `@njit` and `prange` code.
 
         It is `f(x, out)`, for `(inputs,)` and `(outputs,)`, or with `jacobian`, `f(x, out, jac)`,
         where `jac` is `(outputs, inputs)`. It runs on the CPU, with no GIL and no allocation.

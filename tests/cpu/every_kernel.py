@@ -56,7 +56,10 @@ def kernels():
     from fastnn.compiler.cpu.kernel import Kernel
 
     arguments = variants()
-    for module in pkgutil.walk_packages(fastnn.cpu.__path__, "fastnn.cpu."):
+    packages = fastnn.cpu, fastnn.compiler.cpu
+    for module in (
+        m for p in packages for m in pkgutil.walk_packages(p.__path__, f"{p.__name__}.")
+    ):
         for value in vars(importlib.import_module(module.name)).values():
             if isinstance(value, Kernel) and value.function.__module__ not in X86_ONLY:
                 yield value

@@ -1,4 +1,4 @@
-"""The fused training paths, against the same steps in float64 on the CPU."""
+"""The fused training paths, against the same steps of the float64 reference."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from fastnn.cuda.kernels.table import Table
 from fastnn.plan import lowering
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Network
-from fastnn.plan.operations import Update
+from fastnn.plan.operations import Statistics, UpdateKind
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble, simulated_backend
+from tests.twin import Twin
 
 
 class Case(NamedTuple):
@@ -123,9 +124,9 @@ def data_for(case):
     return x, y, rng.uniform(0.2, 2, case.rows) if case.weighted else None
 
 
-def train(case, device, precision):
+def train(case, follow=lambda model: model):
     """The state before and after an epoch, and its loss."""
-    model = fastnn.Sequential(*case.layers, seed=1, device=device, precision=precision)
+    model = follow(fastnn.Sequential(*case.layers, seed=1, device="cuda", precision=case.precision))
     x, y, weight = data_for(case)
     before = model.state_dict()
     history = model.fit(
@@ -167,8 +168,8 @@ def use(monkeypatch):
 
 def errors_of(case):
     """Each value's error, as a share of how far it moved; and the loss's relative error."""
-    start, expected, expected_loss = train(case, "cpu", "float64")
-    _, state, loss = train(case, "cuda", case.precision)
+    start, expected, expected_loss = train(case, Twin)
+    _, state, loss = train(case)
     errors = {"loss": abs(loss / expected_loss - 1)}
     for key, value in expected.items():
         # Every step rounds the float32 parameters, however exact their gradients are.
@@ -197,9 +198,7 @@ def test_awkward_shapes_train_as_in_float64(name, backend, use):
 def test_full_sizes_train_as_in_float64_and_repeat_exactly(name, precision, gpu, use):
     case = FULL_SIZE[name]._replace(precision=precision)
     check(case, use(gpu))
-    (_, first, first_loss), (_, second, second_loss) = (
-        train(case, "cuda", precision) for _ in "12"
-    )
+    (_, first, first_loss), (_, second, second_loss) = (train(case) for _ in "12")
     assert first_loss == second_loss
     np.testing.assert_equal(first, second)
 
@@ -233,15 +232,21 @@ def test_statistics_survive_large_values(column, backend, use):
     assert path_of(chosen[0]) == "small"
 
 
-def schedule_for(case, backend):
+def schedule_for(case, backend, **options):
     network, rule = Network(case.layers), case.optimizer.rule
     flat = [backend.empty((network.size,), np.float32) for _ in range(4)]
     statistics = backend.empty((network.statistics_size,), np.float64)
     buffers = Buffers(case.precision, flat[0], statistics, flat[1], tuple(flat[2:]))
     loss = fastnn.formulas.losses.LOSSES[case.loss]() if isinstance(case.loss, str) else case.loss
     objective = lowering.Objective(loss, case.targets == "labels", case.weighted)
-    update = Update(rule, case.optimizer.clip_norm is not None)
-    plan = lowering.training(network, objective, update, case.frozen)
+    update = UpdateKind(rule, case.optimizer.clip_norm is not None)
+    plan = lowering.training(
+        network,
+        objective,
+        update,
+        Statistics.STORED if case.frozen else Statistics.TRACK,
+        **options,
+    )
     return fused.schedule(backend, plan, buffers, case.batch)
 
 
@@ -269,6 +274,13 @@ def schedule_for(case, backend):
 def test_other_plans_are_left_to_the_general_schedule(layers, batch, precision, capability):
     case = Case("general", layers, batch, batch, precision=precision)
     assert schedule_for(case, simulated_backend(capability, processors=132)) is None
+
+
+@pytest.mark.parametrize("name", ["resident", "narrow", "small"])
+@pytest.mark.parametrize("kept", [slice(1, None), slice(-1)])
+def test_a_plan_that_leaves_a_parameter_alone_is_declined(name, kept):
+    case, backend = FULL_SIZE[name], simulated_backend(HOPPER, processors=132)
+    assert schedule_for(case, backend, segments=Network(case.layers).segments[kept]) is None
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

@@ -1,4 +1,4 @@
-"""The general program, against the same model on the CPU: the same shuffles, masks and results."""
+"""The general program, against the float64 reference, with its shuffles and masks."""
 
 from unittest import mock
 
@@ -9,8 +9,9 @@ import fastnn
 from fastnn import BatchNorm, Dropout, Linear, Residual
 from fastnn.cuda import fused, interop
 from fastnn.cuda.kernels import table
-from fastnn.cuda.schedule import general, matrices, operations, streaming
+from fastnn.cuda.schedule import general, matrices, order, streaming
 from tests.nn.test_peers import ranks  # noqa: F401
+from tests.twin import Twin
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-11, "bfloat16": 3e-2}
 TANGLED = (
@@ -36,10 +37,9 @@ def card(backend, monkeypatch):
 
 
 def twins(layers, precision="float32"):
-    """A model on the card, and one with the same start on the CPU."""
-    exact = "float32" if precision == "bfloat16" else precision
-    options = {"device": "cuda", "precision": precision}, {"precision": exact}
-    return [fastnn.Sequential(*layers, seed=0, **option) for option in options]
+    """A model on the card, and the reference with the same start."""
+    model = fastnn.Sequential(*layers, seed=0, device="cuda", precision=precision)
+    return model, Twin(model)
 
 
 def data(rows, inputs=5, outputs=3):
@@ -77,6 +77,7 @@ def test_fit_and_predict(card, precision):
     optimizer = fastnn.SGD(0.1, momentum=0.9, weight_decay=0.1, clip_norm=0.5)
     ours, theirs = twins(TANGLED, precision)
     losses = [m.fit(x, y.argmax(1), optimizer=optimizer, **options).loss for m in (ours, theirs)]
+    theirs.measure(x[weight > 0])
     assert_close(*losses, precision)
     assert_close(ours.state_dict(), theirs.state_dict(), precision)
     assert_close(ours.predict(x), theirs.predict(x), precision)
@@ -84,13 +85,14 @@ def test_fit_and_predict(card, precision):
 
 @pytest.mark.parametrize(("precision", "thin"), [("float32", 64), ("float32", 0), ("bfloat16", 0)])
 def test_products_update_large_weights_themselves(card, monkeypatch, precision, thin):
-    monkeypatch.setattr(operations, "_LARGE_WEIGHT", 100)  # the second and third
+    monkeypatch.setattr(order, "_LARGE_WEIGHT", 100)  # the second and third
     monkeypatch.setattr(matrices, "STRIP", thin)
     hidden = Linear(9, 9), BatchNorm(9), fastnn.Tanh(), Linear(9, 4), fastnn.GELU()
     ours, theirs = twins((Linear(5, 9), fastnn.SiLU(), Dropout(0.25), *hidden), precision)
     for model in ours, theirs:
         optimizer = fastnn.Adam(0.05, eps=0.1, weight_decay=0.1)
         model.fit(*data(14, 5, 4), loss="mse", optimizer=optimizer, epochs=1, batch_size=7)
+    theirs.measure(data(14, 5, 4)[0])
     assert_close(ours.state_dict(), theirs.state_dict(), precision)
 
 
@@ -140,7 +142,7 @@ def test_fixed_layers_and_jacobians(card, first):
     assert_close(ours.jacobian(x), theirs.jacobian(x))
 
 
-def test_peers_with_many_rows_one_row_and_none(card, ranks, monkeypatch):  # noqa: F811
+def test_ranks_with_many_rows_one_row_and_none(card, ranks, monkeypatch):  # noqa: F811
     layers = (
         fastnn.BatchRenorm(5, warmup=0),
         fastnn.BatchWhitening(5, group_size=3, iterations=2),
@@ -153,11 +155,12 @@ def test_peers_with_many_rows_one_row_and_none(card, ranks, monkeypatch):  # noq
     monkeypatch.setattr(fastnn.devices, "gpu_count", lambda: 1)
 
     def train(comm):
-        models, rows = twins(layers, "float64"), shards[comm.rank]
+        (ours, theirs), rows = twins(layers, "float64"), shards[comm.rank]
+        theirs.share_rows([6])
         options = {"loss": "mse", "epochs": 1, "optimizer": fastnn.SGD(0.5), "recalibrate": False}
-        losses = [model.fit(x[rows], y[rows], comm=comm, **options).loss for model in models]
-        assert_close(*losses, "float64")
-        assert_close(*(model.state_dict() for model in models), "float64")
+        loss = ours.fit(x[rows], y[rows], comm=comm, shuffle=False, **options).loss
+        assert_close(loss, theirs.fit(x, y, shuffle=False, **options).loss, "float64")
+        assert_close(ours.state_dict(), theirs.state_dict(), "float64")
 
     assert ranks(3, train) == [None] * 3
 
@@ -255,12 +258,12 @@ def test_large_steps_replay_as_they_first_ran(gpu, monkeypatch, sizes, rows, pre
     monkeypatch.setattr(fused, "schedule", lambda *_: None)
     x, y = data(4 * rows + 100, sizes[0], sizes[-1])
     options = {"activation": "gelu", "norm": "batch", "dropout": 0.1, "seed": 0}
-    exact = fastnn.mlp(sizes, **options)
     first, second = (fastnn.mlp(sizes, device="cuda", precision=precision, **options) for _ in "12")
+    exact = Twin(first)
     options = {"loss": "cross_entropy", "batch_size": rows, "optimizer": fastnn.SGD(0.1, 0.9)}
     for model, calls in (exact, [3]), (first, [3]), (second, [1, 1, 1]):
         for epochs in calls:
-            model.fit(x, y.argmax(1), epochs=epochs, **options)
+            model.fit(x, y.argmax(1), epochs=epochs, recalibrate=False, **options)
     np.testing.assert_equal(first.state_dict(), second.state_dict())
     assert_close(first.state_dict(), exact.state_dict(), precision)
 
@@ -268,21 +271,23 @@ def test_large_steps_replay_as_they_first_ran(gpu, monkeypatch, sizes, rows, pre
 def test_a_users_loss_in_the_users_units(card):
     x, y = data(9)
     loss = fastnn.Loss(lambda p, t: (p - t) ** 2, lambda p, t: 2 * (p - t))
-    models = twins((Linear(5, 3), fastnn.Unstandardize.from_data(y + 1e9)))
-    options = {"loss": loss, "sample_weight": np.arange(1, 10)}
-    assert_close(*(m.train_step(x, y + 1e9, optimizer=fastnn.SGD(1), **options) for m in models))
-    assert_close(*(m.evaluate(x, y + 1e9, **options) for m in models))
-    assert_close(*(m.state_dict() for m in models))
+    ours, theirs = twins((Linear(5, 3), fastnn.Unstandardize.from_data(y + 1e9)))
+    theirs.in_user_units, pairs = True, [(ours, loss), (theirs, "mse")]
+    y, options = y + 1e9, {"sample_weight": np.arange(1, 10)}
+    assert_close(*(m.train_step(x, y, loss=f, optimizer=fastnn.SGD(1), **options) for m, f in pairs))
+    assert_close(*(m.evaluate(x, y, loss=f, **options) for m, f in pairs))
+    assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_a_refused_step_and_the_choice_of_statistics(card):
     x, y = data(6)
-    models = twins((Linear(5, 3, bias=False), BatchNorm(3)))
-    for model in models:
-        model.fit(x, y, loss="mse", epochs=1)
+    ours, theirs = twins((Linear(5, 3, bias=False), BatchNorm(3)))
+    for model in ours, theirs:
         model.train_step(x, y, loss="mse")
-        with pytest.raises(fastnn.DivergenceError):
-            model.train_step(x, 1e30 * y, loss="mse")
+    with pytest.raises(fastnn.DivergenceError):
+        ours.train_step(x, 1e30 * y, loss="mse")
+    for model in ours, theirs:
         model.fit(x[:4] + 50, y[:4], loss="mse", epochs=1, optimizer=fastnn.SGD(0.1))
-    assert_close(*(model.predict(x + 50) for model in models))
-    assert [model.steps for model in models] == [3, 3]
+    theirs.measure(x[:4] + 50)  # the old statistics are far off
+    assert_close(ours.predict(x + 50), theirs.predict(x + 50))
+    assert ours.steps == 2

@@ -8,6 +8,7 @@ from fastnn import BatchWhitening
 from fastnn.cuda import interop
 from fastnn.cuda.kernels.norms.whitening import groups, passes
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble
+from tests.twin import Twin
 
 TOLERANCES = {"float32": 2e-6, "float64": 1e-10}
 
@@ -17,16 +18,17 @@ def on_cuda(backend, monkeypatch):
     monkeypatch.setitem(interop._backends, 0, backend)
 
 
-def outcomes(layer, x, device, precision):
+def outcomes(layer, x, precision, follow=lambda model: model):
     """All that the layer gives: with the batch's statistics, and then with stored ones."""
     rng = np.random.default_rng(1)
-    model = fastnn.Sequential(layer, seed=0, device=device, precision=precision)
+    model = fastnn.Sequential(layer, seed=0, device="cuda", precision=precision)
     state = model.state_dict()
     if layer.affine:
         state["0.weight"], state["0.bias"] = rng.uniform(0.5, 2, (2, layer.width)).astype(
             np.float32
         )
     model.load_state_dict(state)
+    model = follow(model)
     dy = rng.standard_normal(x.shape, np.float32)
     results = {"y": model.forward(x), "dx": model.backward(dy)}
     results |= {f"d{key}": value for key, value in model.gradients().items()}
@@ -38,8 +40,8 @@ def outcomes(layer, x, device, precision):
 
 
 def check(layer, x, precision):
-    expected = outcomes(layer, x, "cpu", "float64")
-    for key, value in outcomes(layer, x, "cuda", precision).items():
+    expected = outcomes(layer, x, precision, Twin)
+    for key, value in outcomes(layer, x, precision).items():
         error = np.linalg.norm(value - expected[key].astype(np.float64))
         assert error <= TOLERANCES[precision] * np.linalg.norm(expected[key]), key
 
@@ -64,10 +66,8 @@ def test_whitening_matches_float64(layer, rows, precision, on_cuda):
 @pytest.mark.parametrize("scale, shift", [(1, 30000), (3e19, 0)])
 def test_large_values_neither_cancel_nor_overflow(scale, shift, on_cuda):
     x = correlated(20, 3) * np.float32(scale) + np.float32(shift)
-    expected, actual = (
-        fastnn.Sequential(BatchWhitening(3), device=device, precision=precision).forward(x)
-        for device, precision in (("cpu", "float64"), ("cuda", "float32"))
-    )
+    model = fastnn.Sequential(BatchWhitening(3), device="cuda")
+    expected, actual = Twin(model).forward(x), model.forward(x)
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 

@@ -9,6 +9,7 @@ import fastnn as nn
 from fastnn.formulas.activations import ACTIVATIONS
 from tests import reference
 from tests.helpers import assert_close, assert_same_state, table
+from tests.twin import Twin
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-11, "bfloat16": 5e-2}
 STACKS = {
@@ -172,16 +173,15 @@ def test_wide_relu_layers_and_sparse_data(device, norm, batch):
 
 
 @pytest.mark.parametrize("norm", [None, "batch"])
-def test_relu_with_dropout_equals_a_leaky_relu_that_does_not_leak(device, norm):
-    """Only the second keeps its slopes."""
+def test_relu_with_dropout(device, norm):
+    """Its slopes are not kept, but read from its outputs."""
     options = {"norm": norm, "dropout": 0.3, "seed": 0, "device": device, "precision": "float64"}
-    relu = nn.mlp([5, 140, 270, 3], **options)
-    leaky = nn.mlp([5, 140, 270, 3], activation=nn.LeakyReLU(0.0), **options)
-    leaky.load_state_dict(relu.state_dict())
-    for model in (relu, leaky):
-        model.fit(*table(100), loss="cross_entropy", optimizer=nn.SGD(0.1), batch_size=48, epochs=1)
-    for key, value in relu.state_dict().items():
-        assert_close(value, leaky.state_dict()[key], 1e-12, floor=0.1)
+    model = nn.mlp([5, 140, 270, 3], **options)
+    twin, options = Twin(model), {"loss": "cross_entropy", "batch_size": 48, "recalibrate": False}
+    for each in (model, twin):
+        each.fit(*table(100), optimizer=nn.SGD(0.1), epochs=1, **options)
+    for key, expected in twin.state_dict().items():
+        assert_close(model.state_dict()[key], expected, 1e-12, floor=0.1)
 
 
 def test_wide_bfloat16_layers_stay_close(device):
@@ -301,11 +301,14 @@ def test_the_three_ways_to_train_agree(device, norm):
         assert_close(value, fitted.state_dict()[key], 1e-10)
 
 
-@pytest.mark.parametrize("norm", [None, "batch"])
-def test_shuffles_and_masks_are_the_same_everywhere(device, norm):
-    x, y = table(300)
-    models = [nn.mlp([5, 40, 3], activation="tanh", norm=norm, dropout=0.3, seed=4) for _ in "ab"]
-    models[1].to(device)
-    for model in models:
-        model.fit(x, y, loss="cross_entropy", epochs=2, batch_size=64, optimizer=nn.SGD(0.1))
-    assert_close(models[1].predict(x), models[0].predict(x), 2e-5)
+@pytest.mark.parametrize("stack", STACKS)
+def test_shuffles_and_dropout(device, stack):
+    first, *inner, last = STACKS[stack]
+    layers = nn.Dropout(0.1), first, nn.Dropout(0.2), *inner, nn.Dropout(0.3), nn.Dropout(0.1), last
+    model = nn.Sequential(*layers, seed=4, device=device, precision="float64")
+    options = {"loss": "cross_entropy", "epochs": 2, "batch_size": 64, "optimizer": nn.SGD(0.1)}
+    twin = Twin(model)
+    losses = [each.fit(*table(300), recalibrate=False, **options).loss for each in (model, twin)]
+    assert_close(np.array(losses[0]), losses[1], 1e-11)
+    for key, expected in twin.state_dict().items():
+        assert_close(model.state_dict()[key], expected, 1e-11, floor=0.1)
