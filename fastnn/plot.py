@@ -52,11 +52,9 @@ def activations(recorder: Recorder, unit: int | None = None) -> Figure:
 
     The percentiles are those of one `unit` of each layer, or else their means over the units.
     """
-    percentiles, gradient_norms, steps = (
-        recorder.percentiles,
-        recorder.gradient_norms,
-        recorder.steps,
-    )
+    percentiles = recorder.percentiles
+    gradient_norms = recorder.gradient_norms
+    steps = recorder.steps
     if not steps:
         raise ValueError("the recorder has no records; pass it to fit in callbacks")
     count = len(percentiles) + bool(gradient_norms)

@@ -6,7 +6,7 @@ from numpy import ndarray
 from fastnn.compiler.cpu import host
 from fastnn.compiler.cpu.pointers import aligned_zeros
 from fastnn.cpu.eager import routines
-from fastnn.cpu.eager.templates import Arrays, Builder, run
+from fastnn.cpu.eager.templates import run
 from fastnn.cpu.kernels import transfer
 from fastnn.cpu.runtime import recycling
 from fastnn.cpu.schedule.program import Program
@@ -70,43 +70,8 @@ class CpuBackend:
         flat = x.ravel(), None if dy is None else dy.ravel(), out.ravel()
         run(routines.activate, flat, activation)
 
-    def batch_norm(self, x: ndarray, arrays: NormArrays, measure: bool, out: ndarray) -> None:
-        _run_norm(routines.norm_of_channels, x, arrays, measure, out)
+    def batch_norm(self, arrays: NormArrays, eps: float, measure: bool) -> None:
+        run(routines.norm_of_channels, arrays, eps, measure)
 
-    def batch_norm_backward(
-        self,
-        dy: ndarray,
-        x: ndarray,
-        arrays: NormArrays,
-        out: ndarray,
-        dweight: ndarray,
-        dbias: ndarray,
-    ) -> None:
-        _run_norm(routines.norm_of_channels, x, arrays, False, out, (dy, dweight, dbias))
-
-    def row_norm(self, x: ndarray, arrays: NormArrays, centered: bool, out: ndarray) -> None:
-        _run_norm(routines.norm_of_rows, x, arrays, centered, out)
-
-    def row_norm_backward(
-        self,
-        dy: ndarray,
-        x: ndarray,
-        arrays: NormArrays,
-        centered: bool,
-        out: ndarray,
-        dweight: ndarray,
-        dbias: ndarray,
-    ) -> None:
-        _run_norm(routines.norm_of_rows, x, arrays, centered, out, (dy, dweight, dbias))
-
-
-def _run_norm(
-    build: Builder,
-    x: ndarray,
-    arrays: NormArrays,
-    option: bool,
-    out: ndarray,
-    gradients: Arrays = (None, None, None),
-) -> None:
-    (weight, bias, mean, var, eps), (dy, dweight, dbias) = arrays, gradients
-    run(build, (x, dy, out, weight, bias, dweight, dbias, mean, var), eps, option)
+    def row_norm(self, arrays: NormArrays, eps: float, centered: bool) -> None:
+        run(routines.norm_of_rows, arrays, eps, centered)

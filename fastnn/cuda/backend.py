@@ -80,6 +80,4 @@ class CudaBackend:
     column_sums = routines.column_sums
     activate = routines.activate
     batch_norm = routines.batch_norm
-    batch_norm_backward = routines.batch_norm_backward
     row_norm = routines.row_norm
-    row_norm_backward = routines.row_norm_backward

@@ -107,8 +107,25 @@ class BatchWhitening(_AcrossBatch):
         arguments.number("iterations", self.iterations, f"[1, {MAX_WHITENING_ITERATIONS}]")
 
 
+class _WithinRow(Picklable):
+    """A norm over runs of each row."""
+
+    features: int
+    eps: float | None
+
+    def _check(self, *sizes: str) -> None:
+        arguments.integer_fields(self, **dict.fromkeys(sizes, 1))
+        arguments.flag_fields(self)
+        if self.eps is not None or not isinstance(self, RMSNorm):
+            arguments.number("eps", self.eps, "(0, inf)")
+
+    @property
+    def width(self) -> int:
+        return self.features
+
+
 @dataclass(frozen=True)
-class LayerNorm(Picklable):
+class LayerNorm(_WithinRow):
     """`y = (x - mean) / sqrt(var + eps) * weight + bias`, over each row of `(rows, features)`."""
 
     features: int
@@ -117,18 +134,12 @@ class LayerNorm(Picklable):
     bias: bool = True
 
     def __post_init__(self) -> None:
-        arguments.integer_fields(self, features=1)
-        arguments.flag_fields(self)
-        arguments.number("eps", self.eps, "(0, inf)")
+        self._check("features")
         check_group_size(self.features)
-
-    @property
-    def width(self) -> int:
-        return self.features
 
 
 @dataclass(frozen=True)
-class RMSNorm(Picklable):
+class RMSNorm(_WithinRow):
     """`y = x / sqrt(mean(x**2) + eps) * weight`, over each row of `(rows, features)`.
 
     An `eps` of None is the machine epsilon of the model's dtype.
@@ -139,19 +150,12 @@ class RMSNorm(Picklable):
     elementwise_affine: bool = True
 
     def __post_init__(self) -> None:
-        arguments.integer_fields(self, features=1)
-        arguments.flag_fields(self)
-        if self.eps is not None:
-            arguments.number("eps", self.eps, "(0, inf)")
+        self._check("features")
         check_group_size(self.features)
-
-    @property
-    def width(self) -> int:
-        return self.features
 
 
 @dataclass(frozen=True)
-class GroupNorm(Picklable):
+class GroupNorm(_WithinRow):
     """Layer norm over each of `groups` equal runs of the columns of `(rows, features)`."""
 
     groups: int
@@ -160,19 +164,13 @@ class GroupNorm(Picklable):
     affine: bool = True
 
     def __post_init__(self) -> None:
-        arguments.integer_fields(self, groups=1, features=1)
-        arguments.flag_fields(self)
-        arguments.number("eps", self.eps, "(0, inf)")
+        self._check("groups", "features")
         check_groups(self.groups, self.features)
         check_group_size(self.features // self.groups)
 
-    @property
-    def width(self) -> int:
-        return self.features
-
 
 @dataclass(frozen=True)
-class InstanceNorm(Picklable):
+class InstanceNorm(_WithinRow):
     """Normalizes each channel of each row of `(rows, channels * length)` over its `length` values.
 
     With `affine`, each channel has one weight and one bias.
@@ -184,9 +182,7 @@ class InstanceNorm(Picklable):
     affine: bool = False
 
     def __post_init__(self) -> None:
-        arguments.integer_fields(self, channels=1, length=1)
-        arguments.flag_fields(self)
-        arguments.number("eps", self.eps, "(0, inf)")
+        self._check("channels", "length")
         check_group_size(self.length)
 
     @property

@@ -80,13 +80,9 @@ class Sequential(Picklable):
         self, network: Network, backend: Backend, precision: Precision, start: Snapshot
     ) -> None:
         state = State(network, backend, precision, start, self._locks)
-        layers, trainer = self._layers, Trainer(state)
-        readers = Inference(layers, state, jacobian=False), Inference(layers, state, jacobian=True)
-        self._state, self._trainer, (self._predictor, self._differentiator) = (
-            state,
-            trainer,
-            readers,
-        )
+        readers = [Inference(self._layers, state, jacobian) for jacobian in (False, True)]
+        self._state, self._trainer = state, Trainer(state)
+        self._predictor, self._differentiator = readers
         self._pending: _Pending | None = None
         self._gradient_rows = 0  # of the `backward` whose gradients the buffer holds, if any
 
@@ -188,45 +184,36 @@ class Sequential(Picklable):
             comm: an mpi4py communicator. Each rank passes its own rows, `batch_size` is that of
                 all together, and all end with the same model.
         """
-        group = Group(comm)
+        group, flag, integer = Group(comm), arguments.flag, arguments.integer
         with self._locks.training, group.running():
             with group.together():
                 loss, callbacks = datasets.loss_function(loss), checked_callbacks(callbacks)
                 check_validation(validation_data, patience)
                 update_of(optimizer)
+                if freeze_statistics is not None:
+                    freeze_statistics = flag("freeze_statistics", freeze_statistics)
                 options: dict[str, Any] = {
                     "optimizer": optimizer,
-                    "epochs": arguments.integer("epochs", epochs, 0),
-                    "batch_size": arguments.integer("batch_size", batch_size),
-                    "shuffle": arguments.flag("shuffle", shuffle),
-                    "patience": None
-                    if patience is None
-                    else arguments.integer("patience", patience, 0),
-                    "recalibrate": arguments.flag("recalibrate", recalibrate),
-                    "freeze_statistics": None
-                    if freeze_statistics is None
-                    else arguments.flag("freeze_statistics", freeze_statistics),
+                    "epochs": integer("epochs", epochs, 0),
+                    "batch_size": integer("batch_size", batch_size),
+                    "shuffle": flag("shuffle", shuffle),
+                    "patience": None if patience is None else integer("patience", patience, 0),
+                    "recalibrate": flag("recalibrate", recalibrate),
+                    "freeze_statistics": freeze_statistics,
                 }
             if group.ranks:
-                self._join(
-                    group, loss=loss, use_of_validation_data=bool(validation_data), **options
-                )
-            prepare = functools.partial(
-                datasets.dataset, self._state, loss, group=group, streamed=True
-            )
+                validates = bool(validation_data)
+                self._join(group, loss=loss, use_of_validation_data=validates, **options)
+            state = self._state
+            prepare = functools.partial(datasets.dataset, state, loss, group=group, streamed=True)
             training = prepare(X, y, sample_weight)
             validation = prepare(*validation_data, role="validation ") if validation_data else None
             with group.together():
                 for callback in callbacks:
                     if isinstance(callback, Callback):
                         callback._check(self, validation is not None, group.rank)
-            fit = Fit(
-                self._trainer,
-                training,
-                validation,
-                callbacks=[functools.partial(self._call_back, callback) for callback in callbacks],
-                **options,
-            )
+            calls = [functools.partial(self._call_back, callback) for callback in callbacks]
+            fit = Fit(self._trainer, training, validation, callbacks=calls, **options)
             self._gradient_rows = 0
             self._validation = validation_data and (loss, validation_data)
             try:
@@ -237,9 +224,7 @@ class Sequential(Picklable):
     def _join(self, group: Group, **options: object) -> None:
         """Checks that all ranks train one model alike, and gives each its own GPU if it can."""
         fixed = [layer for layer in self._layers if isinstance(layer, FixedLayer)]
-        digests = [
-            zlib.crc32(np.asarray(v).tobytes()) for layer in fixed for v in vars(layer).values()
-        ]
+        digests = [zlib.crc32(np.asarray(v).tobytes()) for f in fixed for v in vars(f).values()]
         group.expect_same(layers=self._layers, precision=self.precision, **options)
         group.expect_same(**{"data in from_data, by its checksum": digests})
         sharing = [rank for rank, device in group.neighbours(self.device) if device == self.device]
@@ -270,10 +255,8 @@ class Sequential(Picklable):
         """
         update = update_of(optimizer)
         with self._locks.training:
-            state = self._state
-            feed, objective, *_ = datasets.dataset(
-                state, datasets.loss_function(loss), x, y, sample_weight
-            )
+            state, loss = self._state, datasets.loss_function(loss)
+            feed, objective, *_ = datasets.dataset(state, loss, x, y, sample_weight)
             check_batch_rows(state, feed.rows)
             self._trainer.check_schedule(optimizer, 1)
             state.reserve(update.rule.moments)
@@ -309,9 +292,7 @@ class Sequential(Picklable):
                 raise RuntimeError("the model has changed since forward; call forward again")
             dy, rows = datasets.matrix("dy", dy, state.network.outputs), int(table["rows"][0])
             if dy.shape[0] != rows:
-                raise ValueError(
-                    f"dy must have the {rows} rows that forward had, got {dy.shape[0]}"
-                )
+                raise ValueError(f"dy must have the {rows} rows that forward had, got {len(dy)}")
             home, dy = devices.backend_of(dy), datasets.staged(state, dy)
             datasets.check_values("dy", dy, state.result_dtype)
             out = output(state, home, (rows, state.network.inputs))
@@ -325,9 +306,8 @@ class Sequential(Picklable):
         with self._locks.training:
             self._expect_gradients()
             network, flat = self._state.network, devices.to_host(self._state.buffers.gradients)
-            return {
-                k: v.copy() for k, v in tensors.views(network, network.parameters, flat).items()
-            }
+            views = tensors.views(network, network.parameters, flat)
+            return {key: view.copy() for key, view in views.items()}
 
     def step(self, optimizer: Optimizer = _DEFAULT_OPTIMIZER) -> None:
         """Updates the parameters with the gradients from `backward`."""
@@ -383,9 +363,8 @@ class Sequential(Picklable):
         return Folded(self._layers, self.state_dict(), self._state.dtype, jacobian)
 
     def __repr__(self) -> str:
-        return tensors.summary(
-            self._state.network, f"Sequential on {self.device}, {self.precision}"
-        )
+        title = f"Sequential on {self.device}, {self.precision}"
+        return tensors.summary(self._state.network, title)
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         with self._locks.training:

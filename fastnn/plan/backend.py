@@ -80,6 +80,24 @@ class Program(Protocol):
         """The last `sweep`, replayed from `x` to a new `out`; or None if `x` has another form."""
 
 
+class NormArrays(NamedTuple):
+    """A norm's arrays. With `dy` it goes back, to the gradients `out`, `dweight` and `dbias`.
+
+    The parameters are `(C,)`. The float64 mean and biased variance are `(C,)` for a batch norm, and
+    `(N * G,)` for a row norm.
+    """
+
+    x: Array
+    dy: Array | None
+    out: Array
+    weight: Array | None
+    bias: Array | None
+    dweight: Array | None
+    dbias: Array | None
+    mean: Array
+    var: Array
+
+
 class Backend(Protocol):
     """One device. Results are written to `out` arguments, which are contiguous and overlap nothing.
 
@@ -132,41 +150,11 @@ class Backend(Protocol):
     def activate(self, activation: ActivationLayer, x: Array, dy: Array | None, out: Array) -> None:
         """`out = f(x)`, or with `dy`, `out = dy * f'(x)`. The arrays have any one shape."""
 
-    def batch_norm(self, x: Array, arrays: "NormArrays", measure: bool, out: Array) -> None:
-        """Normalizes `(N, C, L)` by `arrays`. With `measure`, first writes their statistics."""
+    def batch_norm(self, arrays: NormArrays, eps: float, measure: bool) -> None:
+        """Normalizes `(N, C, L)`, or goes back. With `measure`, it first writes the statistics."""
 
-    def batch_norm_backward(
-        self, dy: Array, x: Array, arrays: "NormArrays", out: Array, dweight: Array, dbias: Array
-    ) -> None:
-        """The gradients of `batch_norm` with `measure`. `arrays.bias` is not used."""
-
-    def row_norm(self, x: Array, arrays: "NormArrays", centered: bool, out: Array) -> None:
-        """Normalizes each `x[n, g]` of `(N, G, C / G, L)`, and writes its mean and variance.
+    def row_norm(self, arrays: NormArrays, eps: float, centered: bool) -> None:
+        """Measures and normalizes each `x[n, g]` of `(N, G, C / G, L)`, or goes back.
 
         If not `centered`, the mean is taken to be 0.
         """
-
-    def row_norm_backward(
-        self,
-        dy: Array,
-        x: Array,
-        arrays: "NormArrays",
-        centered: bool,
-        out: Array,
-        dweight: Array,
-        dbias: Array,
-    ) -> None:
-        """The gradients of `row_norm`. `arrays.bias` is not used."""
-
-
-class NormArrays(NamedTuple):
-    """A norm's `(C,)` weight and bias, and its float64 mean and biased variance.
-
-    Those are `(C,)` for a batch norm and `(N * G,)` for a row norm.
-    """
-
-    weight: Array | None
-    bias: Array | None
-    mean: Array
-    var: Array
-    eps: float

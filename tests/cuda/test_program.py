@@ -274,7 +274,9 @@ def test_a_users_loss_in_the_users_units(card):
     ours, theirs = twins((Linear(5, 3), fastnn.Unstandardize.from_data(y + 1e9)))
     theirs.in_user_units, pairs = True, [(ours, loss), (theirs, "mse")]
     y, options = y + 1e9, {"sample_weight": np.arange(1, 10)}
-    assert_close(*(m.train_step(x, y, loss=f, optimizer=fastnn.SGD(1), **options) for m, f in pairs))
+    assert_close(
+        *(m.train_step(x, y, loss=f, optimizer=fastnn.SGD(1), **options) for m, f in pairs)
+    )
     assert_close(*(m.evaluate(x, y, loss=f, **options) for m, f in pairs))
     assert_close(ours.state_dict(), theirs.state_dict())
 

@@ -29,9 +29,8 @@ def run(backend, x, dy, weight, bias, centered, skew=0):
     mean, var = (backend.empty((x.shape[0] * x.shape[1],), np.float64) for _ in range(2))
     y, dx = (backend.empty(x.shape, x.dtype) for _ in range(2))
     dweight, dbias = (backend.empty((x.shape[1] * x.shape[2],), x.dtype) for _ in range(2))
-    norm = NormArrays(weight, bias, mean, var, EPS)
-    backend.row_norm(x, norm, centered, y)
-    backend.row_norm_backward(dy, x, norm, centered, dx, dweight, dbias)
+    backend.row_norm(NormArrays(x, None, y, weight, bias, None, None, mean, var), EPS, centered)
+    backend.row_norm(NormArrays(x, dy, dx, weight, bias, dweight, dbias, mean, var), EPS, centered)
     return [array.numpy() for array in (y, mean, var, dx, dweight, dbias)]
 
 

@@ -32,10 +32,8 @@ def _api(name: str, operands: int, result: Type = _WORD) -> Any:
 
 _is_subtype, _flags_of = _api("PyType_IsSubtype", 2, types.intc), _api("PyType_GetFlags", 1)
 _length, _item = _api("PyTuple_Size", 1), _api("PyTuple_GetItem", 2)
-_integer, _real = (
-    _api("PyLong_AsLongLongAndOverflow", 2),
-    _api("PyFloat_AsDouble", 1, types.float64),
-)
+_integer = _api("PyLong_AsLongLongAndOverflow", 2)
+_real = _api("PyFloat_AsDouble", 1, types.float64)
 _hash, _pointer = _api("PyObject_Hash", 1), _api("PyLong_AsVoidPtr", 1)
 _new_bytes, _hold = _api("PyBytes_FromStringAndSize", 2), _api("Py_NewRef", 1)
 _content, _size = _api("PyBytes_AsString", 1), _api("PyBytes_Size", 1)

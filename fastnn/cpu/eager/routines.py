@@ -112,7 +112,7 @@ def activate(arrays: list[Argument], activation: ActivationLayer) -> Routine:
 
 
 def norm_of_channels(arrays: list[Argument], eps: float, measure: bool) -> Routine:
-    """The arrays are those of `channel_norm.Arrays`."""
+    """The arrays are those of `NormArrays`."""
     x, addresses = arrays[0], channel_norm.Arrays._make(array.address for array in arrays)
     routine = _routine(x.dtype, x.size * VALUE_WORK // 2)  # its parts have a barrier to pay for
     channel_norm.add_steps(routine, addresses, x.shape, eps, measure)

@@ -86,11 +86,9 @@ def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", 
     def run(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
         parameter = type(s.x.data[0])(s.parameter)
-        center, scale, shift = (
-            row(s.center, p.number),
-            row(s.scale, p.number),
-            row(s.shift, p.number),
-        )
+        center = row(s.center, p.number)
+        scale = row(s.scale, p.number)
+        shift = row(s.shift, p.number)
         # Four rows at once, since one chain of dependent operations leaves most of a core idle.
         for i in range(p.first, p.last, 4):
             rows = i, min(i + 1, p.last - 1), min(i + 2, p.last - 1), min(i + 3, p.last - 1)

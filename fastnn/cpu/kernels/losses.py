@@ -114,11 +114,9 @@ def cross_entropy(step: Ref, part: Ref) -> None:
         log_odds, mass_per_odds = lanewise(_row_terms, all_odds, all_mass, zero)
         share, losses = weight * (1.0 / p.all_rows), widen(zero)
         for at in range(0, s.width * vector, vector):
-            gap, odd, mass = (
-                load(gaps, at, vector),
-                load(odds, at, vector),
-                load(masses, at, vector),
-            )
+            gap = load(gaps, at, vector)
+            odd = load(odds, at, vector)
+            mass = load(masses, at, vector)
             value, slope = cross_entropy_terms(gap, odd, mass, log_odds, mass_per_odds)
             losses += widen(value)
             store(gaps, at, vector, slope * share)

@@ -96,10 +96,8 @@ class WhiteningSteps:
         routine.open_rows(dy, dz)
         routine.add(whitening.correlate, record, self._groups)
         if ranks := self._ranks:
-            q, sums = (
-                self._view(routine, whitening.Q),
-                self._view(routine, whitening.MEANS, 2)[:, 1:],
-            )
+            q = self._view(routine, whitening.Q)
+            sums = self._view(routine, whitening.MEANS, 2)[:, 1:]
 
             def add(rows: int) -> None:
                 both = np.concatenate([q, sums], 1)

@@ -66,10 +66,8 @@ class Program:
         _, schedule, parts, jobs, results = last
         self._routine(schedule, feed, 0)
         if feed.out is not None and feed.index is None and results is None:
-            places, each = (
-                schedule.stages[0].ports[0].places("x", "out"),
-                [(job, parts) for job in jobs],
-            )
+            places = schedule.stages[0].ports[0].places("x", "out")
+            each = [(job, parts) for job in jobs]
             self._recording = recording(places, each, feed.out)
             self._form = native.describe(feed.x, version, last.key[1]) or b""
         if results is not None:

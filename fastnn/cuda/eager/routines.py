@@ -11,19 +11,13 @@ from fastnn.cuda.kernels.norms.row_norm.teams import Groups
 from fastnn.cuda.kernels.walk import Shape
 from fastnn.cuda.runtime.array import Card, DeviceArray
 from fastnn.formulas.activations import ActivationLayer
-from fastnn.plan.backend import NormArrays
+from fastnn.plan.backend import Array, NormArrays
 
 _VECTOR_BYTES = 16
 _WORTH_A_TAIL = 1 << 16  # values, from which wide accesses pay for a second launch
 
 
-def activate(
-    card: Card,
-    activation: ActivationLayer,
-    x: DeviceArray,
-    dy: DeviceArray | None,
-    out: DeviceArray,
-) -> None:
+def activate(card: Card, activation: ActivationLayer, x: Array, dy: Array, out: Array) -> None:
     """A flat array is a matrix with one access in each row."""
     form, size = _form(x), x.dtype.itemsize
     wide = _aligned(x, dy, out) and (x.size % 4 == 0 or x.size >= _WORTH_A_TAIL)
@@ -54,72 +48,47 @@ def column_sums(card: Card, x: DeviceArray, out: DeviceArray) -> None:
     Summer(card.device).launch(kernel, shape, _stored(x), out.address, for_all=False)
 
 
-def batch_norm(
-    card: Card, x: DeviceArray, norm: NormArrays, measure: bool, out: DeviceArray
-) -> None:
-    shape, form = _shape(x, out), _form(x)
-    kernel = forward_kernel(Variant(identity, True, form, shape.vector), form)
-    arguments = _transform(x, norm), _stored(out), Tracked()
+def batch_norm(card: Card, arrays: NormArrays, eps: float, measure: bool) -> None:
+    x, dy, out = arrays[:3]
+    shape, form = _shape(x, dy, out), _form(x)
+    variant = Variant(identity, True, form, shape.vector)
+    transform = Transform(_stored(x), norm=_norm(arrays, eps))
+    if dy is not None:
+        learned = _address(arrays.dweight), _address(arrays.dbias)
+        gradients = Gradients(_stored(dy), _stored(out), *learned, shape.rows * shape.run)
+        kernel = backward_kernel(variant, form, form)
+        Summer(card.device).launch(kernel, shape, transform, gradients)
+        return
+    kernel, arguments = forward_kernel(variant, form), (transform, _stored(out), Tracked())
     if measure:
         Summer(card.device).launch(kernel, shape, *arguments)
     else:
         walk.launch(card.device, kernel, shape, *arguments, Mail())
 
 
-def batch_norm_backward(
-    card: Card,
-    dy: DeviceArray,
-    x: DeviceArray,
-    norm: NormArrays,
-    out: DeviceArray,
-    dweight: DeviceArray,
-    dbias: DeviceArray,
-) -> None:
-    shape, form = _shape(x, dy, out), _form(x)
-    kernel = backward_kernel(Variant(identity, True, form, shape.vector), form, form)
-    count = shape.rows * shape.run
-    gradients = Gradients(_stored(dy), _stored(out), dweight.address, dbias.address, count)
-    Summer(card.device).launch(kernel, shape, _transform(x, norm), gradients)
-
-
-def row_norm(
-    card: Card, x: DeviceArray, norm: NormArrays, centered: bool, out: DeviceArray
-) -> None:
-    arrays = Pass(_stored(x), _stored(out), _transform(x, norm).norm)
-    launching.forward(card.device, x.dtype.type, _groups(x, centered), arrays)
-
-
-def row_norm_backward(
-    card: Card,
-    dy: DeviceArray,
-    x: DeviceArray,
-    norm: NormArrays,
-    centered: bool,
-    out: DeviceArray,
-    dweight: DeviceArray,
-    dbias: DeviceArray,
-) -> None:
-    groups = _groups(x, centered)
-    terms = card.device.allocate(groups.total * kernels.TERMS * x.dtype.itemsize)
-    arrays = Pass(_stored(x), _stored(out), _transform(x, norm).norm, _stored(dy), terms.address)
-    launching.backward(card.device, x.dtype.type, groups, arrays, dweight.address, dbias.address)
-
-
-def _groups(x: DeviceArray, centered: bool) -> Groups:
+def row_norm(card: Card, arrays: NormArrays, eps: float, centered: bool) -> None:
+    x, dy, out = arrays[:3]
     rows, per_row, channels, length = x.shape
-    return Groups(rows * per_row, per_row, channels * length, length, centered)
+    groups = Groups(rows * per_row, per_row, channels * length, length, centered)
+    ends = _stored(x), _stored(out), _norm(arrays, eps)
+    if dy is None:
+        launching.forward(card.device, x.dtype.type, groups, Pass(*ends))
+        return
+    terms = card.device.allocate(groups.total * kernels.TERMS * x.dtype.itemsize)
+    back, learned = Pass(*ends, _stored(dy), terms.address), (arrays.dweight, arrays.dbias)
+    launching.backward(card.device, x.dtype.type, groups, back, *map(_address, learned))
 
 
-def _shape(x: DeviceArray, *others: DeviceArray) -> Shape:
+def _shape(x: DeviceArray, *others: DeviceArray | None) -> Shape:
     """Four values of `(N, C, L)` at a time, where no access then straddles two rows or two runs."""
     rows, channels, run = x.shape
     wide = (run if run > 1 else channels) % 4 == 0 and _aligned(x, *others)
     return Shape(rows, channels, run, 4 if wide else 1, x.dtype.itemsize)
 
 
-def _transform(x: DeviceArray, norm: NormArrays) -> Transform:
-    weight, bias, mean, var = map(_address, (norm.weight, norm.bias, norm.mean, norm.var))
-    return Transform(_stored(x), norm=Norm(weight, bias, mean, var, norm.eps))
+def _norm(arrays: NormArrays, eps: float) -> Norm:
+    weight, bias, mean, var = map(_address, (arrays.weight, arrays.bias, arrays.mean, arrays.var))
+    return Norm(weight, bias, mean, var, eps)
 
 
 def _aligned(*arrays: DeviceArray | None) -> bool:

@@ -16,11 +16,9 @@ from fastnn.cuda.kernels.walk import THREADS, Walk
 
 @functools.cache
 def add_kernel(left: Form, right: Form, target: Form) -> Kernel:
-    read_left, read_right, write = (
-        gemm.reader(left, 4),
-        gemm.reader(right, 4),
-        gemm.writer(target, 4),
-    )
+    read_left = gemm.reader(left, 4)
+    read_right = gemm.reader(right, 4)
+    write = gemm.writer(target, 4)
     added = tabulated(4, lambda j, pair: pair[0][j] + pair[1][j])
 
     @device_function

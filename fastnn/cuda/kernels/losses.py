@@ -63,10 +63,8 @@ def _elementwise(evaluate: Formula, form: Form) -> DeviceFunction:
         slopes, total = cuda.local.array(4, real), 0.0
         scale /= real(batch.width)
         while column < batch.width:
-            prediction, target = (
-                read(batch.prediction, row, column),
-                read(batch.target, row, column),
-            )
+            prediction = read(batch.prediction, row, column)
+            target = read(batch.target, row, column)
             constant = read(batch.constants, 0, column)
             for j in unroll(4):
                 value, slope = evaluate(prediction[j], target[j], constant[j])
@@ -99,10 +97,8 @@ def _cross_entropy(labels: bool, form: Form) -> DeviceFunction:
     @device_function
     def terms_at(batch: _Batch, row: int, column: int, largest: Any) -> Any:
         """The gap, odds and mass of four classes. They are 0 past the last class."""
-        logit, target = (
-            read(batch.prediction, row, column),
-            read(batch.target, row, 0 if labels else column),
-        )
+        logit = read(batch.prediction, row, column)
+        target = read(batch.target, row, 0 if labels else column)
         return four_classes(
             (batch, column, largest, logit, target, read(batch.constants, 0, column))
         )
@@ -126,10 +122,8 @@ def _cross_entropy(labels: bool, form: Form) -> DeviceFunction:
                 total_mass += terms[j][2]
             column += step
         total_odds = row_sum(total_odds, lanes)
-        log_odds, mass_per_odds = (
-            real(math.log(total_odds)),
-            row_sum(total_mass, lanes) / total_odds,
-        )
+        log_odds = real(math.log(total_odds))
+        mass_per_odds = row_sum(total_mass, lanes) / total_odds
 
         slopes, total, column = cuda.local.array(4, real), real(0), first
         while column < batch.width:

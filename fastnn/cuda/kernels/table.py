@@ -95,11 +95,9 @@ start_of, noise_of, clip_norm_of, tracked_of = (
     field(BATCH, name) for name in ("start", "noise", "clip_norm", "tracked")
 )
 out_of, out_pitch_of = field(_FEED, "out"), field(_FEED, "out_pitch")
-_order_of, _rows_of, _index_of = (
-    field(BATCH, "order"),
-    field(_FEED, "rows"),
-    field(_FEED, "index"),
-)
+_order_of = field(BATCH, "order")
+_rows_of = field(_FEED, "rows")
+_index_of = field(_FEED, "index")
 _address_of, _pitch_of, _step_of, _kind_of, _is_packed = (
     field(_SOURCE, name) for name in _SOURCE.names or ()
 )

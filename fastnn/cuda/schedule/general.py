@@ -165,11 +165,9 @@ class GeneralSchedule:
         m: Matrices,
         step: StepContext,
     ) -> None:
-        x, weight, out = (
-            m[product.x],
-            self._weights.of(product.affine),
-            m[(then or product).writes[0]],
-        )
+        x = m[product.x]
+        weight = self._weights.of(product.affine)
+        out = m[(then or product).writes[0]]
         bias = (
             0 if product.transposed else address_of(self._buffers.parameters, product.affine.bias)
         )

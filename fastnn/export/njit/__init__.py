@@ -23,11 +23,9 @@ _compiled_in: set[RowProgram] = set()
 
 def compiled(model: Folded, jacobian: bool) -> Callable[..., None]:
     """`f(x, out)`, or `f(x, out, jac)`."""
-    program, inputs, outputs = (
-        RowProgram(model, jacobian),
-        model.network.inputs,
-        model.network.outputs,
-    )
+    program = RowProgram(model, jacobian)
+    inputs = model.network.inputs
+    outputs = model.network.outputs
     new_frame, (source, run, target) = frames(program.frame_bytes), _entries(program, 0)
     wrong_x, wrong_out = f"x must have {inputs} values", f"out must have {outputs} values"
     wrong_jac = f"jac must have the shape ({outputs}, {inputs})"

@@ -126,10 +126,8 @@ class Windows:
         for first, last in self._runs(key, start, stop):
             rows, kept = slice(first, last), slice(None)
             if index is not None:
-                rows, kept = (
-                    slice(index[first], index[last - 1] + 1),
-                    index[first:last] - index[first],
-                )
+                rows = slice(index[first], index[last - 1] + 1)
+                kept = index[first:last] - index[first]
             for array, buffer in zip(self._arrays, buffers):
                 if isinstance(array, Computed) and index is None:
                     array.write(rows, buffer[filled : filled + last - first])

@@ -163,10 +163,8 @@ def renormalize(step: Ref, part: Ref) -> None:
         weight, bias = widen(optional(s.weight, j, n, 1)), widen(optional(s.bias, j, n, 0))
         mean = load_like(bias, row(s.mean, p.number), j, n)
         var = load_like(bias, row(s.var, p.number), j, n)
-        old_mean, old_var = (
-            load_like(bias, s.stored_mean, j, n),
-            load_like(bias, s.stored_var, j, n),
-        )
+        old_mean = load_like(bias, s.stored_mean, j, n)
+        old_var = load_like(bias, s.stored_var, j, n)
         r, d = lanewise(
             norms.renorm_terms, mean, var, old_mean, old_var, s.eps, opening, s.r_max, s.d_max
         )

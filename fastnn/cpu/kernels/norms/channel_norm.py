@@ -79,10 +79,8 @@ def _write_terms(
     a, values = s.arrays, float(s.rows * s.length)
     for j in range(0, count, lanes(terms)):
         at, n = first + j, count - j
-        weight, bias = (
-            batch_norm.optional(a.weight, at, n, 1),
-            batch_norm.optional(a.bias, at, n, 0),
-        )
+        weight = batch_norm.optional(a.weight, at, n, 1)
+        bias = batch_norm.optional(a.bias, at, n, 0)
         if s.measure and not backward:
             origin, (total, square) = widen(load(terms, j, n)), _all_rows(s, bias, at, n)
             _, mean, m2 = lanewise(norms.from_shifted_sums, values, origin, total, square)

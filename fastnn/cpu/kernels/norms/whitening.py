@@ -234,12 +234,10 @@ def backward(step: Ref, part: Ref) -> None:
         _multiply(s, p, dy, False, spare, direct, p.rows, n, n)
         if s.measures:
             _run_table(s, p, group, n)
-            y, z, by_y, along = (
-                _square(s, group, Y),
-                _square(s, group, Z),
-                _square(s, group, DY),
-                0.0,
-            )
+            y = _square(s, group, Y)
+            z = _square(s, group, Z)
+            by_y = _square(s, group, DY)
+            along = 0.0
             for i in range(n):
                 for c in range(n):
                     along += row(by_y, i)[c] * row(y, i)[c] + 0.5 * row(dz, i)[c] * row(z, i)[c]

@@ -55,10 +55,8 @@ def job_reader(layout: Layout) -> DeviceFunction:
 
         return tabulated(turns, read)
 
-    weights, biases = (
-        reader(Square, *layout.jobs().shape),
-        reader(BiasJob, *layout.bias_jobs().shape),
-    )
+    weights = reader(Square, *layout.jobs().shape)
+    biases = reader(BiasJob, *layout.bias_jobs().shape)
     return device_function(lambda tables: Jobs(weights(tables[0]), biases(tables[1])))
 
 

@@ -55,10 +55,8 @@ def exchange(members: int) -> Exchange:
     def add_up(mailbox: int, a: float, b: float) -> tuple[float, float]:
         a, b = lane_sum(a, SIDE), lane_sum(b, SIDE)
         if members > 1:
-            slots, member = (
-                mailbox + _PAIR * members * (cuda.threadIdx.x >> 4),
-                cuda.threadIdx.x & 15,
-            )
+            slots = mailbox + _PAIR * members * (cuda.threadIdx.x >> 4)
+            member = cuda.threadIdx.x & 15
             if member < members:
                 slot = ptx.member_address(slots + _PAIR * ptx.cluster_rank(), member)
                 _send(slot, a, b, ptx.member_address(mailbox + _BARRIER, member))
