@@ -101,9 +101,8 @@ def _fold(layers: tuple[Layer, ...], state: Tensors, most_growth: float) -> list
         elif items and isinstance(items[-1].layer, Linear) and (affine := _as_affine(item)):
             # This costs no accuracy: the Linear's result is rounded with its mean in it anyway.
             weight, bias = items.pop().tensors.values()
-            item = _linear(
-                affine.times(weight.T).T, affine.times(bias - affine.center) + affine.shift
-            )
+            bias = affine.times(bias - affine.center) + affine.shift
+            item = _linear(affine.times(weight.T).T, bias)
         if not isinstance(layer, Dropout):
             items.append(item)
     for i in reversed(range(len(items) - 1)):
@@ -111,9 +110,8 @@ def _fold(layers: tuple[Layer, ...], state: Tensors, most_growth: float) -> list
         if affine and affine.growth() <= most_growth:
             weight, bias = items.pop(i + 1).tensors.values()
             through = affine.transposed().times(weight)
-            items[i] = _linear(
-                through, bias + weight @ (affine.shift - affine.times(affine.center))
-            )
+            offset = affine.shift - affine.times(affine.center)
+            items[i] = _linear(through, bias + weight @ offset)
     return items
 
 
@@ -127,9 +125,7 @@ def _items(layers: tuple[Layer, ...], state: Tensors) -> list[_Item]:
 
 
 def _joined(items: list[_Item]) -> Tensors:
-    return {
-        f"{i}.{name}": value for i, item in enumerate(items) for name, value in item.tensors.items()
-    }
+    return {f"{i}.{name}": v for i, item in enumerate(items) for name, v in item.tensors.items()}
 
 
 def fold(
@@ -206,9 +202,7 @@ class Folded:
         self._layers = {info.key: info.layer for info in self.network.layers}
 
     def _own(self, key: str, *names: str) -> Tensors:
-        return {
-            name: self._state[f"{key}.{name}"] for name in names if f"{key}.{name}" in self._state
-        }
+        return {n: self._state[f"{key}.{n}"] for n in names if f"{key}.{n}" in self._state}
 
     def linear(self, affine: Affine) -> tuple[np.ndarray, np.ndarray | float]:
         """Its `(inputs, outputs)` weight, and its bias."""

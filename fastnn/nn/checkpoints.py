@@ -88,9 +88,8 @@ def _handicap(path: str, model: Sequential) -> float:
     loss, (x, y, *weight) = model._validation
     options = {"loss": loss, "sample_weight": weight[0] if weight else None}
     own = model.evaluate(x, y, **options)
-    custom = [
-        each.layer for each in model._state.network.layers if isinstance(each.layer, Activation)
-    ]
+    layers = (info.layer for info in model._state.network.layers)
+    custom = [layer for layer in layers if isinstance(layer, Activation)]
     try:
         return load(path, model.device, custom=custom).evaluate(x, y, **options) - own
     except ValueError:

@@ -78,9 +78,8 @@ class Inference:
             layers, values = folding.separate(layers, values)
         if layers != self._copied:
             network = Network(layers, source.dtype)
-            state = State(
-                network, source.backend, precision, blank(network, source.dtype), source.locks
-            )
+            start = blank(network, source.dtype)
+            state = State(network, source.backend, precision, start, source.locks)
             self._copied, self._current = layers, (state, [])
         tensors.load(self._current[0], values)
         self._stamp = source.stamp

@@ -68,6 +68,5 @@ def mlp(
         layers.append(Linear(inputs, outputs, bias, weight_norm=norm == "weight"))
         layers += [make_norm(outputs)] if make_norm else []
         layers += [activation, *dropped]
-    return Sequential(
-        *layers, Linear(widths[-2], widths[-1]), seed=seed, device=device, precision=precision
-    )
+    layers.append(Linear(widths[-2], widths[-1]))
+    return Sequential(*layers, seed=seed, device=device, precision=precision)

@@ -100,21 +100,16 @@ class Recorder(Callback):
         for key, inputs in zip(keys, found):
             self._percentiles.setdefault(key, []).append(np.percentile(inputs, self.q, axis=0))
         for key, gradient in zip(keys, found[len(keys) :]):  # they are those of the mean loss
-            self._gradient_norms.setdefault(key, []).append(
-                float(np.linalg.norm(gradient) * feed.rows**0.5)
-            )
+            norm = float(np.linalg.norm(gradient) * feed.rows**0.5)
+            self._gradient_norms.setdefault(key, []).append(norm)
 
     def _chosen(self, layers: list[LayerInfo], count: int) -> list[LayerInfo]:
         known = {info.key: info for info in layers if info.node}
         if self._layers is None:
             keys = [key for key, info in known.items() if isinstance(info.layer, ActivationLayer)]
         else:
-            keys = [
-                key if isinstance(key, str) else str(key + count * (key < 0))
-                for key in self._layers
-            ]
+            keys = [k if isinstance(k, str) else str(k + count * (k < 0)) for k in self._layers]
         if not keys:
             raise ValueError("there is nothing to record; name some layers with layers=")
-        return [
-            known[arguments.choice("each of layers", key, known)] for key in dict.fromkeys(keys)
-        ]
+        checked = (arguments.choice("each of layers", key, known) for key in dict.fromkeys(keys))
+        return [known[key] for key in checked]

@@ -62,10 +62,8 @@ def _named(
 def export(state: State) -> dict[str, np.ndarray]:
     buffers, counts = state.buffers, np.array(state.counters.batches_tracked, np.int64)
     host = (state.backend.to_host(flat) for flat in (buffers.parameters, buffers.statistics))
-    return {
-        key: view.copy()
-        for key, view in _named(state.network, next(host), next(host), counts).items()
-    }
+    named = _named(state.network, next(host), next(host), counts)
+    return {key: view.copy() for key, view in named.items()}
 
 
 def load(state: State, tensors: Mapping[str, Any]) -> None:
@@ -124,6 +122,5 @@ def summary(network: Network, title: str) -> str:
         rows.append((key, "  " * key.count(".") + name, f"(rows, {width})", f"{counts[key]:,}"))
     rows.append(("", "total", "", f"{sum(counts.values()):,}"))
     a, b, c, d = (max(map(len, column)) for column in zip(*rows))
-    return "\n".join(
-        [title, *(f"{r[0]:<{a}}  {r[1]:<{b}}  {r[2]:<{c}}  {r[3]:>{d}}" for r in rows)]
-    )
+    lines = (f"{r[0]:<{a}}  {r[1]:<{b}}  {r[2]:<{c}}  {r[3]:>{d}}" for r in rows)
+    return "\n".join([title, *lines])

@@ -34,9 +34,8 @@ def replayed(op: F) -> F:
             recording = kept.pop()
         except IndexError:
             if on_gpu:
-                result, recording = devices.cuda().replay.record(
-                    op, args, options, devices.cuda().adopt
-                )
+                cuda = devices.cuda()
+                result, recording = cuda.replay.record(op, args, options, cuda.adopt)
             else:
                 result, recording = record(op, given, args, options)
         else:

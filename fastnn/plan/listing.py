@@ -44,9 +44,8 @@ def _options(operation: Operation) -> list[object]:
 def _call(operation: Operation, names: Mapping[Tensor, str]) -> str:
     if isinstance(operation, op.Fused):
         nested = {operation.first.writes[0]: _call(operation.first, names)}
-        return _call(
-            operation.second, {t: nested.get(t) or names[t] for t in operation.second.reads}
-        )
+        shown = {t: nested.get(t) or names[t] for t in operation.second.reads}
+        return _call(operation.second, shown)
     arguments = [*(names[tensor] for tensor in operation.reads), *_options(operation)]
     return f"{type(operation).__name__}({', '.join(map(str, arguments))})"
 

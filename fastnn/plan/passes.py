@@ -114,15 +114,12 @@ def fuse(plan: Plan, fusions: Fusion) -> Plan:
     stages = _pair(_slopes_first(plan), lambda a, b: _fuses_forward(a, b, fusions))
     if Fusion.RECOMPUTE in fusions:
         ours = [op for stage in stages for op in stage if not isinstance(op.parts[0], Product)]
-        sources = {
-            last.slope: op.reads[0] for op in ours if isinstance(last := op.parts[-1], Activate)
-        }
+        activated = [(op.parts[-1], op.reads[0]) for op in ours]
+        sources = {last.slope: x for last, x in activated if isinstance(last, Activate)}
         stages = _without_slopes(stages, sources, Kept.INPUT)
         stages = _pair(stages, _is_slope_of_norm)
     if Fusion.PRODUCT_SLOPE in fusions:
-        stages = _pair(
-            stages, lambda a, b: _is_product(a, transposed=True) and isinstance(b, Slope)
-        )
+        stages = _pair(stages, lambda a, b: isinstance(b, Slope) and _is_product(a, True))
     if Fusion.GATES in fusions:
         apart = {op.source for stage in stages for op in stage if isinstance(op, Slope)}
         gates = [op for op in plan.every(Activate) if op.neuron.gates and op.slope not in apart]

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from fastnn.compiler.cuda import toolchain
+from fastnn.compiler.cuda.kernel import device_function
 from fastnn.compiler.cuda.toolchain import cuda
 from tests.cuda import simulator
 from tests.cuda.simulator import PEER_SHIFT, KernelError, current, memory
@@ -161,7 +162,7 @@ _python.attrname = "python"
 
 def built_ins():
     """While this is entered, device functions and instructions can be called from Python."""
-    intrinsic, dispatcher = type(toolchain.pointer), type(toolchain.device_function(lambda: None))
+    intrinsic, dispatcher = type(toolchain.pointer), type(device_function(lambda: None))
     return simulator.replaced(
         (intrinsic, "python", _python),
         (intrinsic, "__call__", property(operator.attrgetter("python"))),

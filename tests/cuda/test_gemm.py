@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from fastnn.compiler.cuda.toolchain import device_function, pointer, tabulated
+from fastnn.compiler.cuda.kernel import device_function, tabulated
+from fastnn.compiler.cuda.toolchain import pointer
 from fastnn.cuda.kernels import gemm
 from fastnn.cuda.kernels.gemm import ampere, hopper, plain, splitting, tiling
 from tests.cuda.harness import AMPERE, HOPPER, TURING, simulated_backend

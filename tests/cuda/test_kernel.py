@@ -14,8 +14,8 @@ import pytest
 from fastnn import cache
 from fastnn.compiler.cpu import simd
 from fastnn.compiler.cuda import ptx, toolchain
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import cuda, device_function, instruction, pointer, unroll
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel
+from fastnn.compiler.cuda.toolchain import cuda, instruction, pointer, unroll
 from fastnn.formulas.activations import Sine
 from fastnn.formulas.elementary import formula
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble, has_gpu

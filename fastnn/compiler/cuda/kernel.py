@@ -1,4 +1,4 @@
-"""A kernel: a Python function with its launch settings, compiled once and kept on disk."""
+"""Kernels, which are compiled once and kept on disk, and the functions that they inline."""
 
 import dataclasses
 import functools
@@ -13,7 +13,22 @@ import numpy as np
 
 from fastnn import cache
 from fastnn.compiler.cuda import toolchain
-from fastnn.compiler.cuda.toolchain import Capability, TensorMap
+from fastnn.compiler.cuda.toolchain import Capability, DeviceFunction, TensorMap, cuda
+
+
+def device_function(function: Callable[..., Any]) -> DeviceFunction:
+    """A function for kernels to inline."""
+    return cuda.jit(device=True, forceinline=True)(function)
+
+
+def tabulated(count: int, body: Callable[..., Any]) -> DeviceFunction:
+    """The device function from `args` to `(body(0, args), ..., body(count - 1, args))`."""
+    inlined = body if hasattr(body, "py_func") else device_function(body)
+    last = count - 1
+    if not last:
+        return device_function(lambda args: (inlined(0, args),))
+    head = tabulated(last, inlined)
+    return device_function(lambda args: head(args) + (inlined(last, args),))  # noqa: RUF005
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

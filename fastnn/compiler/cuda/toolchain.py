@@ -59,11 +59,6 @@ _KINDS = {
 }
 
 
-def device_function(function: Callable[..., Any]) -> DeviceFunction:
-    """A function for kernels to inline."""
-    return cuda.jit(device=True, forceinline=True)(function)
-
-
 def instruction(
     template: str, results: str = "", operands: str = "", accumulators: int = 0, pure: bool = False
 ) -> DeviceFunction:
@@ -236,16 +231,6 @@ def _advance(context: Any, builder: Any, signature: Any, arguments: Any, result:
         return emitted
 
     builder.branch = branch
-
-
-def tabulated(count: int, body: Callable[..., Any]) -> DeviceFunction:
-    """The device function from `args` to `(body(0, args), ..., body(count - 1, args))`."""
-    inlined = body if hasattr(body, "py_func") else device_function(body)
-    last = count - 1
-    if not last:
-        return device_function(lambda args: (inlined(0, args),))
-    head = tabulated(last, inlined)
-    return device_function(lambda args: head(args) + (inlined(last, args),))  # noqa: RUF005
 
 
 def members(annotation: Any) -> Sequence[Any] | None:

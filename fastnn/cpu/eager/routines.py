@@ -54,9 +54,8 @@ def convert(arrays: list[Argument]) -> Routine:
         down, across = x.strided[1:] if len(x.shape) == 2 else (_RUN, 1)
         source = x.address + start * x.dtype.itemsize
         target = Matrix(out.address + start * out.dtype.itemsize, width)
-        routine.add(
-            copies.convert(x.dtype), copies.Convert(source, down, across, target, width), rows
-        )
+        record = copies.Convert(source, down, across, target, width)
+        routine.add(copies.convert(x.dtype), record, rows)
     return routine
 
 
@@ -125,9 +124,8 @@ def norm_of_rows(arrays: list[Argument], eps: float, centered: bool) -> Routine:
     _, groups, channels, length = x.shape
     routine = _routine(x.dtype, 2 * x.size * VALUE_WORK, 1 + dweight.size / _SUMS_A_MEETING)
     vectors = weight.address, bias.address, mean.address, var.address
-    record = row_norm.Segments(
-        x.rows, out.rows, *vectors, groups, channels, length, centered, eps, 1, dy.rows
-    )
+    shape = groups, channels, length
+    record = row_norm.Segments(x.rows, out.rows, *vectors, *shape, centered, eps, 1, dy.rows)
     if dy.address:
         row_norm.add_backward(routine, record, mean.size, dweight.address, dbias.address)
         routine.resume()

@@ -187,11 +187,10 @@ def rescale(step: Ref, part: Ref) -> None:
     for i in range(p.first, p.last):
         for j in range(0, s.width, lanes(s.x.data)):
             n = s.width - j
-            x = (
-                load_like(like, row(double_x, i), j, n)
-                if s.double_x
-                else widen(load(row(s.x, i), j, n))
-            )
+            if s.double_x:
+                x = load_like(like, row(double_x, i), j, n)
+            else:
+                x = widen(load(row(s.x, i), j, n))
             center, factor = load_like(like, s.center, j, n), load_like(like, s.factor, j, n)
             y = normalize(x, center, factor, load_like(like, s.shift, j, n))
             if s.double_out:

@@ -122,15 +122,9 @@ def update(rule: Rule, outer: bool) -> Kernel:
                 gradient = _outer(s, p.rows, i, j - start) if outer else load(gradients, j, vector)
                 first = load(s.first_moment, j, vector) if moments > 0 else zero
                 second = load(s.second_moment, j, vector) if moments > 1 else zero
-                value, first, second = lanewise(
-                    apply,
-                    value,
-                    gradient if outer else gradient * factor,
-                    first,
-                    second,
-                    real(s.decays),
-                    coefficients,
-                )
+                gradient, decays = gradient if outer else gradient * factor, real(s.decays)
+                new = lanewise(apply, value, gradient, first, second, decays, coefficients)
+                value, first, second = new
                 store(out, j, vector, value)
                 if moments > 0:
                     store(s.first_moment, j, vector, first)

@@ -110,10 +110,8 @@ class Routine:
     def _run(self, batches: np.ndarray, start: int, stop: int) -> np.ndarray:
         results = np.zeros((self.space.parts, len(batches)))
         table = len(batches), address(batches), 0, 0, 0, False
-        team.run(
-            team.JOB.pack(*self._head, start, stop - start, address(results), *table),
-            self.space.parts,
-        )
+        job = team.JOB.pack(*self._head, start, stop - start, address(results), *table)
+        team.run(job, self.space.parts)
         return results[0] if len(results) == 1 else functools.reduce(np.add, results)
 
     def sweep(self, start: int, stop: int, chunk: int, results: np.ndarray | None = None) -> None:

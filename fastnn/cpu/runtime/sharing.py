@@ -94,9 +94,7 @@ def depth_cuts(m: int, n: int, k: int, parts: int) -> int:
 
 def keeps_weight(rows: int, inputs: int, outputs: int, parts: int, gathered: bool) -> bool:
     """Whether a layer in training moves less between cores with its weight's rows resident."""
-    activations = rows * (
-        (_SHARED + _SUMMED * parts) * outputs + (0 if gathered else 2 * _SHARED * inputs)
-    )
-    return parts > 1 and activations + _BARRIER * parts < (_SHARED + parts) * inputs * padded(
-        outputs
-    )
+    of_inputs = 0 if gathered else 2 * _SHARED * inputs
+    activations = rows * ((_SHARED + _SUMMED * parts) * outputs + of_inputs)
+    weights = (_SHARED + parts) * inputs * padded(outputs)
+    return parts > 1 and activations + _BARRIER * parts < weights

@@ -113,9 +113,8 @@ def span(count: int, parts: int, number: int) -> tuple[int, int]:
     if parts == 1:
         return 0, count
     size, share = np.uint64(count), np.uint64(parts)  # unsigned, which divides faster
-    return int(np.int64(size * np.uint64(number) // share)), int(
-        np.int64(size * np.uint64(number + 1) // share)
-    )
+    first, last = size * np.uint64(number) // share, size * np.uint64(number + 1) // share
+    return int(np.int64(first)), int(np.int64(last))
 
 
 @formula

@@ -108,8 +108,7 @@ class Workspace:
         self, kind: Any, dtype: np.dtype, width: int, count: int, ghosts: int | None
     ) -> list[Any]:
         width = padded(width)
-        pitch = count * width + (
-            _GAP_BYTES // dtype.itemsize if self.parts > 1 and not ghosts else 0
-        )
+        gap = _GAP_BYTES // dtype.itemsize if self.parts > 1 and not ghosts else 0
+        pitch = count * width + gap
         start = self.allocate((ghosts or self.parts) * pitch, dtype)
         return [kind(start + i * width * dtype.itemsize, pitch) for i in range(count)]

@@ -52,20 +52,12 @@ class Vectors:
         return batch_norm.Sums(dy, x, self.scaling[0], self.total, self.moment, self.width)
 
     def gradient(
-        self,
-        g: Matrix,
-        x: Matrix,
-        dx: Matrix,
-        dweight: int,
-        dbias: int,
-        measured: bool,
-        alone: bool = False,
+        self, ends: tuple[Matrix, ...], dweight: int, dbias: int, measured: bool
     ) -> batch_norm.Gradient:
-        sums, terms = (self.total, self.moment), (self.mean, self._rstd, *self.scaling[:2])
+        """`ends` are `dy`, `x` and `dx`."""
+        given = *ends, self.total, self.moment, self.mean, self._rstd, *self.scaling[:2]
         results = self._offset, self._tilt, dweight, dbias
-        return batch_norm.Gradient._make(
-            [g, x, dx, *sums, *terms, *results, self.width, measured, alone]
-        )
+        return batch_norm.Gradient._make([*given, *results, self.width, measured, False])
 
 
 class _BatchNorm:
@@ -86,9 +78,7 @@ class _BatchNorm:
         vectors.use(*(space.allocate(vectors.width, DOUBLE) for _ in range(2)))
         routine.add(batch_norm.merge, vectors.merge(ghost_size=ghost_size), 1)
         if ranks:
-            mean, var = (
-                space.view(each, 1, vectors.width)[0] for each in (vectors.mean, vectors.var)
-            )
+            mean, var = (space.view(m, 1, vectors.width)[0] for m in (vectors.mean, vectors.var))
             routine.pause(lambda rows: ranks.merge(rows, mean, var))
 
     def _track(self, routine: Routine, vectors: Vectors, warmup: int = -1) -> None:
@@ -140,20 +130,14 @@ class BatchNormSteps(_BatchNorm):
         routine.add(batch_norm.sum_columns, vectors.sums(dy, self._z))
         routine.barrier()
         if measured and (ranks := self._ranks):
-            pair = (
-                routine.space.view(m, routine.space.parts, vectors.width)
-                for m in (vectors.total, vectors.moment)
-            )
-            routine.pause(functools.partial(_add_over_ranks, ranks, list(pair)))
-        routine.add(
-            batch_norm.backward, vectors.gradient(dy, self._z, dz, dweight, dbias, measured)
-        )
+            space, width = routine.space, vectors.width
+            pair = [space.view(m, space.parts, width) for m in (vectors.total, vectors.moment)]
+            routine.pause(functools.partial(_add_over_ranks, ranks, pair))
+        record = vectors.gradient((dy, self._z, dz), dweight, dbias, measured)
+        routine.add(batch_norm.backward, record)
         if self._renorm and dweight:
-            routine.add(
-                batch_norm.renormalize_backward,
-                self._renorm._replace(weight=dweight, bias=dbias),
-                1,
-            )
+            gradients = self._renorm._replace(weight=dweight, bias=dbias)
+            routine.add(batch_norm.renormalize_backward, gradients, 1)
 
 
 def _add_over_ranks(ranks: Ranks, sums: list[np.ndarray], rows: int) -> None:
@@ -187,16 +171,8 @@ class GhostNormSteps(_BatchNorm):
         vectors, size = self._vectors, self._size
         routine.open_rows(dy, dz)
         routine.add_for_ghosts(batch_norm.sum_columns, vectors.sums(dy, self._z), size)
-        routine.add_for_ghosts(
-            batch_norm.backward, vectors.gradient(dy, self._z, dz, 0, 0, True, True), size
-        )
+        record = vectors.gradient((dy, self._z, dz), 0, 0, measured=True)._replace(alone=True)
+        routine.add_for_ghosts(batch_norm.backward, record, size)
         routine.barrier()
-        if dweight:
-            routine.add(
-                batch_norm.sum_parts,
-                batch_norm.Total(vectors.moment, dweight, vectors.width, size),
-                1,
-            )
-            routine.add(
-                batch_norm.sum_parts, batch_norm.Total(vectors.total, dbias, vectors.width, size), 1
-            )
+        for sums, out in [(vectors.moment, dweight), (vectors.total, dbias)] * bool(dweight):
+            routine.add(batch_norm.sum_parts, batch_norm.Total(sums, out, vectors.width, size), 1)

@@ -44,12 +44,9 @@ class ChunkedSchedule:
         assert isinstance(update, Update)
         space, size = Workspace(dtype, parts), network.size
         self._gradients = aligned_zeros(parts * size, dtype).reshape(parts, size)
-        self._schedules = [
-            Schedule(
-                replace(plan, stages=(tuple(learning),)), replace(buffers, gradients=own), chunk, 1
-            )
-            for own in self._gradients
-        ]
+        without_update = replace(plan, stages=(tuple(learning),))
+        private = [replace(buffers, gradients=own) for own in self._gradients]
+        self._schedules = [Schedule(without_update, each, chunk, 1) for each in private]
         inner = [schedule.stages[0] for schedule in self._schedules]
         codes = np.array([address(each.routine.code) for each in inner], np.int64)
         (sums,), routine = space.doubles_per_part(size, 1), Routine(space, FLUSH_SUBNORMALS)

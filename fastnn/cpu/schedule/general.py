@@ -57,9 +57,8 @@ class Schedule:
         self._matrices, self.prologue = Matrices(self._space, rows), Routine(self._space)
         (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
         self._norms: dict[tuple[Tensor, object], Normalizer] = {}
-        self._learns = bool(plan.every(op.WeightGradient)) or any(
-            each.learns for each in plan.every(op.NormGradient)
-        )
+        learners = plan.every(op.WeightGradient | op.NormGradient)
+        self._learns = any(getattr(each, "learns", True) for each in learners)
         self._readers: dict[Tensor, list[Operation]] = {}
         for operation in plan.operations:
             for tensor in operation.reads:
@@ -75,10 +74,8 @@ class Schedule:
         self._transposed = set(back)
         # A Jacobian has no use for the last product itself.
         self._layers |= {w: self._linear(each) for w, each in back.items() if w not in self._layers}
-        self._learning = {
-            each.affine.weight: self._layers[each.affine.weight]
-            for each in plan.every(op.WeightGradient)[::-1]
-        }
+        learned = [each.affine.weight for each in plan.every(op.WeightGradient)]
+        self._learning = {weight: self._layers[weight] for weight in reversed(learned)}
         self._by_columns = {each.x for each in forward if self._products[each].gathers_columns}
         self.stages = [self._lower(stage) for stage in plan.stages]
         for routine in (self.prologue, *(stage.routine for stage in self.stages)):
@@ -125,21 +122,15 @@ class Schedule:
                 seed = self._space.constant(np.arange(padded(out.width)) == column)
                 matrices.define(out, Matrix(seed, 0))
             case op.Rescale(x, out):
-                center, factor, shift = (
-                    self._space.constant(v, DOUBLE) for v in operation.constants
-                )
+                terms = [self._space.constant(each, DOUBLE) for each in operation.constants]
                 ends, forms = (matrices[x], matrices.define(out)), (x.width, x.double, out.double)
-                routine.add(
-                    elementwise.rescale, elementwise.Rescale(*ends, center, factor, shift, *forms)
-                )
+                routine.add(elementwise.rescale, elementwise.Rescale._make([*ends, *terms, *forms]))
             case op.Mix():
                 self._mix(routine, operation)
             case op.Add(a, b, out) | op.Slope(b, a, out):
                 operands = matrices[a], matrices[b], matrices.overwrite(out, a, b)
-                multiplies = isinstance(operation, op.Slope)
-                routine.add(
-                    elementwise.combine, elementwise.Combine(*operands, a.width, multiplies)
-                )
+                combined = elementwise.Combine(*operands, a.width, isinstance(operation, op.Slope))
+                routine.add(elementwise.combine, combined)
             case op.Product(x, out, transposed=False):
                 self._products[operation].forward(routine, matrices[x], matrices.define(out))
             case op.Product():
@@ -217,10 +208,8 @@ class Schedule:
         if then:
             self._activate(routine, then, x, y, scaling)
         elif scaling is not UNSCALED:
-            routine.add(
-                elementwise.activate(None, "value"),
-                elementwise.Activate(x, y, norm.x.width, *scaling),
-            )
+            scaled = elementwise.Activate(x, y, norm.x.width, *scaling)
+            routine.add(elementwise.activate(None, "value"), scaled)
 
     def _activate(
         self,

@@ -105,9 +105,8 @@ class LinearSteps:
         parts, m, n = self._parts, self._inputs, self._outputs
         if dbias := slot_address(self._buffers.gradients, self._layer.bias):
             sums, moment = self._space.doubles_per_part(n, 2)
-            routine.add(
-                batch_norm.sum_columns, batch_norm.Sums(dz, ABSENT, ABSENT, sums, moment, n)
-            )
+            record = batch_norm.Sums(dz, ABSENT, ABSENT, sums, moment, n)
+            routine.add(batch_norm.sum_columns, record)
             routine.defer(batch_norm.sum_parts, batch_norm.Total(sums, dbias, n), 1)
         out = Matrix(slot_address(self._buffers.gradients, self._layer.weight), self._weight.pitch)
         product = Gemm(a=_transpose(x), b=Strided(*dz, 1), c=out, m=m, n=n, k=BATCH_ROWS)
@@ -147,9 +146,8 @@ class LinearSteps:
         """The input's gradient, times `slope`. `zeros` says whether `dz` may have many."""
         m, n, parts = self._inputs, self._outputs, self._parts
         self._work_out_weight(routine)
-        cuts = (
-            (1, parts) if self.resident else sharing.grid(self._rows, m, n, parts, exchanges=True)
-        )
+        shared = sharing.grid(self._rows, m, n, parts, exchanges=True)
+        cuts = (1, parts) if self.resident else shared
         product = Gemm(a=Strided(*dz, 1), b=_transpose(self._weight), c=dx, m=BATCH_ROWS, n=m, k=n)
         product = product.cut(*cuts)._replace(factor=slope.values, gate=slope.gate)
         self._project(routine, product, zeros, slope.gaps, waits=not self.resident)
@@ -159,9 +157,8 @@ class LinearSteps:
         if self._layer.magnitude:
             gradients, layer = self._buffers.gradients, self._layer
             routine.barrier()
-            dweight, dmagnitude = (
-                slot_address(gradients, s) for s in (layer.weight, layer.magnitude)
-            )
+            dweight = slot_address(gradients, layer.weight)
+            dmagnitude = slot_address(gradients, layer.magnitude)
             self._reparametrize(routine, weight_norm.backward, dweight, dmagnitude)
 
     def apply(self, routine: Routine, rule: Rule, record: update.Apply) -> None:
@@ -185,9 +182,8 @@ class LinearSteps:
     def _reparametrize(self, routine: Routine, kernel: Kernel, out: int, dmagnitude: int) -> None:
         layer, pitch = self._layer, self._weight.pitch
         v, g = (slot_address(self._buffers.parameters, s) for s in (layer.weight, layer.magnitude))
-        record = weight_norm.Columns(
-            Matrix(v, pitch), g, Matrix(out, pitch), dmagnitude, self._inputs
-        )
+        direction, result = Matrix(v, pitch), Matrix(out, pitch)
+        record = weight_norm.Columns(direction, g, result, dmagnitude, self._inputs)
         routine.add(kernel, record, pitch // ALIGNMENT)
 
     def _multiply(self, append: Callable[..., None], product: Gemm, *hints: bool) -> None:

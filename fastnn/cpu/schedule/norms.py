@@ -35,9 +35,8 @@ class RowNormSteps:
         return y, UNSCALED
 
     def backward(self, routine: Routine, dy: Matrix, dz: Matrix, dweight: int, dbias: int) -> None:
-        row_norm.add_backward(
-            routine, self._record._replace(dy=dy, out=dz), BATCH_ROWS, dweight, dbias
-        )
+        record = self._record._replace(dy=dy, out=dz)
+        row_norm.add_backward(routine, record, BATCH_ROWS, dweight, dbias)
 
 
 class WhiteningSteps:
@@ -74,9 +73,8 @@ class WhiteningSteps:
         """One square of each group, or its first rows."""
         s = self._record
         squares = routine.space.view(s.squares, self._groups, s.squares.pitch)
-        return squares.reshape(self._groups, -1, s.pitch, s.pitch)[
-            :, number - whitening.MEANS, : rows or s.size, : s.size
-        ]
+        by_group = squares.reshape(self._groups, -1, s.pitch, s.pitch)
+        return by_group[:, number - whitening.MEANS, : rows or s.size, : s.size]
 
     def forward(self, routine: Routine, z: Matrix, y: Matrix) -> tuple[Matrix, Scaling]:
         self._record = self._record._replace(x=z, out=y)
@@ -105,11 +103,8 @@ class WhiteningSteps:
                 q[:], sums[:] = both[:, :-1], both[:, -1:]
 
             routine.pause(add)
-        routine.add(
-            whitening.backward,
-            record._replace(table=address(table), products=len(table)),
-            self._groups,
-        )
+        record = record._replace(table=address(table), products=len(table))
+        routine.add(whitening.backward, record, self._groups)
         routine.barrier()
 
 

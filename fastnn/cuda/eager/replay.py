@@ -52,9 +52,8 @@ def record(
         if type(value) in _CONSTANTS:
             return value
         inputs.append(array := adopt(value))
-        return DeviceArray(
-            array.backend, array.owner, Address(array.address, len(inputs) - 1), *array.form
-        )
+        address = Address(array.address, len(inputs) - 1)
+        return DeviceArray(array.backend, array.owner, address, *array.form)
 
     args, options = typed(args), {name: typed(value) for name, value in options.items()}
     device = inputs[0].backend.device

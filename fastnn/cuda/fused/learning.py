@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import device_function
+from fastnn.compiler.cuda.kernel import device_function
 from fastnn.cuda.fused.tiles import NO_QUAD
 from fastnn.cuda.kernels import learning
 from fastnn.cuda.kernels.learning import Flat, Learner, Quad

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.compiler.cuda.toolchain import DeviceFunction, device_function
+from fastnn.compiler.cuda.kernel import device_function
+from fastnn.compiler.cuda.toolchain import DeviceFunction
 from fastnn.cuda.fused.chain import Block
 from fastnn.cuda.fused.tiles import ZERO
-from fastnn.formulas.elementary import Formula, Real, formula
+from fastnn.cuda.kernels.norms.neurons import identity
+from fastnn.formulas.elementary import Formula, Real
 from fastnn.formulas.random import drop_threshold, keeps, row_key
 
 
@@ -27,14 +29,9 @@ class NeuronOptions(NamedTuple):
         return cls(parameter, block.salt, drop_threshold(block.dropout), boost)
 
 
-@formula
-def _identity(x: Real, _: Real) -> tuple[Real, Real]:
-    return x, type(x)(1)
-
-
 def activator(block: Block) -> DeviceFunction:
     """`activate(x, neuron, noise, row, column)` gives the block's output and its slope in `x`."""
-    evaluate = type(block.activation).evaluate if block.activation else _identity
+    evaluate = type(block.activation).evaluate if block.activation else identity
     return _activator(evaluate, block.dropout > 0)
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, unroll
+from fastnn.compiler.cuda.kernel import device_function
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, pointer, unroll
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.staging import StagedStep, pitch_of
 from fastnn.cuda.fused.tiles import SIDE, ZERO, lane_sum

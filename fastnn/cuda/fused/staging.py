@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnn.compiler.cuda.toolchain import device_function
+from fastnn.compiler.cuda.kernel import device_function
 from fastnn.cuda.fused.chain import Chain
 from fastnn.cuda.fused.tiles import Matrix
 from fastnn.cuda.kernels import gather, losses, rescale, table

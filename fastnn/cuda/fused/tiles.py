@@ -12,14 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    instruction,
-    int32,
-    shared_memory,
-)
+from fastnn.compiler.cuda.kernel import device_function
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, instruction, int32, shared_memory
 from fastnn.cuda.kernels.within_block import among_lanes, plus
 
 SIDE = 16
@@ -162,12 +156,9 @@ _store_word = ptx.storer(np.int32, 1, "shared")
 
 @device_function
 def _pack_bfloat16(p: Patch) -> Patch:
-    return (
-        ptx.pack_bfloat16(p[0], p[2]),
-        ptx.pack_bfloat16(p[4], p[6]),
-        ptx.pack_bfloat16(p[1], p[3]),
-        ptx.pack_bfloat16(p[5], p[7]),
-    )
+    even = ptx.pack_bfloat16(p[0], p[2]), ptx.pack_bfloat16(p[4], p[6])
+    odd = ptx.pack_bfloat16(p[1], p[3]), ptx.pack_bfloat16(p[5], p[7])
+    return even + odd
 
 
 @device_function

@@ -12,16 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    int32,
-    tabulated,
-    uint32,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, int32, uint32, unroll
 from fastnn.cuda.kernels.walk import (
     MOST_SLOTS,
     THREADS,

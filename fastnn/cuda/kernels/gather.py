@@ -6,15 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    pointer,
-    tabulated,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, pointer, unroll
 from fastnn.cuda.kernels import gemm, table
 from fastnn.cuda.kernels.gemm import Form, Operand, Stored
 from fastnn.cuda.kernels.table import Window

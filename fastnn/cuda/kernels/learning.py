@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import DeviceFunction, device_function, tabulated
+from fastnn.compiler.cuda.kernel import device_function, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction
 from fastnn.cuda.kernels import table
 from fastnn.formulas.optimizers import Coefficients, Rule
 from fastnn.plan.backend import Buffers

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import device_function, tabulated
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
 from fastnn.cuda.kernels import gemm, walk
 from fastnn.cuda.kernels.gemm import Form, Operand, Stored
 from fastnn.cuda.kernels.matrices import shape_of

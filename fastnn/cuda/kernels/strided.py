@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import cuda, device_function, instruction, pointer
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel
+from fastnn.compiler.cuda.toolchain import cuda, instruction, pointer
 from fastnn.cuda.runtime.array import DeviceArray
 from fastnn.cuda.runtime.device import Device
 

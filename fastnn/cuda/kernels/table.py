@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastnn.compiler.cuda.kernel import kernel
-from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, tabulated
+from fastnn.compiler.cuda.kernel import device_function, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, pointer
 from fastnn.cuda.kernels import within_block
 from fastnn.cuda.runtime.device import Device
 from fastnn.formulas.optimizers import COEFFICIENTS

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import cuda, device_function, pointer, tabulated, unroll
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import cuda, pointer, unroll
 from fastnn.cuda.kernels import gemm, table, within_block
 from fastnn.cuda.kernels.gemm import Epilogue, Form, Operand, Stored
 from fastnn.cuda.kernels.learning import Flat, learner

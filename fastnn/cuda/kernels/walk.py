@@ -11,15 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn.compiler.cuda.kernel import Kernel
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    int32,
-    tabulated,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, int32, unroll
 from fastnn.cuda.kernels.within_block import log2, power_of_two
 from fastnn.cuda.runtime.device import Device
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, device_function, pointer, unroll
+from fastnn.compiler.cuda.kernel import device_function
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, pointer, unroll
 
 WARP = 32
 ALL_LANES = 0xFFFFFFFF

@@ -202,12 +202,8 @@ class DeviceArray:
 
 def _is_basic(index: Any) -> bool:
     """Whether NumPy answers this index with a view."""
-    return (
-        index is None
-        or index is ...
-        or type(index) in (int, slice)
-        or isinstance(index, np.integer)
-    )
+    is_integer = type(index) is int or isinstance(index, np.integer)
+    return is_integer or index is None or index is ... or type(index) is slice
 
 
 def host_view(array: DeviceArray) -> np.ndarray:

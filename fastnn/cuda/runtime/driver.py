@@ -76,10 +76,8 @@ class Driver:
             return _checked(cu.cuDeviceGetAttribute(key, device))
 
         self.index = index
-        self.capability = (
-            attribute("COMPUTE_CAPABILITY_MAJOR"),
-            attribute("COMPUTE_CAPABILITY_MINOR"),
-        )
+        major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.capability = major, minor
         if self.capability < _OLDEST:
             raise DeviceError(
                 f'"cuda:{index}" has compute capability {self.capability}, but fastnn needs '

@@ -168,9 +168,8 @@ class GeneralSchedule:
         x = m[product.x]
         weight = self._weights.of(product.affine)
         out = m[(then or product).writes[0]]
-        bias = (
-            0 if product.transposed else address_of(self._buffers.parameters, product.affine.bias)
-        )
+        slot = None if product.transposed else product.affine.bias
+        bias = address_of(self._buffers.parameters, slot)
         weight, output = weight.T if product.transposed else weight, Output(out.stored, bias)
         if then is None:
             self._emit(x, weight, out, to=output)

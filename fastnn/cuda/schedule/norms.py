@@ -183,14 +183,8 @@ class _Renorm(_BatchNorm):
 
     def forward(self, z: Operand, y: Operand, step: StepContext) -> None:
         self._survey(z, y, step, Tracked())
-        arguments = (
-            self._terms,
-            self._given,
-            self._tracked,
-            self._layer.renorm,
-            step.all_rows,
-            step.window.batches,
-        )
+        layer = self._terms, self._given, self._tracked, self._layer.renorm
+        arguments = *layer, step.all_rows, step.window.batches
         self._device.launch(renorm.forward_kernel(self._real), self._blocks, *arguments)
         Pointwise.forward(self, z, y, step)
 

@@ -34,9 +34,8 @@ class RowNormalizer:
         self._norm = Norm(weight, bias, mean, var, layer.eps)
 
     def forward(self, z: Operand, y: Operand, step: StepContext) -> None:
-        launching.forward(
-            self._device, z.form.real, self._groups(z), Pass(z.stored, y.stored, self._norm)
-        )
+        arrays = Pass(z.stored, y.stored, self._norm)
+        launching.forward(self._device, z.form.real, self._groups(z), arrays)
 
     def backward(
         self, dy: Operand, z: Operand, dz: Operand, step: StepContext, learns: bool

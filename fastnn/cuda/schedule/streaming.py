@@ -66,9 +66,8 @@ class Streamer:
         packed = tuple(n for n in table.SOURCES if isinstance(getattr(feed, n), np.ndarray))
         moved = [a for a in (*(getattr(feed, n) for n in packed), feed.out) if a is not None]
         row_bytes = _ROW_NUMBER.itemsize + sum(a.shape[1] * a.dtype.itemsize for a in moved)
-        count = int(
-            np.clip(PIECE_BYTES // (row_bytes * batches["rows"].max(initial=1)), 1, table.CAPACITY)
-        )
+        batch_bytes = row_bytes * batches["rows"].max(initial=1)
+        count = int(np.clip(PIECE_BYTES // batch_bytes, 1, table.CAPACITY))
         groups = [batches[first : first + count] for first in range(0, len(batches), count)]
         self._device.synchronize()  # an earlier run may still be reading the buffers
         numbered, returning = self._number(feed, groups[0], 0), None

@@ -77,9 +77,8 @@ class Whitener:
         if step.ranks and self.measures:
             exchanges.merge(self._device, step.ranks, shape, work, z)
             summed, work, shift = shape._replace(rows=1), work._replace(chunks=1), 0
-        mean, projection = (
-            address_of(buffers.statistics, slot) for slot in (norm.mean, norm.projection)
-        )
+        mean = address_of(buffers.statistics, norm.mean)
+        projection = address_of(buffers.statistics, norm.projection)
         weight = address_of(buffers.parameters, norm.weight)
         stored = Tracked(mean, projection, self._momentum)
         arguments = summed, work, stored, shift, norm.eps, weight, self._sheet

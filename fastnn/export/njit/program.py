@@ -96,14 +96,11 @@ class RowProgram:
                 self._product(x, out, operation.matrix, 0.0)
             case op.Product(affine=affine, transposed=transposed):
                 weight, bias = self._model.linear(affine)
-                self._product(
-                    x, out, weight.T if transposed else weight, 0.0 if transposed else bias
-                )
+                weight, bias = (weight.T, 0.0) if transposed else (weight, bias)
+                self._product(x, out, weight, bias)
             case op.Add() | op.Slope():
-                operands = (row.matrix for row in rows)
-                record = elementwise.Combine._make(
-                    [*operands, x.width, type(operation) is op.Slope]
-                )
+                operands, multiplies = (row.matrix for row in rows), isinstance(operation, op.Slope)
+                record = elementwise.Combine._make([*operands, x.width, multiplies])
                 self._step(elementwise.combine, record, x.dtype)
             case op.Activate(neuron=(_, activation, _, _), slope=slope) if activation:
                 kernel = elementwise.activate(type(activation), "both" if slope else "value")
@@ -153,9 +150,8 @@ class RowProgram:
         rows, centered = tops + np.arange(height)[:, None], self._take(x.width, x.dtype)
         band = matrix[columns // size, rows % size, columns % size]
         self._rescale(x, centered, center, 1.0, 0.0)
-        self._product(
-            centered, out, np.where(rows // size == columns // size, band, 0), shift, size
-        )
+        band = np.where(rows // size == columns // size, band, 0)
+        self._product(centered, out, band, shift, size)
         self._spare[padded(x.width) * x.dtype.itemsize].append(centered.offset)
 
     def _row_norm(self, key: Tensor, norm: RowNorm, x: Row, *others: Row) -> None:
@@ -168,9 +164,8 @@ class RowProgram:
         )
         mean, var = (row.matrix.data for row in self._moments[key])
         shape = norm.groups, channels // norm.groups, norm.length, norm.centered, norm.eps
-        record = row_norm.Segments(
-            x.matrix, out.matrix, weight, bias, mean, var, *shape, norm.groups
-        )
+        given = x.matrix, out.matrix, weight, bias, mean, var
+        record = row_norm.Segments(*given, *shape, norm.groups)
         record = record._replace(dy=dy[0].matrix if dy else ABSENT)
         self._step(row_norm.backward if dy else row_norm.forward, record, x.dtype)
 

@@ -59,9 +59,8 @@ class Batches:
         if data.group.ranks:
             self._shares = share(data, self._all_edges(np.arange(self.epoch_steps + 1)))
             self.most_rows = max(1, int(np.diff(self._shares).max()))
-        self._windows = (
-            streams.Windows(data.feed, backend) if streams.is_streamed(data.feed) else None
-        )
+        streamed = streams.is_streamed(data.feed)
+        self._windows = streams.Windows(data.feed, backend) if streamed else None
         if self._windows:  # even ones: a short last window would end each epoch on a few blocks
             windows = -(-self.epoch_steps // max(1, self._windows.rows // self.most_rows))
             self._window_steps = -(-self.epoch_steps // windows)

@@ -134,9 +134,8 @@ def dataset(
             index = None if rows == len(weight) else np.flatnonzero(effective)
     if rows and weight is None and not group.ranks:  # nothing to scale, and nobody to ask
         return Dataset(Feed(rows, x, y), Objective(loss, labels, False), [rows], group)
-    given, counts, masses, weighted = zip(
-        *group.gather((x.shape[0], int(rows), mass, weight is not None))
-    )
+    ours = x.shape[0], int(rows), mass, weight is not None
+    given, counts, masses, weighted = zip(*group.gather(ours))
     if not any(counts):
         raise ValueError(
             "every row has a weight of 0" if any(given) else f"{role}X must have at least 1 row"
@@ -149,9 +148,8 @@ def dataset(
         weight *= min(mass[0] / largest, 1.0)
     feed = Feed(int(rows), x, y, None if weight is None else weight[:, None], index)
     if weight is not None and not streams.is_streamed(feed):
-        feed = feed._replace(
-            weight=staged(state, feed.weight), index=None if index is None else staged(state, index)
-        )
+        kept = None if index is None else staged(state, index)
+        feed = feed._replace(weight=staged(state, feed.weight), index=kept)
     return Dataset(feed, Objective(loss, labels, weight is not None), list(counts), group)
 
 

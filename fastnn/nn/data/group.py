@@ -45,9 +45,8 @@ class Group:
 
     def expect_same(self, **options: object) -> None:
         """Raises on all ranks unless they have the same `options`."""
-        first, *others = self.gather(
-            {name: repr(value) for name, value in options.items() if self.ranks}
-        )
+        texts = {name: repr(value) for name, value in options.items() if self.ranks}
+        first, *others = self.gather(texts)
         for rank, theirs in enumerate(others, 1):
             for name in (name for name in first if theirs[name] != first[name]):
                 raise ValueError(
@@ -128,9 +127,8 @@ class Group:
         for part in parts[parts[:, 0] > 0]:
             count, center, m2 = part[0], part[1 : 1 + mean.size], part[1 + mean.size :]
             theirs: Any = count, center.reshape(mean.shape), m2.reshape(var.shape)
-            moments = (norms.merge if var.ndim == mean.ndim else norms.merge_jointly)(
-                *moments, *theirs
-            )
+            merge = norms.merge if var.ndim == mean.ndim else norms.merge_jointly
+            moments = merge(*moments, *theirs)
         mean[...], var[...] = moments[1], moments[2] / moments[0]
 
     def add(self, sums: np.ndarray) -> None:

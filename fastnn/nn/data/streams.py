@@ -105,9 +105,8 @@ class Windows:
     def _runs(self, key: int, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Where positions `[start, stop)` of the epoch of `key` are among the rows that count."""
         count = len(self._edges) - 1
-        order = (
-            np.arange(count) if key == IN_ORDER else np.random.default_rng(key).permutation(count)
-        )
+        shuffles = key != IN_ORDER
+        order = np.random.default_rng(key).permutation(count) if shuffles else np.arange(count)
         sizes = np.diff(self._edges)[order]
         ends = np.cumsum(sizes)
         for i in range(np.searchsorted(ends, start, "right"), count):
@@ -154,6 +153,5 @@ def in_order(feed: Feed, backend: Backend) -> Iterator[Feed]:
         return iter([feed] if feed.rows else [])
     windows = Windows(feed, backend)
     starts = range(0, feed.rows, windows.rows)
-    return windows.stream(
-        (IN_ORDER, start, min(start + windows.rows, feed.rows)) for start in starts
-    )
+    requests = ((IN_ORDER, start, min(start + windows.rows, feed.rows)) for start in starts)
+    return windows.stream(requests)

@@ -101,9 +101,7 @@ class _Decoder:
             raise ValueError("a list of layers is empty")
         if prefix.count(".") > MAX_NESTING:
             raise ValueError(f"Residual layers may nest at most {MAX_NESTING} deep")
-        return tuple(
-            self.one(entry, f"{prefix}{position}") for position, entry in enumerate(entries)
-        )
+        return tuple(self.one(entry, f"{prefix}{i}") for i, entry in enumerate(entries))
 
     def one(self, entry: Any, key: str) -> Layer:
         title = f"layer {key}"
@@ -113,9 +111,8 @@ class _Decoder:
                 f"{title} has the unknown type {name[:40]!r}; it may need a newer fastnn"
             )
         if name == "Residual":
-            return Residual(
-                *self.stack(fields_of(title, entry, ["type", "layers"])["layers"], f"{key}.")
-            )
+            inner = fields_of(title, entry, ["type", "layers"])["layers"]
+            return Residual(*self.stack(inner, f"{key}."))
         if name == "Activation":
             return _resolve(fields_of(title, entry, ["type", "name", "samples"]), self.custom)
         try:

@@ -69,9 +69,8 @@ def decode(entry: Any, contents: Contents, network: Network, dtype: np.dtype) ->
         double = np.dtype(np.float64)
         counters.running = flat(_RUNNING, network.statistics, network.statistics_size, double)
     kept = count("moments", entry["moments"], _MOST_MOMENTS if counters.optimizer else 0)
-    moments = [
-        flat(_MOMENT.format(i), network.parameters, network.size, dtype) for i in range(kept)
-    ]
+    prefixes = map(_MOMENT.format, range(kept))
+    moments = [flat(prefix, network.parameters, network.size, dtype) for prefix in prefixes]
     return Snapshot(counters, moments)
 
 

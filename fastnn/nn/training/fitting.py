@@ -186,9 +186,8 @@ class Fit:
         wanted = min(goal - self._done, max(1, affordable), _CALL_STEPS)
         count = min(group.gather(self.batches.available(self._done, wanted)))
         with group.together():
-            feed, table = self.batches.take(
-                self._done, count, self.state.counters.order_key, self.epochs
-            )
+            order_key = self.state.counters.order_key
+            feed, table = self.batches.take(self._done, count, order_key, self.epochs)
         if self._done - self._marked >= journal.MOST_STEPS:
             self._mark()
         # The first call compiles, which is too long to wait for; it has no steps to lose.

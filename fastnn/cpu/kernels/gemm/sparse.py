@@ -176,12 +176,8 @@ def by_rows(step: Ref, part: Ref) -> None:
         depth = LARGE_BYTES // _ROWS // UNIT.size * vector
         for i in range(0, x.m, rows):
             for near in range(0, x.k, depth):
-                _add_block(
-                    layer(piece(x, i, 0, rows, x.n), near, depth),
-                    s.skips != 0,
-                    _is_far(x),
-                    p.scratch,
-                )
+                block = layer(piece(x, i, 0, rows, x.n), near, depth)
+                _add_block(block, s.skips != 0, _is_far(x), p.scratch)
 
 
 @formula

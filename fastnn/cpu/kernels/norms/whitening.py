@@ -109,12 +109,8 @@ def _run_table(s: Groups, p: Part, group: int, n: int) -> None:
         out, addend = _square(s, group, t.out).data, _square(s, group, t.addend).data
         vector = lanes(out)
         for j in range(0, n * s.pitch, vector):
-            store(
-                out,
-                j,
-                vector,
-                t.alpha * load(spare.data, j, vector) + t.beta * load(addend, j, vector),
-            )
+            total = t.alpha * load(spare.data, j, vector) + t.beta * load(addend, j, vector)
+            store(out, j, vector, total)
 
 
 @formula

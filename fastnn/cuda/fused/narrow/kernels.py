@@ -6,17 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import (
-    cuda,
-    device_function,
-    int32,
-    pointer,
-    shared_pointer,
-    tabulated,
-    uint32,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import cuda, int32, pointer, shared_pointer, uint32, unroll
 from fastnn.cuda.fused import learning, scoring, tiles
 from fastnn.cuda.fused.learning import NO_STATE
 from fastnn.cuda.fused.narrow import passes, weights

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, device_function, tabulated, unroll
+from fastnn.compiler.cuda.kernel import device_function, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, unroll
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.narrow.layout import Layer, Layout
 from fastnn.cuda.fused.neurons import NeuronOptions, activator
@@ -76,11 +77,8 @@ def _product(layout: Layout, layer: Layer, width: int, backward: bool) -> Device
             for j in unroll(width):
                 weight = load_weights(corner + size * (k * k_step + j * j_step))
                 for i in unroll(height):
-                    put(
-                        sums,
-                        i * width + j,
-                        multiply(b if i else a, weight, get(sums, i * width + j)),
-                    )
+                    at = i * width + j
+                    put(sums, at, multiply(b if i else a, weight, get(sums, at)))
 
     return product
 

@@ -26,12 +26,8 @@ class NarrowSchedule(FusedSchedule):
 
     def launch(self, staged: Staged) -> None:
         network, window, blocks = self.chain.network, staged.window, self._blocks(staged.x.rows)
-        model = (
-            tuple(jobs.address for jobs in self._jobs),
-            self.flat,
-            self._parts.address,
-            network.size,
-        )
+        tables = tuple(jobs.address for jobs in self._jobs)
+        model = tables, self.flat, self._parts.address, network.size
         if self.layout.resident:
             self.device.launch(self._train, 1, staged, 0, window.count - 1, *model)
             return

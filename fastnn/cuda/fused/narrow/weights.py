@@ -5,14 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    int32,
-    tabulated,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import device_function, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, int32, unroll
 from fastnn.cuda.fused import learning, tiles
 from fastnn.cuda.fused.learning import NO_STATE
 from fastnn.cuda.fused.narrow.layout import BiasJob, Layout, Square

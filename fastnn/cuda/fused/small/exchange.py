@@ -6,13 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    instruction,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import device_function
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, instruction, unroll
 from fastnn.cuda.fused.tiles import SIDE, lane_sum
 
 MOST_MEMBERS = 8  # the largest cluster that every card with clusters can run

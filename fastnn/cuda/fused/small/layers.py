@@ -10,15 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    pointer,
-    shared_pointer,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, pointer, shared_pointer, unroll
 from fastnn.cuda.fused import scoring, tiles
 from fastnn.cuda.fused.neurons import NeuronOptions
 from fastnn.cuda.fused.small import products

@@ -6,13 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    shared_pointer,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import device_function
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, shared_pointer, unroll
 from fastnn.cuda.fused import tiles
 from fastnn.cuda.fused.tiles import NO_PATCH, PATCH, SIDE, Matrix, get, put
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import cuda, pointer, tabulated
+from fastnn.compiler.cuda.kernel import Kernel, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import cuda, pointer
 from fastnn.cuda.fused import learning
 from fastnn.cuda.fused.learning import NO_STATE
 from fastnn.cuda.fused.small import products

@@ -9,16 +9,8 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    int32,
-    shared_memory,
-    tabulated,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, int32, shared_memory, unroll
 from fastnn.cuda.kernels.gemm.epilogues import (
     PATCH_BYTES,
     PATCH_COLUMNS,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import cuda, device_function
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel
+from fastnn.compiler.cuda.toolchain import cuda
 from fastnn.cuda.kernels.gemm.operands import Form, Operand, Stored, run_reader, writer
 from fastnn.cuda.runtime.array import DeviceArray
 from fastnn.cuda.runtime.device import Device

@@ -6,15 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    int32,
-    pointer,
-    tabulated,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import device_function, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, int32, pointer, unroll
 from fastnn.cuda.kernels.gemm.operands import Form, Stored, writer
 
 # A warp hands over its tensor-core sums by patches, through shared memory of its own.

@@ -4,12 +4,11 @@ import functools
 from typing import Any
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel
 from fastnn.compiler.cuda.toolchain import (
     DeviceFunction,
     TensorMap,
     cuda,
-    device_function,
     instruction,
     int32,
     shared_memory,

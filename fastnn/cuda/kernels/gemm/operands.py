@@ -11,13 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    device_function,
-    instruction,
-    pointer,
-    tabulated,
-)
+from fastnn.compiler.cuda.kernel import device_function, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, instruction, pointer
 from fastnn.cuda.runtime.device import Device
 from fastnn.formulas.elementary import Real
 

@@ -10,15 +10,8 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    shared_memory,
-    tabulated,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, shared_memory, unroll
 from fastnn.cuda.kernels.gemm.epilogues import Epilogue
 from fastnn.cuda.kernels.gemm.operands import Operand, Stored, run_reader
 from fastnn.cuda.kernels.gemm.tiling import Orientation, Tile, Work, locate

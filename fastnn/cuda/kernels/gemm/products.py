@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import cuda, tabulated, unroll
+from fastnn.compiler.cuda.kernel import Kernel, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import cuda, unroll
 from fastnn.cuda.kernels.gemm import ampere, hopper, plain, splitting, tiling
 from fastnn.cuda.kernels.gemm.epilogues import Epilogue, Output, store
 from fastnn.cuda.kernels.gemm.operands import Form, Operand, Stored

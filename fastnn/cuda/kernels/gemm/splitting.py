@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
 from fastnn.compiler.cuda.toolchain import (
     DeviceFunction,
     cuda,
-    device_function,
     instruction,
     int32,
     shared_memory,
-    tabulated,
     unroll,
 )
 from fastnn.cuda.kernels.gemm import warpgroups

@@ -3,7 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from fastnn.compiler.cuda.toolchain import DeviceFunction, device_function, int32, uint32
+from fastnn.compiler.cuda.kernel import device_function
+from fastnn.compiler.cuda.toolchain import DeviceFunction, int32, uint32
 from fastnn.cuda.kernels.gemm.operands import Form
 from fastnn.cuda.runtime.device import Device
 

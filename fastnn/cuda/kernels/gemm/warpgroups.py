@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.kernel import device_function
 from fastnn.compiler.cuda.toolchain import (
     DeviceFunction,
     cuda,
-    device_function,
     instruction,
     int32,
     shared_memory,
@@ -58,10 +58,8 @@ def ring_for(tile: Tile, planes: int, most: int = 8) -> Ring:
 
 def register_movers(consumers: int, producers: int) -> tuple[DeviceFunction, DeviceFunction]:
     """What each kind of warpgroup calls to get this many registers a thread, from equal shares."""
-    return (
-        instruction(f"setmaxnreg.inc.sync.aligned.u32 {consumers};"),
-        instruction(f"setmaxnreg.dec.sync.aligned.u32 {producers};"),
-    )
+    take = instruction(f"setmaxnreg.inc.sync.aligned.u32 {consumers};")
+    return take, instruction(f"setmaxnreg.dec.sync.aligned.u32 {producers};")
 
 
 def blocks_for(device: Device, work: Work) -> int:

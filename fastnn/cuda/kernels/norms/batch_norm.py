@@ -11,16 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    pointer,
-    tabulated,
-    uint32,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, pointer, uint32, unroll
 from fastnn.cuda.kernels import gemm, walk
 from fastnn.cuda.kernels.down_columns import Mail, summation
 from fastnn.cuda.kernels.gemm import Form, Stored

@@ -10,7 +10,8 @@ import functools
 from typing import Any, NamedTuple
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.toolchain import DeviceFunction, device_function, tabulated
+from fastnn.compiler.cuda.kernel import device_function, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction
 from fastnn.cuda.kernels import gemm, table
 from fastnn.cuda.kernels.gemm import Epilogue, Form, Output, Stored
 from fastnn.formulas import norms

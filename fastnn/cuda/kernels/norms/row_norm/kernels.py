@@ -6,14 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    device_function,
-    pointer,
-    tabulated,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, pointer, unroll
 from fastnn.cuda.kernels import down_columns, gemm, walk
 from fastnn.cuda.kernels.down_columns import Mail
 from fastnn.cuda.kernels.gemm import Form, Stored

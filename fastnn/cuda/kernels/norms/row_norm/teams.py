@@ -10,15 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn.compiler.cuda.kernel import Kernel
-from fastnn.compiler.cuda.toolchain import (
-    DeviceFunction,
-    cuda,
-    device_function,
-    pointer,
-    tabulated,
-    unroll,
-)
+from fastnn.compiler.cuda.kernel import Kernel, device_function, tabulated
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, pointer, unroll
 from fastnn.cuda.kernels.within_block import WARP, across, log2, plus, power_of_two
 from fastnn.cuda.runtime.device import Device
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, device_function, pointer
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel
+from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, pointer
 from fastnn.cuda.kernels import table, within_block
 from fastnn.cuda.kernels.norms.whitening.passes import Shape
 from fastnn.formulas.whitening import DY, DZ, IDENTITY, PRODUCT, Y, Z
@@ -146,11 +146,8 @@ def forward_kernel(real: type) -> Kernel:
         (start, size), thread, measures = _group(shape), cuda.threadIdx.x, work.products > 0
         mean, z = pointer(work.mean, np.float64), _square(work, Z, size)
         ptx.await_predecessor()
-        scale = (
-            measure(shape, work, x, eps, cuda.shared.array(THREADS, np.float64))
-            if measures
-            else 0.0
-        )
+        shared = cuda.shared.array(THREADS, np.float64)
+        scale = measure(shape, work, x, eps, shared) if measures else 0.0
         if thread < size:
             if measures:
                 _follow(stored.mean, start + thread, mean[start + thread], stored.momentum)

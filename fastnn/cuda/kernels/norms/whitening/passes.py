@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import Kernel, kernel
-from fastnn.compiler.cuda.toolchain import cuda, device_function, pointer, unroll
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel
+from fastnn.compiler.cuda.toolchain import cuda, pointer, unroll
 from fastnn.cuda.kernels.gemm import Stored
 
 THREADS = 128
