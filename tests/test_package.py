@@ -1,12 +1,14 @@
 """What a newcomer meets first: docstrings, and the messages about missing packages."""
 
+import collections
 import dataclasses
 import importlib
 import inspect
 
 import pytest
 
-from tests.helpers import run_python
+from fastnn.compiler.cpu import structs
+from tests.helpers import ROOT, run_python
 
 PUBLIC = ["", ".ops", ".schedules", ".sklearn", ".interop", ".plot"]
 
@@ -60,3 +62,16 @@ def test_a_missing_package_is_named():
     assert "matplotlib" in plot and "fastnn-numba[plot]" in plot
     assert "fastnn-numba[onnx]" in onnx
     assert "torch" in torch
+
+
+def test_no_folder_is_crowded():
+    folders = collections.Counter(path.parent for path in (ROOT / "fastnn").rglob("*.py"))
+    assert max(folders.values()) <= 16, folders.most_common(1)
+
+
+@pytest.mark.parametrize("field", ["DATA", "NDIM", "DTYPE", "ITEMSIZE"])
+def test_another_layout_of_numpys_arrays_is_refused(field, monkeypatch):
+    structs.check_layout()
+    monkeypatch.setattr(structs, field, getattr(structs, field) - 1)
+    with pytest.raises(ImportError, match="lays out its arrays"):
+        structs.check_layout()

@@ -72,10 +72,11 @@ def prune(plan: Plan, learned: Iterable[Segment] = (), wanted: Collection[Tensor
 
     def trimmed(op: Operation) -> Operation | None:
         match op:
-            case WeightGradient():
-                return op if op.affine.weight in slots else None
+            case WeightGradient(affine=(_, *parameters)):
+                return None if slots.isdisjoint(parameters) else op
             case NormGradient():
-                learns, dx = op.learns and op.norm.weight in slots, if_needed(op.dx)
+                learns = op.learns and not slots.isdisjoint((op.norm.weight, op.norm.bias))
+                dx = if_needed(op.dx)
                 if not (dx or learns):
                     return None
                 gone_back.add((op.x, op.norm))
@@ -114,8 +115,8 @@ def fuse(plan: Plan, fusions: Fusion) -> Plan:
     stages = _pair(_slopes_first(plan), lambda a, b: _fuses_forward(a, b, fusions))
     if Fusion.RECOMPUTE in fusions:
         ours = [op for stage in stages for op in stage if not isinstance(op.parts[0], Product)]
-        activated = [(op.parts[-1], op.reads[0]) for op in ours]
-        sources = {last.slope: x for last, x in activated if isinstance(last, Activate)}
+        ends = [(op.parts[-1], op) for op in ours]
+        sources = {last.slope: op.reads[0] for last, op in ends if isinstance(last, Activate)}
         stages = _without_slopes(stages, sources, Kept.INPUT)
         stages = _pair(stages, _is_slope_of_norm)
     if Fusion.PRODUCT_SLOPE in fusions:

@@ -11,6 +11,7 @@ from fastnn.cuda import fused, interop
 from fastnn.cuda.kernels import table
 from fastnn.cuda.schedule import general, matrices, order, streaming
 from tests.nn.test_peers import ranks  # noqa: F401
+from tests.plan import test_segments
 from tests.twin import Twin
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-11, "bfloat16": 3e-2}
@@ -293,3 +294,9 @@ def test_a_refused_step_and_the_choice_of_statistics(card):
     theirs.measure(x[:4] + 50)  # the old statistics are far off
     assert_close(ours.predict(x + 50), theirs.predict(x + 50))
     assert ours.steps == 2
+
+
+@pytest.mark.parametrize(("frozen", "large"), [(1, 1 << 21), (2, 100)])
+def test_segments_that_are_left_out_stay(card, monkeypatch, frozen, large):
+    monkeypatch.setattr(order, "_LARGE_WEIGHT", large)
+    test_segments.check("cuda", test_segments.FROZEN[frozen], 4, monkeypatch)

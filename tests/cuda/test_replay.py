@@ -16,6 +16,7 @@ CASES = {
     "linear_backward": (ops.linear_backward, [(4, 3), (4, 5), (3, 5)]),
     "batch_norm": (normalize_and_back, [(6, 4), (6, 4), (4,)]),
     "layer_norm": (lambda x, weight: ops.layer_norm(x, weight)[:1], [(3, 8), (8,)]),
+    "keywords": (lambda x, b: ops.layer_norm(x, bias=b, eps=0.5)[:1], [(3, 8), (8,)]),
     "leaky_relu": (lambda x: [ops.leaky_relu(x, slope) for slope in (0.1, 0.2)], [(12,)]),
 }
 

@@ -23,10 +23,12 @@ def fills_card(affine: Affine) -> bool:
 
 def updated_early(plan: Plan, rows: int) -> set[Slot]:
     """The large weights that the product which gives their gradient updates at once."""
-    if rows > _FEW_ROWS or plan.ranks or not any(not u.kind.clip for u in plan.every(op.Update)):
+    updates = [each for each in plan.every(op.Update) if not each.kind.clip]
+    if rows > _FEW_ROWS or plan.ranks or not updates:
         return set()
     affines = (each.affine for each in plan.every(op.WeightGradient))
-    return {affine.weight for affine in affines if fills_card(affine) and not affine.magnitude}
+    large = {affine.weight for affine in affines if fills_card(affine) and not affine.magnitude}
+    return large & {segment.slot for segment in updates[0].segments}
 
 
 def arranged(plan: Plan, early: Collection[Slot]) -> Plan:
