@@ -101,7 +101,7 @@ def test_racing_processes_agree_on_one_file_and_leave_numpy_alone(tmp_path):
 import numba
 import numpy as np
 had = hasattr(np, "row_stack")
-from fastnn.cuda.gemm import Form, conversion
+from fastnn.cuda.kernels.gemm import Form, conversion
 assert conversion.conversion_kernel(Form(np.float32, 3)).cubin((8, 0)).startswith(b"\\x7fELF")
 assert hasattr(np, "row_stack") == had
 """

@@ -27,9 +27,10 @@ def assert_close(actual, expected):
 def normalize(backend, x, weight=None, bias=None, skew=0):
     channels = (x.shape[1],)
     vectors = (None if v is None else backend.from_host(v) for v in (weight, bias))
-    norm = NormArrays(*vectors, *(backend.empty(channels, np.float64) for _ in range(2)), EPS)
+    mean, var = (backend.empty(channels, np.float64) for _ in range(2))
     out = backend.empty(x.shape, x.dtype)
-    backend.batch_norm(place(backend, x, skew), norm, True, out)
+    norm = NormArrays(place(backend, x, skew), None, out, *vectors, None, None, mean, var)
+    backend.batch_norm(norm, EPS, True)
     return out.numpy(), norm
 
 
@@ -52,8 +53,8 @@ def test_batch_norm_and_its_backward(backend, shape, dtype, skew):
     weight, bias = rng.normal(size=(2, shape[1])).astype(dtype)
     y, norm = normalize(backend, x, weight, bias, skew)
     dx, dweight, dbias = (backend.empty(a.shape, dtype) for a in (x, weight, bias))
-    arrays = place(backend, dy, skew), place(backend, x, skew)
-    backend.batch_norm_backward(*arrays, norm, dx, dweight, dbias)
+    back = norm._replace(dy=place(backend, dy, skew), out=dx, dweight=dweight, dbias=dbias)
+    backend.batch_norm(back, EPS, False)
 
     x, dy, over = x.astype(float), dy.astype(float), {"axis": (0, 2), "keepdims": True}
     rstd = 1 / np.sqrt(x.var(**over) + EPS)
@@ -69,9 +70,9 @@ def test_batch_norm_and_its_backward(backend, shape, dtype, skew):
 def test_batch_norm_by_given_statistics(backend):
     x = np.random.default_rng(0).normal(size=(5, 3, 8)).astype(np.float32)
     mean, var = np.array([1.0, -2.0, 0.5]), np.array([4.0, 0.25, 1.0])
-    norm = NormArrays(None, None, backend.from_host(mean), backend.from_host(var), EPS)
-    out = backend.empty(x.shape, x.dtype)
-    backend.batch_norm(backend.from_host(x), norm, False, out)
+    out, _ = backend.empty(x.shape, x.dtype), None
+    given, *statistics = map(backend.from_host, (x, mean, var))
+    backend.batch_norm(NormArrays(given, _, out, _, _, _, _, *statistics), EPS, False)
     assert_close(out, (x - mean[:, None]) / np.sqrt(var[:, None] + EPS))
 
 
