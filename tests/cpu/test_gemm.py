@@ -43,9 +43,10 @@ class Case:
     @property
     def product(self):
         n = self.shape[1]
-        operands = strided(self.a), strided(self.b), Matrix(address(self.c), n), address(self.bias)
+        operands = strided(self.a), strided(self.b), Matrix(address(self.c), n)
         factor = Matrix(address(self.factor), n)
-        return Gemm(*operands, *self.shape, *self.cuts, 1, 0, factor, self.gate)
+        options = {"bias": address(self.bias), "factor": factor, "gate": self.gate}
+        return Gemm(*operands, *self.shape, **options).cut(*self.cuts)
 
     def run(self, kernel, record):
         routine = Routine(Workspace(self.c.dtype, 1))
