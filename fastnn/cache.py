@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import platformdirs
 
@@ -19,6 +19,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 def memoized(function: F) -> F:
     """`functools.cache`, with the function's signature left for type checkers to see."""
     return cast(F, functools.cache(function))
+
+
+if TYPE_CHECKING:
+    lazy = functools.cached_property
+else:
+
+    class lazy(functools.cached_property):
+        """Without Python 3.11's lock, which a forked child may inherit while it is held."""
+
+        lock = property(lambda _: contextlib.nullcontext(), lambda *_: None)
 
 
 def root() -> Path:
@@ -34,7 +44,7 @@ def folder(backend: str, *toolchain: object) -> Path:
     """
     package = Path(__file__).parent
     digest = hashlib.sha256(repr(toolchain).encode())
-    for part in ("formulas", "plan", backend):
+    for part in ("formulas", "plan", "compiler", "export", backend):
         for source in sorted((package / part).rglob("*.py")):
             digest.update(source.read_bytes())
     return root() / f"{backend}-{digest.hexdigest()[:16]}"

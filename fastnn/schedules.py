@@ -3,7 +3,6 @@
 A model counts a schedule's steps from when it first trained with it, or with an equal one.
 """
 
-import functools
 from dataclasses import dataclass, fields
 from numbers import Real
 
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnn import arguments
+from fastnn.cache import lazy
 from fastnn.pickles import Picklable
 
 __all__ = ["Cosine", "Exponential", "Schedule", "Step"]
@@ -29,7 +29,7 @@ class Schedule(Picklable):
     def __call__(self, step: ArrayLike) -> np.ndarray:
         raise NotImplementedError
 
-    @functools.cached_property
+    @lazy
     def identity(self) -> str:
         """What a model, and its file, know this schedule and every equal one by."""
         values = ((field.name, getattr(self, field.name)) for field in fields(self))

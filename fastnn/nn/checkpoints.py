@@ -8,9 +8,9 @@ from fastnn import arguments, atomic, devices
 from fastnn.formulas.custom import Activation
 from fastnn.nn import files
 from fastnn.nn.files import architecture
-from fastnn.nn.fitting import Callback
-from fastnn.nn.history import History
 from fastnn.nn.model import Sequential
+from fastnn.nn.training.fitting import Callback
+from fastnn.nn.training.history import History
 
 
 def load(
@@ -88,9 +88,8 @@ def _handicap(path: str, model: Sequential) -> float:
     loss, (x, y, *weight) = model._validation
     options = {"loss": loss, "sample_weight": weight[0] if weight else None}
     own = model.evaluate(x, y, **options)
-    custom = [
-        each.layer for each in model._state.network.layers if isinstance(each.layer, Activation)
-    ]
+    layers = (info.layer for info in model._state.network.layers)
+    custom = [layer for layer in layers if isinstance(layer, Activation)]
     try:
         return load(path, model.device, custom=custom).evaluate(x, y, **options) - own
     except ValueError:

@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 
 from fastnn import devices
-from fastnn.nn import data, folding, streams, tensors
+from fastnn.export import folding
+from fastnn.layers.linear import Layer
+from fastnn.nn import tensors
+from fastnn.nn.data import datasets, streams
 from fastnn.nn.initial import blank
 from fastnn.nn.state import State
 from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Backend, Feed, Program
-from fastnn.plan.layers import Layer
-from fastnn.plan.network import Network, RowNorm, Whitening
+from fastnn.plan.network import Network
 
 
 class Inference:
@@ -20,11 +22,8 @@ class Inference:
     def __init__(self, layers: tuple[Layer, ...], source: State, jacobian: bool) -> None:
         network, self._layers, self._source = source.network, layers, source
         self._width = network.outputs * (network.inputs if jacobian else 1)
-        forward = jacobian and network.inputs < network.outputs
-        backward = lowering.jacobian if jacobian else lowering.prediction
-        self._lower = lowering.tangents if forward else backward
-        mixes = any(isinstance(block.norm, RowNorm | Whitening) for block in network.blocks)
-        self._separates = forward and mixes
+        self._lower = lowering.jacobian if jacobian else lowering.prediction
+        self._separates = jacobian and folding.needs_separating(network)
         self._follows = self._separates or folding.gains(network)
         self._stamp = 0  # of the source, when the copy was made
         self._copied: tuple[Layer, ...] = ()
@@ -45,7 +44,7 @@ class Inference:
                 idle.append(program)
                 if out is not None and source.stamp == stamp:
                     return out
-        return source.read(self._checked, data.matrix("X", X, source.network.inputs, True))
+        return source.read(self._checked, datasets.matrix("X", X, source.network.inputs, True))
 
     def _checked(self, x: Any) -> Any:
         if self._follows and self._stamp != self._source.stamp:
@@ -62,7 +61,7 @@ class Inference:
         out = output(state, home, (rows, self._width))
         if rows:
             program = state.take(idle, None, self._lower)
-            program.sweep(Feed(rows, x if at_home else data.staged(state, x), out=out))
+            program.sweep(Feed(rows, x if at_home else datasets.staged(state, x), out=out))
             idle.append(program)
         return out if at_home else devices.move(out, home)
 
@@ -79,9 +78,8 @@ class Inference:
             layers, values = folding.separate(layers, values)
         if layers != self._copied:
             network = Network(layers, source.dtype)
-            state = State(
-                network, source.backend, precision, blank(network, source.dtype), source.locks
-            )
+            start = blank(network, source.dtype)
+            state = State(network, source.backend, precision, start, source.locks)
             self._copied, self._current = layers, (state, [])
         tensors.load(self._current[0], values)
         self._stamp = source.stamp

@@ -11,27 +11,27 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastnn import arguments, atomic, devices
-from fastnn.cpu import embedded
 from fastnn.errors import DeviceError
+from fastnn.export import njit
+from fastnn.export.folding import Folded
 from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Adam, Optimizer
-from fastnn.nn import data, files, tensors
+from fastnn.layers.fixed import FixedLayer
+from fastnn.layers.linear import Layer, checked
+from fastnn.nn import files, tensors
+from fastnn.nn.data import datasets
+from fastnn.nn.data.group import Group
 from fastnn.nn.files.contents import Contents
-from fastnn.nn.fitting import Callback, Fit, check_validation, checked_callbacks, mean_loss
-from fastnn.nn.freezing import freeze
-from fastnn.nn.group import Group
-from fastnn.nn.history import History
 from fastnn.nn.inference import Inference, output
 from fastnn.nn.initial import initial
 from fastnn.nn.locks import Locks
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import Trainer, check_batch_rows, update_of
+from fastnn.nn.training.fitting import Callback, Fit, check_validation, checked_callbacks, mean_loss
+from fastnn.nn.training.history import History
+from fastnn.nn.training.trainer import Trainer, check_batch_rows, update_of
 from fastnn.pickles import Picklable, PlainState
 from fastnn.plan.backend import DTYPES, Backend, Feed, Precision, Program
-from fastnn.plan.fixed_layers import FixedLayer
-from fastnn.plan.layers import Layer, checked
 from fastnn.plan.network import Network
-from fastnn.plan.primitives import Frozen
 
 _DEFAULT_OPTIMIZER = Adam()
 
@@ -80,13 +80,9 @@ class Sequential(Picklable):
         self, network: Network, backend: Backend, precision: Precision, start: Snapshot
     ) -> None:
         state = State(network, backend, precision, start, self._locks)
-        layers, trainer = self._layers, Trainer(state)
-        readers = Inference(layers, state, jacobian=False), Inference(layers, state, jacobian=True)
-        self._state, self._trainer, (self._predictor, self._differentiator) = (
-            state,
-            trainer,
-            readers,
-        )
+        readers = [Inference(self._layers, state, jacobian) for jacobian in (False, True)]
+        self._state, self._trainer = state, Trainer(state)
+        self._predictor, self._differentiator = readers
         self._pending: _Pending | None = None
         self._gradient_rows = 0  # of the `backward` whose gradients the buffer holds, if any
 
@@ -149,8 +145,8 @@ class Sequential(Picklable):
         `y`.
         """
         state = self._state
-        loss = data.loss_function(loss)
-        return mean_loss(state, data.dataset(state, loss, X, y, sample_weight, streamed=True))
+        loss = datasets.loss_function(loss)
+        return mean_loss(state, datasets.dataset(state, loss, X, y, sample_weight, streamed=True))
 
     def fit(
         self,
@@ -188,43 +184,36 @@ class Sequential(Picklable):
             comm: an mpi4py communicator. Each rank passes its own rows, `batch_size` is that of
                 all together, and all end with the same model.
         """
-        group = Group(comm)
+        group, flag, integer = Group(comm), arguments.flag, arguments.integer
         with self._locks.training, group.running():
             with group.together():
-                loss, callbacks = data.loss_function(loss), checked_callbacks(callbacks)
+                loss, callbacks = datasets.loss_function(loss), checked_callbacks(callbacks)
                 check_validation(validation_data, patience)
                 update_of(optimizer)
+                if freeze_statistics is not None:
+                    freeze_statistics = flag("freeze_statistics", freeze_statistics)
                 options: dict[str, Any] = {
                     "optimizer": optimizer,
-                    "epochs": arguments.integer("epochs", epochs, 0),
-                    "batch_size": arguments.integer("batch_size", batch_size),
-                    "shuffle": arguments.flag("shuffle", shuffle),
-                    "patience": None
-                    if patience is None
-                    else arguments.integer("patience", patience, 0),
-                    "recalibrate": arguments.flag("recalibrate", recalibrate),
-                    "freeze_statistics": None
-                    if freeze_statistics is None
-                    else arguments.flag("freeze_statistics", freeze_statistics),
+                    "epochs": integer("epochs", epochs, 0),
+                    "batch_size": integer("batch_size", batch_size),
+                    "shuffle": flag("shuffle", shuffle),
+                    "patience": None if patience is None else integer("patience", patience, 0),
+                    "recalibrate": flag("recalibrate", recalibrate),
+                    "freeze_statistics": freeze_statistics,
                 }
-            if group.peers:
-                self._join(
-                    group, loss=loss, use_of_validation_data=bool(validation_data), **options
-                )
-            prepare = functools.partial(data.dataset, self._state, loss, group=group, streamed=True)
+            if group.ranks:
+                validates = bool(validation_data)
+                self._join(group, loss=loss, use_of_validation_data=validates, **options)
+            state = self._state
+            prepare = functools.partial(datasets.dataset, state, loss, group=group, streamed=True)
             training = prepare(X, y, sample_weight)
             validation = prepare(*validation_data, role="validation ") if validation_data else None
             with group.together():
                 for callback in callbacks:
                     if isinstance(callback, Callback):
                         callback._check(self, validation is not None, group.rank)
-            fit = Fit(
-                self._trainer,
-                training,
-                validation,
-                callbacks=[functools.partial(self._call_back, callback) for callback in callbacks],
-                **options,
-            )
+            calls = [functools.partial(self._call_back, callback) for callback in callbacks]
+            fit = Fit(self._trainer, training, validation, callbacks=calls, **options)
             self._gradient_rows = 0
             self._validation = validation_data and (loss, validation_data)
             try:
@@ -235,9 +224,7 @@ class Sequential(Picklable):
     def _join(self, group: Group, **options: object) -> None:
         """Checks that all ranks train one model alike, and gives each its own GPU if it can."""
         fixed = [layer for layer in self._layers if isinstance(layer, FixedLayer)]
-        digests = [
-            zlib.crc32(np.asarray(v).tobytes()) for layer in fixed for v in vars(layer).values()
-        ]
+        digests = [zlib.crc32(np.asarray(v).tobytes()) for f in fixed for v in vars(f).values()]
         group.expect_same(layers=self._layers, precision=self.precision, **options)
         group.expect_same(**{"data in from_data, by its checksum": digests})
         sharing = [rank for rank, device in group.neighbours(self.device) if device == self.device]
@@ -268,8 +255,8 @@ class Sequential(Picklable):
         """
         update = update_of(optimizer)
         with self._locks.training:
-            state = self._state
-            feed, objective, *_ = data.dataset(state, data.loss_function(loss), x, y, sample_weight)
+            state, loss = self._state, datasets.loss_function(loss)
+            feed, objective, *_ = datasets.dataset(state, loss, x, y, sample_weight)
             check_batch_rows(state, feed.rows)
             self._trainer.check_schedule(optimizer, 1)
             state.reserve(update.rule.moments)
@@ -280,10 +267,10 @@ class Sequential(Picklable):
         """A training-mode pass from `(rows, inputs)` to `(rows, outputs)`, for your own loss."""
         with self._locks.training:
             state = self._state
-            x = data.matrix("x", x, state.network.inputs)
-            home, rows, x = devices.backend_of(x), x.shape[0], data.staged(state, x)
+            x = datasets.matrix("x", x, state.network.inputs)
+            home, rows, x = devices.backend_of(x), x.shape[0], datasets.staged(state, x)
             check_batch_rows(state, arguments.integer("the number of rows", rows))
-            data.check_inputs("x", x, state)
+            datasets.check_inputs("x", x, state)
             state.reserve(0)
             self._pending, trainer = None, self._trainer
             out = output(state, home, (rows, state.network.outputs))
@@ -303,13 +290,11 @@ class Sequential(Picklable):
             program, table, stamp = self._pending
             if stamp != state.stamp:
                 raise RuntimeError("the model has changed since forward; call forward again")
-            dy, rows = data.matrix("dy", dy, state.network.outputs), int(table["rows"][0])
+            dy, rows = datasets.matrix("dy", dy, state.network.outputs), int(table["rows"][0])
             if dy.shape[0] != rows:
-                raise ValueError(
-                    f"dy must have the {rows} rows that forward had, got {dy.shape[0]}"
-                )
-            home, dy = devices.backend_of(dy), data.staged(state, dy)
-            data.check_values("dy", dy, state.result_dtype)
+                raise ValueError(f"dy must have the {rows} rows that forward had, got {len(dy)}")
+            home, dy = devices.backend_of(dy), datasets.staged(state, dy)
+            datasets.check_values("dy", dy, state.result_dtype)
             out = output(state, home, (rows, state.network.inputs))
             self._pending, self._gradient_rows = None, 0
             program.run(Feed(rows, dy, out=out), table, 1)
@@ -321,9 +306,8 @@ class Sequential(Picklable):
         with self._locks.training:
             self._expect_gradients()
             network, flat = self._state.network, devices.to_host(self._state.buffers.gradients)
-            return {
-                k: v.copy() for k, v in tensors.views(network, network.parameters, flat).items()
-            }
+            views = tensors.views(network, network.parameters, flat)
+            return {key: view.copy() for key, view in views.items()}
 
     def step(self, optimizer: Optimizer = _DEFAULT_OPTIMIZER) -> None:
         """Updates the parameters with the gradients from `backward`."""
@@ -368,21 +352,19 @@ class Sequential(Picklable):
             files.save(path, self._layers, self._state)
 
     def as_njit(self, *, jacobian: bool = False) -> Callable[..., None]:
-        """A frozen copy of `predict` for one row, to call inside `@njit` and `prange` code.
+        """A copy of `predict` for one row, as it is now, to call inside `@njit` and `prange` code.
 
         It is `f(x, out)`, for `(inputs,)` and `(outputs,)`, or with `jacobian`, `f(x, out, jac)`,
         where `jac` is `(outputs, inputs)`. It runs on the CPU, with no GIL and no allocation.
         """
-        return embedded.compiled(self._frozen(), jacobian)
+        return njit.compiled(self._folded(jacobian), jacobian)
 
-    def _frozen(self) -> Frozen:
-        with self._locks.training:
-            return freeze(self._layers, self._state)
+    def _folded(self, jacobian: bool = False) -> Folded:
+        return Folded(self._layers, self.state_dict(), self._state.dtype, jacobian)
 
     def __repr__(self) -> str:
-        return tensors.summary(
-            self._state.network, f"Sequential on {self.device}, {self.precision}"
-        )
+        title = f"Sequential on {self.device}, {self.precision}"
+        return tensors.summary(self._state.network, title)
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         with self._locks.training:

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from fastnn import arguments, devices
+from fastnn import arguments
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.losses import LossFunction
-from fastnn.nn import data
-from fastnn.nn.batches import batch_table
-from fastnn.nn.fitting import Callback
-from fastnn.nn.history import History
+from fastnn.nn.data import datasets
+from fastnn.nn.data.batches import batch_table
 from fastnn.nn.model import Sequential
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.trainer import check_batch_rows
+from fastnn.nn.training.fitting import Callback
+from fastnn.nn.training.history import History
+from fastnn.nn.training.trainer import check_batch_rows
 from fastnn.plan import lowering
 from fastnn.plan.backend import Feed
 from fastnn.plan.lowering import Objective
-from fastnn.plan.network import LayerInfo, Network
+from fastnn.plan.network import LayerInfo
 
 
 def _many(values: Any) -> list[Any]:
@@ -46,7 +46,7 @@ class Recorder(Callback):
         if (y is None) != (loss is None):
             raise ValueError("gradients need both y and loss; give both or neither")
         self.q = tuple(arguments.number("each of q", each, "[0, 100]") for each in _many(q))
-        self._x, self._y, self._loss = X, y, None if loss is None else data.loss_function(loss)
+        self._x, self._y, self._loss = X, y, None if loss is None else datasets.loss_function(loss)
         self._layers = None if layers is None else _many(layers)
         self.steps: list[int] = []
         self._percentiles: dict[str, list[np.ndarray]] = {}
@@ -71,9 +71,9 @@ class Recorder(Callback):
 
     def _rows(self, state: State) -> tuple[Feed, Objective | None]:
         if self._loss:
-            feed, objective, *_ = data.dataset(state, self._loss, self._x, self._y)
+            feed, objective, *_ = datasets.dataset(state, self._loss, self._x, self._y)
         else:
-            x = data.staged(state, data.matrix("X", self._x, state.network.inputs))
+            x = datasets.staged(state, datasets.matrix("X", self._x, state.network.inputs))
             feed, objective = Feed(arguments.integer("the number of rows", x.shape[0]), x), None
         check_batch_rows(state, feed.rows)
         return feed, objective
@@ -81,47 +81,35 @@ class Recorder(Callback):
     def __call__(self, model: Sequential, history: History | None = None) -> None:
         """Makes one record. Call it before `fit` to have the untrained model as the first."""
         source = model._state
-        keys = [info.key for info in self._chosen(source.network.layers, len(model.layers))]
-        network = Network(model.layers, source.dtype, breaks=keys)
+        chosen = self._chosen(source.network.layers, len(model.layers))
+        keys = tuple(info.key for info in chosen)
 
         def copy() -> State:
             start = Snapshot(source.counters, source.view().arrays[:2])
-            return State(network, source.backend, model.precision, start, source.locks)
+            return State(source.network, source.backend, model.precision, start, source.locks)
 
         state = source.hold(copy)
         feed, objective = self._rows(state)
-        index = {info.key: info.block or 0 for info in network.layers}
-        blocks = [network.blocks[index[key]] for key in keys]
-        edges = np.cumsum([block.inputs for block in blocks] * (2 if objective else 1))
-        out, table = (
-            devices.CPU.empty((feed.rows, edges[-1]), state.dtype),
-            batch_table(0, feed.rows),
-        )
+        edges = np.cumsum([info.inputs for info in chosen] * (2 if objective else 1))
+        out, table = np.empty((feed.rows, edges[-1]), state.dtype), batch_table(0, feed.rows)
         table["tracked"] = max(state.counters.batches_tracked, default=0)
-        with state.program(
-            feed.rows, lowering.probing, objective, tuple(b.index for b in blocks)
-        ) as program:
+        with state.program(feed.rows, lowering.probing, objective, keys) as program:
             program.run(feed._replace(out=out), table)
         found = np.split(out.astype(np.float64), edges[:-1], axis=1)
         self.steps.append(state.counters.steps)
         for key, inputs in zip(keys, found):
             self._percentiles.setdefault(key, []).append(np.percentile(inputs, self.q, axis=0))
         for key, gradient in zip(keys, found[len(keys) :]):  # they are those of the mean loss
-            self._gradient_norms.setdefault(key, []).append(
-                float(np.linalg.norm(gradient) * feed.rows**0.5)
-            )
+            norm = float(np.linalg.norm(gradient) * feed.rows**0.5)
+            self._gradient_norms.setdefault(key, []).append(norm)
 
     def _chosen(self, layers: list[LayerInfo], count: int) -> list[LayerInfo]:
-        known = {info.key: info for info in layers if info.block is not None}
+        known = {info.key: info for info in layers if info.node}
         if self._layers is None:
             keys = [key for key, info in known.items() if isinstance(info.layer, ActivationLayer)]
         else:
-            keys = [
-                key if isinstance(key, str) else str(key + count * (key < 0))
-                for key in self._layers
-            ]
+            keys = [k if isinstance(k, str) else str(k + count * (k < 0)) for k in self._layers]
         if not keys:
             raise ValueError("there is nothing to record; name some layers with layers=")
-        return [
-            known[arguments.choice("each of layers", key, known)] for key in dict.fromkeys(keys)
-        ]
+        checked = (arguments.choice("each of layers", key, known) for key in dict.fromkeys(keys))
+        return [known[key] for key in checked]

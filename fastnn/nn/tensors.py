@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from fastnn import devices
+from fastnn.layers.fixed import FixedLayer
+from fastnn.layers.linear import Layer, Residual
 from fastnn.nn.state import Snapshot, State
-from fastnn.nn.statistics import SAMPLE_ROWS, worth
-from fastnn.plan.fixed_layers import FixedLayer
-from fastnn.plan.layers import Layer, Residual
-from fastnn.plan.network import MAGNITUDE, PROJECTION, Network, Slot
+from fastnn.nn.training.statistics import SAMPLE_ROWS, worth
+from fastnn.plan.network import Network
+from fastnn.plan.parameters import MAGNITUDE, PROJECTION, Slot
 
 _COUNT = "num_batches_tracked"
 
 
 def _matrices(network: Network, slots: Mapping[str, Slot]) -> set[str]:
     """The keys of those slots that are matrices. Their tensors are their transposes."""
-    weights = {block.affine.weight for block in network.blocks if block.affine}
+    weights = {affine.weight for affine in network.affines}
     return {
         key
         for key, slot in slots.items()
@@ -61,10 +62,8 @@ def _named(
 def export(state: State) -> dict[str, np.ndarray]:
     buffers, counts = state.buffers, np.array(state.counters.batches_tracked, np.int64)
     host = (state.backend.to_host(flat) for flat in (buffers.parameters, buffers.statistics))
-    return {
-        key: view.copy()
-        for key, view in _named(state.network, next(host), next(host), counts).items()
-    }
+    named = _named(state.network, next(host), next(host), counts)
+    return {key: view.copy() for key, view in named.items()}
 
 
 def load(state: State, tensors: Mapping[str, Any]) -> None:
@@ -118,11 +117,10 @@ def summary(network: Network, title: str) -> str:
     for key, slot in network.parameters.items():
         counts[_layer_of(key)] += slot.rows * slot.width
     rows = [("", "layer", "output", "parameters")]
-    for key, layer, width, _ in network.layers:
+    for key, layer, _, width, _ in network.layers:
         name = _brief(layer)
         rows.append((key, "  " * key.count(".") + name, f"(rows, {width})", f"{counts[key]:,}"))
     rows.append(("", "total", "", f"{sum(counts.values()):,}"))
     a, b, c, d = (max(map(len, column)) for column in zip(*rows))
-    return "\n".join(
-        [title, *(f"{r[0]:<{a}}  {r[1]:<{b}}  {r[2]:<{c}}  {r[3]:>{d}}" for r in rows)]
-    )
+    lines = (f"{r[0]:<{a}}  {r[1]:<{b}}  {r[2]:<{c}}  {r[3]:>{d}}" for r in rows)
+    return "\n".join([title, *lines])

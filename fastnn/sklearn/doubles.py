@@ -1,6 +1,5 @@
 """Predicts in float64. In float32, a row's last digits would depend on the size of its batch."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn import Sequential
-from fastnn.cpu import tables
-from fastnn.nn.folding import fold
+from fastnn.cache import lazy
+from fastnn.cpu.kernels import tables
+from fastnn.export.folding import fold
+from fastnn.layers.linear import Layer
+from fastnn.layers.norms import RMSNorm
 from fastnn.plan.backend import DTYPES
-from fastnn.plan.layers import Layer
-from fastnn.plan.norm_layers import RMSNorm
 from fastnn.sklearn.encoder import Packed, TableEncoder
 from fastnn.sklearn.reading import Matrix
 
@@ -35,7 +35,7 @@ class Doubles:
 
     def __init__(self, encoder: TableEncoder, networks: list[Sequential]) -> None:
         self._encoder, self._networks, self._stamps = encoder, list(networks), _stamps(networks)
-        self._hidden = sum(network._state.network.blocks[0].outputs for network in networks)
+        self._hidden = sum(network._state.network.layers[0].outputs for network in networks)
         self._rows = max(
             encoder.rows_in(_CHUNK_VALUES), min(_CHUNK_ROWS, encoder.rows_in(_MOST_VALUES))
         )
@@ -82,11 +82,11 @@ class Doubles:
         parts = hidden.reshape(len(hidden), len(self._networks), -1).swapaxes(0, 1)
         return [tail.predict(part) for tail, part in zip(tails, parts)] or list(parts)
 
-    @functools.cached_property
+    @lazy
     def _whole(self) -> list[Sequential]:
         return [_double(each.layers, each.state_dict(), each) for each in self._networks]
 
-    @functools.cached_property
+    @lazy
     def _split(self) -> _Split:
         weights, biases, tails = [], [], []
         for network in self._networks:

@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.exceptions import NotFittedError
 
 from fastnn import Linear, Sequential
-from fastnn.nn.folding import fold
+from fastnn.export.folding import fold
 from fastnn.pickles import PlainState
 from fastnn.sklearn.described import TableEstimator
 from fastnn.sklearn.encoder import TableEncoder

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fastnn import GELU, Linear, Mish, Sequential, SiLU, Sine
-from fastnn.plan.network import DIRECTION, MAGNITUDE
+from fastnn.plan.parameters import DIRECTION, MAGNITUDE
 
 State = dict[str, np.ndarray]
 

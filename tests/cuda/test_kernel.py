@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from fastnn import cache
-from fastnn.cpu import simd
-from fastnn.cuda import ptx, toolchain
-from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.toolchain import cuda, device_function, instruction, pointer, unroll
+from fastnn.compiler.cpu import simd
+from fastnn.compiler.cuda import ptx, toolchain
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel
+from fastnn.compiler.cuda.toolchain import cuda, instruction, pointer, unroll
 from fastnn.formulas.activations import Sine
 from fastnn.formulas.elementary import formula
 from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble, has_gpu
@@ -101,7 +101,7 @@ def test_racing_processes_agree_on_one_file_and_leave_numpy_alone(tmp_path):
 import numba
 import numpy as np
 had = hasattr(np, "row_stack")
-from fastnn.cuda.gemm import Form, conversion
+from fastnn.cuda.kernels.gemm import Form, conversion
 assert conversion.conversion_kernel(Form(np.float32, 3)).cubin((8, 0)).startswith(b"\\x7fELF")
 assert hasattr(np, "row_stack") == had
 """

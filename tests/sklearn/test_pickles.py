@@ -28,7 +28,7 @@ def copied(value):
     unpickler = Noting(value)
     copy = unpickler.load()
     foreign = {n for n in unpickler.names if not n.startswith(("numpy.", "builtins.", "datetime."))}
-    assert {name for name in foreign if not name.startswith("fastnn.nn.")} == {"fastnn._restore"}
+    assert foreign == {"fastnn._restore"}
     return copy
 
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 from fastnn.sklearn import MLPClassifier
-from fastnn.sklearn.reading import Reader, as_columns, as_table, stacked
+from fastnn.sklearn.reading import Reader, as_columns, as_table
 from tests.helpers import run_python
 from tests.sklearn.tables import QUICK
 
@@ -83,7 +83,6 @@ def test_every_library_gives_the_same_in_a_batch_and_row_by_row(form):
     for row in range(4):
         one = FORMS[form]({name: cells[row : row + 1] for name, cells in COLUMNS.items()})
         assert_same(reader.read(one), expected.take([row]))
-    assert_same(reader.read(stacked([as_table(table)] * 2)), expected.take([*range(4)] * 2))
 
 
 @pytest.mark.parametrize("library", [pd, pl])

@@ -12,10 +12,10 @@ import numpy as np
 from fastnn import arguments
 from fastnn.formulas import activations
 from fastnn.formulas.custom import Activation
+from fastnn.layers.fixed import FixedLayer
+from fastnn.layers.linear import Layer, Residual
 from fastnn.nn.files.contents import Contents, expect, fields_of
 from fastnn.nn.fixed_layers import Standardize, Unstandardize, Whiten
-from fastnn.plan.fixed_layers import FixedLayer
-from fastnn.plan.layers import Layer, Residual
 from fastnn.plan.network import MAX_NESTING
 
 MAX_LAYERS = 4096  # with those inside a Residual
@@ -101,9 +101,7 @@ class _Decoder:
             raise ValueError("a list of layers is empty")
         if prefix.count(".") > MAX_NESTING:
             raise ValueError(f"Residual layers may nest at most {MAX_NESTING} deep")
-        return tuple(
-            self.one(entry, f"{prefix}{position}") for position, entry in enumerate(entries)
-        )
+        return tuple(self.one(entry, f"{prefix}{i}") for i, entry in enumerate(entries))
 
     def one(self, entry: Any, key: str) -> Layer:
         title = f"layer {key}"
@@ -113,9 +111,8 @@ class _Decoder:
                 f"{title} has the unknown type {name[:40]!r}; it may need a newer fastnn"
             )
         if name == "Residual":
-            return Residual(
-                *self.stack(fields_of(title, entry, ["type", "layers"])["layers"], f"{key}.")
-            )
+            inner = fields_of(title, entry, ["type", "layers"])["layers"]
+            return Residual(*self.stack(inner, f"{key}."))
         if name == "Activation":
             return _resolve(fields_of(title, entry, ["type", "name", "samples"]), self.custom)
         try:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fastnn.cpu import tables
+from fastnn.cpu.kernels import tables
 from fastnn.pickles import PlainState
 from fastnn.sklearn.features.distribution import (
     FEWEST_VALUES,

@@ -8,6 +8,6 @@ same. `deciding` chooses among them for a column, and a `Reading` keeps the choi
 from fastnn.sklearn.reading.columns import Columns, Labels, Matrix, Table
 from fastnn.sklearn.reading.outcomes import as_columns
 from fastnn.sklearn.reading.reader import Reader
-from fastnn.sklearn.reading.tables import as_table, stacked
+from fastnn.sklearn.reading.tables import as_table
 
-__all__ = ["Columns", "Labels", "Matrix", "Reader", "Table", "as_columns", "as_table", "stacked"]
+__all__ = ["Columns", "Labels", "Matrix", "Reader", "Table", "as_columns", "as_table"]

@@ -1,13 +1,13 @@
 """One column, either as a vector of one dtype or as its distinct cells."""
 
 import re
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
+from fastnn.cache import lazy
 from fastnn.sklearn.reading.columns import REAL, Labels
 
 # What people, spreadsheets and databases write for no value, in lower case.
@@ -60,7 +60,7 @@ class Cells:
         )
         self.rows, self.declared = len(values), isinstance(values, pd.Categorical)
 
-    @cached_property
+    @lazy
     def typed(self) -> np.ndarray | None:
         """A vector of real numbers, of instants in UTC or of durations, if that is all it holds."""
         values, dtype = self.values, self.values.dtype
@@ -80,7 +80,7 @@ class Cells:
                 return np.where(pd.isna(values), np.nan, values).astype(np.float64)
         return None
 
-    @cached_property
+    @lazy
     def labels(self) -> Labels:
         """The distinct cells, as they are."""
         try:
@@ -89,13 +89,13 @@ class Cells:
             raise TypeError(f"the argument must be a string, a number or a date; {error}") from None
         return Labels(codes, (pd.Index(levels) if levels.dtype.kind in "mM" else levels).tolist())
 
-    @cached_property
+    @lazy
     def distinct(self) -> list[Any]:
         """The same, with bytes as text, and text without the spaces around it."""
         cells = map(decoded, self.labels.levels)
         return [cell.strip() if isinstance(cell, str) else cell for cell in cells]
 
-    @cached_property
+    @lazy
     def counts(self) -> np.ndarray:
         """The rows that have each distinct cell."""
         return np.bincount(self.labels.codes + 1, minlength=len(self.labels.levels) + 1)[1:]

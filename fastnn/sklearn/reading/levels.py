@@ -12,12 +12,12 @@ import math
 import re
 import unicodedata
 from collections.abc import Hashable
-from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from fastnn.cache import lazy
 from fastnn.sklearn.reading.cells import Cells, decoded, is_placeholder
 from fastnn.sklearn.reading.columns import Labels
 from fastnn.sklearn.reading.numbers import FLAGS, readings
@@ -74,22 +74,22 @@ class Levels:
     nulls: bool = False
     exact: bool = False
 
-    @cached_property
+    @lazy
     def known(self) -> frozenset[Any]:
         return frozenset(self.names)
 
-    @cached_property
+    @lazy
     def _by_key(self) -> dict[Hashable, str]:
         return {_key(name): name for name in reversed(self.names)}
 
-    @cached_property
+    @lazy
     def _by_flag(self) -> dict[float, str]:
         """Empty unless the column has nothing but flags: "F" beside "M" is not false."""
         levels = {key: name for key, name in self._by_key.items() if not is_placeholder(name)}
         flags = all(key in _FLAGS for key in levels)
         return {_FLAGS[key]: name for key, name in levels.items()} if flags else {}
 
-    @cached_property
+    @lazy
     def null(self) -> str | None:
         """The level of a null. One library reads "NA" in a file as null, and another as text."""
         marks = [] if self.nulls or self.exact else list(filter(_NULL.fullmatch, self.names))

@@ -12,7 +12,7 @@ from scipy import sparse
 from sklearn.utils import check_array
 
 from fastnn import devices
-from fastnn.sklearn.reading import foreign, names
+from fastnn.sklearn.reading import foreign
 from fastnn.sklearn.reading.columns import REAL, Matrix, Table
 
 _MATRICES = np.ndarray, sparse.csr_array, sparse.csr_matrix
@@ -174,21 +174,6 @@ def real_matrix(table: Table) -> Matrix | None:
     if foreign.is_polars(table, "DataFrame") and all(dtype.is_float() for dtype in table.dtypes):
         return table.to_numpy().astype(np.float64, copy=False)
     return None
-
-
-def stacked(tables: list[Table]) -> Table:
-    """A copy of the rows of some tables, in the columns of the first. A categorical stays one."""
-    first, wanted = tables[0], names_of(tables[0])
-    if all(map(sparse.issparse, tables)):
-        return sparse.vstack(tables, "csr")
-    if all(isinstance(each, np.ndarray) and each.dtype == first.dtype for each in tables):
-        return np.vstack(tables)
-    width, parts = first.shape[1], []
-    for table in tables:
-        positions = names.positions(wanted, width, names_of(table), table.shape[1])
-        parts.append([column_of(table, position) for position in positions or range(width)])
-    frame = pd.concat([_joined(pieces) for pieces in zip(*parts)], axis=1)
-    return frame.to_numpy() if wanted is None else frame.set_axis(wanted, axis=1)
 
 
 def _joined(pieces: Sequence[Any]) -> pd.Series:

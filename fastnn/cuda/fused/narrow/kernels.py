@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastnn.cuda import ptx, table
+from fastnn.compiler.cuda import ptx
+from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
+from fastnn.compiler.cuda.toolchain import cuda, int32, pointer, shared_pointer, uint32, unroll
 from fastnn.cuda.fused import learning, scoring, tiles
 from fastnn.cuda.fused.learning import NO_STATE
 from fastnn.cuda.fused.narrow import passes, weights
@@ -14,24 +16,14 @@ from fastnn.cuda.fused.narrow.passes import Band
 from fastnn.cuda.fused.narrow.weights import Sums
 from fastnn.cuda.fused.staging import Staged, step_of
 from fastnn.cuda.fused.tiles import NO_QUAD, SIDE, ZERO
-from fastnn.cuda.kernel import Kernel, kernel
-from fastnn.cuda.learning import Flat
-from fastnn.cuda.toolchain import (
-    cuda,
-    device_function,
-    int32,
-    pointer,
-    shared_pointer,
-    tabulated,
-    uint32,
-    unroll,
-)
+from fastnn.cuda.kernels import table
+from fastnn.cuda.kernels.learning import Flat
 from fastnn.plan.lowering import Objective
-from fastnn.plan.steps import Update
+from fastnn.plan.operations import UpdateKind
 
 
 @functools.cache
-def train_kernel(layout: Layout, objective: Objective, update: Update | None) -> Kernel:
+def train_kernel(layout: Layout, objective: Objective, update: UpdateKind | None) -> Kernel:
     """Takes slabs of rows forward and back. With `update`, one block runs a window of whole steps.
 
     Without it, the grid runs one step, and each block writes its part of the gradients.
@@ -144,7 +136,7 @@ MERGED = 4 * _QUADS  # the parameters of one block of `merge_kernel`
 
 
 @functools.cache
-def merge_kernel(update: Update) -> Kernel:
+def merge_kernel(update: UpdateKind) -> Kernel:
     """Adds up the blocks' parts of the gradients in a fixed order, and applies them."""
     fetch, apply = learning.learner(update)
 

@@ -1,0 +1,1 @@
+"""The kernels of layer, RMS, group and instance norm."""

@@ -1,0 +1,201 @@
+"""Lays a plan out as steps on one row. All that a call writes lies in a frame of its own."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnn import replay
+from fastnn.compiler.cpu.host import CACHE_LINE, UNIT
+from fastnn.compiler.cpu.kernel import Kernel, encoder, leaves
+from fastnn.compiler.cpu.pointers import ABSENT, Matrix, address, aligned_zeros
+from fastnn.cpu.kernels import elementwise
+from fastnn.cpu.kernels.norms import row_norm
+from fastnn.cpu.runtime.walker import Part
+from fastnn.export.folding import Folded
+from fastnn.export.njit import kernels
+from fastnn.plan import lowering, passes
+from fastnn.plan import operations as op
+from fastnn.plan.network import RowNorm
+from fastnn.plan.operations import Operation, Tensor
+from fastnn.plan.parameters import padded
+
+MAX_FRAME = 256 * 1024  # bytes; some systems give a thread only 512 KiB of stack
+_DOUBLE = np.dtype(np.float64)
+_SCRATCH = 2048  # bytes, for a row norm's terms
+_FRAME = replay.Address(0, "frame")
+
+
+class Row(NamedTuple):
+    """A row in the frame, `offset` bytes in."""
+
+    offset: int
+    width: int
+    dtype: np.dtype
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(_FRAME + self.offset, 0)
+
+
+class RowStage(NamedTuple):
+    """Running `code` reads `source` and leaves its result in `target`."""
+
+    source: Row
+    target: Row
+    code: int  # the address of a `kernels.Code`
+
+
+class RowProgram:
+    """The `stages` of `lowering.prediction` or `linearization`, and the memory they point to."""
+
+    def __init__(self, model: Folded, jacobian: bool) -> None:
+        self._model, self._jacobian = model, jacobian
+        plan = (lowering.linearization if jacobian else lowering.prediction)(model.network)
+        self._plan, self._used = passes.release(plan), _SCRATCH
+        self._arrays: list[np.ndarray] = []
+        self._rows: dict[Tensor, Row] = {}
+        self._moments: dict[Tensor, list[Row]] = {}  # a row norm's mean and variance, by its input
+        self._spare: dict[int, list[int]] = defaultdict(list)
+        stages = [self._lower(stage) for stage in plan.stages]
+        self.frame_bytes = self._used + max(words.nbytes for _, _, words, _ in stages)
+        if self.frame_bytes > MAX_FRAME:
+            raise ValueError(
+                f"a call would need {self.frame_bytes // 1024} KiB of stack, and as_njit allows "
+                f"{MAX_FRAME // 1024}; use predict or jacobian for a network this wide or deep"
+            )
+        self.stages = [RowStage(x, y, self._code(*code)) for x, y, *code in stages]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowProgram, (self._model, self._jacobian)  # addresses mean nothing elsewhere
+
+    def _lower(self, stage: passes.Stage) -> tuple[Row, Row, np.ndarray, list[replay.Place]]:
+        self._words, self._places = bytearray(), list[replay.Place]()
+        zeros = Part._make([0] * kernels.PART_WORDS)
+        self._append(zeros._replace(parts=1, last=1, rows=1, scratch=_FRAME))
+        for operation in stage:
+            for tensor in operation.writes:
+                dtype = _DOUBLE if tensor.double else self._model.dtype
+                self._rows[tensor] = self._take(tensor.width, dtype)
+            self._add(operation, *(self._rows[t] for t in operation.reads + operation.writes))
+            for tensor in self._plan.frees[operation]:
+                for offset, width, dtype in self._rows[tensor], *self._moments.get(tensor, ()):
+                    self._spare[padded(width) * dtype.itemsize].append(offset)
+        ends = self._rows[stage[0].writes[0]], self._rows[stage[-1].reads[0]]
+        return *ends, np.frombuffer(self._words, np.int64), self._places
+
+    def _add(self, operation: Operation, *rows: Row) -> None:
+        """`rows` are those that it reads, and then those that it writes."""
+        x, out = rows[0], rows[-1]
+        match operation:
+            case op.Load() | op.Store():
+                pass  # the caller does these
+            case op.Rescale():
+                self._rescale(x, out, *operation.constants)
+            case op.Mix():
+                self._product(x, out, operation.matrix, 0.0)
+            case op.Product(affine=affine, transposed=transposed):
+                weight, bias = self._model.linear(affine)
+                weight, bias = (weight.T, 0.0) if transposed else (weight, bias)
+                self._product(x, out, weight, bias)
+            case op.Add() | op.Slope():
+                operands, multiplies = (row.matrix for row in rows), isinstance(operation, op.Slope)
+                record = elementwise.Combine._make([*operands, x.width, multiplies])
+                self._step(elementwise.combine, record, x.dtype)
+            case op.Activate(neuron=(_, activation, _, _), slope=slope) if activation:
+                kernel = elementwise.activate(type(activation), "both" if slope else "value")
+                values = elementwise.Activate(x.matrix, rows[1].matrix, x.width, slope=out.matrix)
+                values = values._replace(parameter=activation.parameter, reach=activation.reach)
+                self._step(kernel, values, x.dtype)
+            case op.Normalize(norm=RowNorm() as norm) | op.NormGradient(norm=RowNorm() as norm):
+                self._row_norm(operation.reads[0], norm, *rows)
+            case op.Normalize(norm=norm):
+                self._stored_norm(x, out, *self._model.stored_norm(norm)[:3])
+            case op.NormGradient(norm=norm):
+                matrix = self._model.stored_norm(norm).transposed().matrix
+                self._stored_norm(rows[1], out, 0.0, matrix, 0.0)
+            case _:
+                raise TypeError(f"as_njit has no kernel for {operation}")
+
+    def _product(self, x: Row, out: Row, matrix: np.ndarray, bias: Any, block: int = 1) -> None:
+        (inputs, outputs), vector = matrix.shape, UNIT.size // x.dtype.itemsize
+        panels = np.pad(matrix, [(0, 0), (0, -outputs % vector)]).reshape(inputs, -1, vector)
+        record = kernels.RowProduct(
+            x=x.matrix.data,
+            out=out.matrix.data,
+            panels=self._keep(panels.swapaxes(0, 1), x.dtype),
+            bias=self._vector(bias, outputs, x.dtype),
+            inputs=inputs,
+            outputs=outputs,
+            block=block,
+            last_top=x.width - inputs,
+        )
+        self._step(kernels.product, record, x.dtype)
+
+    def _rescale(self, x: Row, out: Row, *terms: Any) -> None:
+        center, scale, shift = (self._vector(term, x.width, _DOUBLE) for term in terms)
+        dtype = min(x.dtype, out.dtype)
+        forms = x.width, x.dtype != dtype, out.dtype != dtype
+        record = elementwise.Rescale(x.matrix, out.matrix, center, scale, shift, *forms)
+        self._step(elementwise.rescale, record, dtype)
+
+    def _stored_norm(self, x: Row, out: Row, center: Any, matrix: np.ndarray, shift: Any) -> None:
+        """For blocks along the diagonal, a vector of columns reads only its own band of rows."""
+        if matrix.ndim == 1:
+            self._rescale(x, out, center, matrix, shift)
+            return
+        size, vector, columns = matrix.shape[1], UNIT.size // x.dtype.itemsize, np.arange(x.width)
+        height = min(x.width, vector + 2 * size)
+        tops = np.minimum(columns // vector * vector // size * size, x.width - height)
+        rows, centered = tops + np.arange(height)[:, None], self._take(x.width, x.dtype)
+        band = matrix[columns // size, rows % size, columns % size]
+        self._rescale(x, centered, center, 1.0, 0.0)
+        band = np.where(rows // size == columns // size, band, 0)
+        self._product(centered, out, band, shift, size)
+        self._spare[padded(x.width) * x.dtype.itemsize].append(centered.offset)
+
+    def _row_norm(self, key: Tensor, norm: RowNorm, x: Row, *others: Row) -> None:
+        if key not in self._moments:
+            self._moments[key] = [self._take(norm.groups, _DOUBLE) for _ in range(2)]
+        (*dy, out), channels = others, x.width // norm.length
+        weight, bias = (
+            0 if values is None else self._vector(values, channels, x.dtype)
+            for values in self._model.row_norm(norm)
+        )
+        mean, var = (row.matrix.data for row in self._moments[key])
+        shape = norm.groups, channels // norm.groups, norm.length, norm.centered, norm.eps
+        given = x.matrix, out.matrix, weight, bias, mean, var
+        record = row_norm.Segments(*given, *shape, norm.groups)
+        record = record._replace(dy=dy[0].matrix if dy else ABSENT)
+        self._step(row_norm.backward if dy else row_norm.forward, record, x.dtype)
+
+    def _take(self, width: int, dtype: np.dtype) -> Row:
+        size = padded(width) * dtype.itemsize
+        if not self._spare[size]:
+            self._spare[size].append(self._used)
+            self._used += -(-size // CACHE_LINE) * CACHE_LINE
+        return Row(self._spare[size].pop(), width, dtype)
+
+    def _step(self, kernel: Kernel, record: Any, dtype: np.dtype) -> None:
+        header = [kernel[dtype], kernels.STEP_HEADER + len(leaves(record))]
+        self._words += np.array(header, np.int64).tobytes()
+        self._append(record)
+
+    def _append(self, record: Any) -> None:
+        self._places += replay.places(leaves(record), len(self._words) // 8)
+        self._words += encoder(type(record))(record)
+
+    def _keep(self, values: np.ndarray, dtype: np.dtype) -> int:
+        """The address of a lasting copy."""
+        self._arrays.append(aligned_zeros(values.size, dtype))
+        self._arrays[-1].reshape(values.shape)[...] = values
+        return address(self._arrays[-1])
+
+    def _vector(self, values: Any, width: int, dtype: np.dtype) -> int:
+        return self._keep(np.pad(np.broadcast_to(values, width), (0, -width % padded(1))), dtype)
+
+    def _code(self, words: Any, places: Any) -> int:
+        relative = np.zeros_like(words)
+        relative[[place.position for place in places]] = -1
+        tables = (self._keep(table, words.dtype) for table in (words, relative))
+        return self._keep(np.array([*tables, len(words), self._used]), words.dtype)
