@@ -174,12 +174,3 @@ def real_matrix(table: Table) -> Matrix | None:
     if foreign.is_polars(table, "DataFrame") and all(dtype.is_float() for dtype in table.dtypes):
         return table.to_numpy().astype(np.float64, copy=False)
     return None
-
-
-def _joined(pieces: Sequence[Any]) -> pd.Series:
-    dtypes = {piece.dtype for piece in pieces}
-    columns = [pd.Series(piece) for piece in pieces]
-    if len(dtypes) > 1 and any(dtype.kind not in REAL for dtype in dtypes):
-        columns = [column.astype(object) for column in columns]
-    joined = pd.concat(columns, ignore_index=True)
-    return joined.astype("category") if isinstance(pieces[0], pd.Categorical) else joined
