@@ -82,7 +82,7 @@ def test_literals_do_not_promote_float32():
 
     layer = nn.Activation(function, function, check=False)
     assert layer.vectorizes
-    assert "double" not in layer._compiled[0]._machine[0].inspect_llvm()
+    assert "double" not in numba.cfunc("f4(f4, f4)")(layer._compiled[0].single).inspect_llvm()
     assert layer(0.1) == pytest.approx(function(0.1), rel=1e-15)
 
 

@@ -303,8 +303,9 @@ def test_the_three_ways_to_train_agree(device, norm):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_shuffles_and_dropout(device, stack):
-    first, *inner, last = STACKS[stack]
-    layers = nn.Dropout(0.1), first, nn.Dropout(0.2), *inner, nn.Dropout(0.3), nn.Dropout(0.1), last
+    first, *rest = STACKS[stack]
+    twice = nn.Dropout(0.3), nn.Dropout(0.1)
+    layers = nn.Dropout(0.1), first, nn.Dropout(0.2), *rest[:-1], *twice, *rest[-1:]
     model = nn.Sequential(*layers, seed=4, device=device, precision="float64")
     options = {"loss": "cross_entropy", "epochs": 2, "batch_size": 64, "optimizer": nn.SGD(0.1)}
     twin = Twin(model)

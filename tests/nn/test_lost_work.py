@@ -171,7 +171,7 @@ def test_an_interrupted_call_changes_nothing(call, monkeypatch):
     model.train_step(X[:50], Y[:50], loss="mse")
     model.predict(X)
     twin = copy.deepcopy(model)
-    interrupting(monkeypatch, nn.cpu.program.Program, "run", ctrl_c)
+    interrupting(monkeypatch, nn.cpu.schedule.program.Program, "run", ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         model.forward(X + 3) if call == "forward" else model.train_step(X, Y, loss="mse")
     np.testing.assert_array_equal(model.predict(X), copy.deepcopy(model).predict(X))
@@ -190,7 +190,7 @@ def test_an_interrupted_load_is_whole(monkeypatch):
 def test_an_interrupted_fit_keeps_exactly_the_steps_that_it_took(monkeypatch):
     model, twin, handler = network(), network(), signal.getsignal(signal.SIGINT)
     monkeypatch.setattr("fastnn.nn.training.fitting._CALL_STEPS", 1)
-    interrupting(monkeypatch, nn.cpu.program.Program, "run", ctrl_c, call=64)
+    interrupting(monkeypatch, nn.cpu.schedule.program.Program, "run", ctrl_c, call=64)
     with pytest.raises(KeyboardInterrupt) as caught:
         model.fit(X, Y, loss="mse", epochs=5)
     assert caught.value.history == twin.fit(X, Y, loss="mse", epochs=2)

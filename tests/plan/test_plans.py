@@ -73,7 +73,7 @@ def test_nothing_goes_back_past_the_first_trained_segment():
 @pytest.mark.parametrize(("inputs", "outputs"), [(2, 7), (7, 2)])
 def test_a_jacobian_takes_a_pass_for_each_of_the_fewer(inputs, outputs):
     plan = lowering.jacobian(Network(nn.mlp([inputs, 5, outputs]).layers))
-    assert len(plan.every(op.Seed)) == 2
+    assert len(plan.every(op.Constant)) == 2
     assert len(plan.every(op.Product)) == 1 + 2 * 2  # the network's own output is not needed
     assert not plan.every(op.WeightGradient)
 

@@ -11,7 +11,7 @@ from tests.helpers import run_python
 CHURN = """
 import copy, gc, json, os, pathlib, sys, threading
 import numpy as np, fastnn
-from fastnn.cpu import sharing
+from fastnn.cpu.runtime import sharing
 
 sharing._MEETING_WORK, sharing._BARRIER = 1, 0  # so that small models use the helpers
 rng = np.random.default_rng(0)
