@@ -6,16 +6,19 @@ from fastnn.errors import DeviceError, DivergenceError
 from fastnn.formulas import activations as _activations
 from fastnn.formulas import losses as _losses
 from fastnn.formulas import optimizers as _optimizers
+from fastnn.formulas import rows as _row_losses
 from fastnn.formulas.activations import *  # noqa: F403
 from fastnn.formulas.custom import Activation, Loss
 from fastnn.formulas.losses import *  # noqa: F403
 from fastnn.formulas.optimizers import *  # noqa: F403
+from fastnn.formulas.rows import *  # noqa: F403
 from fastnn.layers import norms as _norm_layers
-from fastnn.layers.linear import Dropout, Linear, Residual
+from fastnn.layers.linear import Constants, Dropout, Linear, Residual
 from fastnn.layers.norms import *  # noqa: F403
 from fastnn.migration import paths as _paths
 from fastnn.nn import fixed_layers as _fixed_layers
 from fastnn.nn.checkpoints import Checkpoint, load
+from fastnn.nn.data.terms import Term
 from fastnn.nn.fixed_layers import *  # noqa: F403
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
@@ -28,6 +31,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Activation",
     "Checkpoint",
+    "Constants",
     "DeviceError",
     "DivergenceError",
     "Dropout",
@@ -37,6 +41,7 @@ __all__ = [
     "Recorder",
     "Residual",
     "Sequential",
+    "Term",
     "get_num_threads",
     "load",
     "mlp",
@@ -48,6 +53,7 @@ __all__ += _activations.__all__
 __all__ += _fixed_layers.__all__
 __all__ += _norm_layers.__all__
 __all__ += _losses.__all__
+__all__ += _row_losses.__all__
 __all__ += _optimizers.__all__
 
 _paths.install(estimators=False)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from numbers import Integral, Real
 from typing import Any
@@ -50,6 +50,14 @@ def number(name: str, value: object, interval: str = "(-inf, inf)") -> float:
     if not (math.isfinite(x) and (low < x < high or on_edge)):
         raise ValueError(f"{name} must be a finite number in {interval}, got {value}")
     return x
+
+
+def numbers(name: str, values: Any, interval: str = "(-inf, inf)") -> tuple[float, ...]:
+    """One number or a list of them, as a tuple, which keeps a description hashable."""
+    array = np.atleast_1d(values)
+    if array.ndim > 1 or not array.size or isinstance(values, str | Mapping):
+        raise TypeError(f"{name} must be one number, or one for each output; got {values!r}")
+    return tuple(number(name, each, interval) for each in array.tolist())
 
 
 @functools.lru_cache

@@ -9,7 +9,7 @@ from fastnn.cpu.eager import routines
 from fastnn.cpu.eager.templates import run
 from fastnn.cpu.kernels import transfer
 from fastnn.cpu.runtime import recycling
-from fastnn.cpu.schedule.program import Program
+from fastnn.cpu.schedule.program import Program, SumProgram
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.plan.backend import NormArrays
 
@@ -27,6 +27,7 @@ class CpuBackend:
     zeros = staticmethod(aligned_zeros)
     overlap = staticmethod(np.may_share_memory)
     build = staticmethod(Program)
+    build_sum = staticmethod(SumProgram)
 
     def from_host(self, array: ndarray) -> ndarray:
         return array

@@ -8,9 +8,9 @@ from fastnn.cuda.eager import routines
 from fastnn.cuda.kernels import gemm, strided
 from fastnn.cuda.runtime.array import DeviceArray, host_view
 from fastnn.cuda.runtime.device import Device
-from fastnn.cuda.schedule import program, streaming
-from fastnn.plan.backend import Array, Buffers, Program
-from fastnn.plan.passes import Plan
+from fastnn.cuda.schedule import program, streaming, sums
+from fastnn.plan.backend import Array, Buffers, Program, SumProgram
+from fastnn.plan.passes import Plan, Sum
 
 _STAGED_SHARE = 0.5  # of the free memory; the rest is for the model and its workspace
 
@@ -73,6 +73,9 @@ class CudaBackend:
 
     def build(self, plan: Plan, buffers: Buffers, rows: int | None) -> Program:
         return program.Program(self, plan, buffers, rows)
+
+    def build_sum(self, plans: Sum, buffers: Buffers) -> SumProgram:
+        return sums.SumProgram(self, plans, buffers)
 
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array, precision: str) -> None:
         gemm.matmul(self.device, a, b, bias, out, precision)

@@ -16,7 +16,7 @@ from fastnn.layers.linear import Dropout, Layer, Linear, Residual
 from fastnn.layers.norms import BatchLayer, BatchNorm, BatchWhitening, RowLayer
 from fastnn.plan.lowering import goes_forward
 from fastnn.plan.network import Affine, Network, RowNorm, Whitening
-from fastnn.plan.parameters import DIRECTION, MAGNITUDE, PROJECTION
+from fastnn.plan.parameters import DIRECTION, MAGNITUDE, PROJECTION, Slot
 
 Tensors = dict[str, np.ndarray]
 
@@ -208,6 +208,16 @@ class Folded:
         """Its `(inputs, outputs)` weight, and its bias."""
         weight, bias = self._own(affine.key, "weight", "bias").values()
         return weight.T, bias if affine.bias else 0.0
+
+    def parameter(self, slot: Slot) -> np.ndarray:
+        return next(self._state[key] for key, s in self.network.parameters.items() if s == slot)
+
+    def statistics(self) -> bytes:
+        """Its statistics buffer."""
+        flat = np.zeros(self.network.statistics_size)
+        for key, slot in self.network.statistics.items():
+            slot.view(flat)[...] = self._state[key].T
+        return flat.tobytes()
 
     def row_norm(self, norm: RowNorm) -> tuple[np.ndarray | None, np.ndarray | None]:
         """Its weight and its bias."""

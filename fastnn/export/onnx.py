@@ -18,6 +18,7 @@ from fastnn.plan.operations import (
     Mix,
     Normalize,
     Operation,
+    Parameter,
     Product,
     Rescale,
     Tensor,
@@ -36,6 +37,9 @@ def convert(model: Folded, input_dtype: Any, version: str) -> bytes:
     graph, (load, *operations, store) = _Graph(model, given), prediction(network).operations
     names = {load.writes[0]: graph.cast("input", graph.dtype_of(load.writes[0]))}
     for operation in operations:
+        if isinstance(operation, Parameter):
+            names[operation.out] = graph.row(model.parameter(operation.slot))
+            continue
         names[operation.writes[0]] = graph.apply(operation, *(names[x] for x in operation.reads))
     x = names[store.reads[0]]
     graph.nodes.append(helper.make_node("Identity", [x], ["output"]))
@@ -76,6 +80,11 @@ class _Graph:
         self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
         return self.constants[-1].name
 
+    def row(self, values: np.ndarray) -> str:
+        """One row of parameters, which an `Add` repeats."""
+        self.dtype = self._model.dtype
+        return self.op("Identity", values[None])
+
     def cast(self, x: str, dtype: np.dtype) -> str:
         if dtype == self.dtype:
             return x
@@ -86,6 +95,7 @@ class _Graph:
         return _DOUBLE if tensor.double else self._model.dtype
 
     def apply(self, operation: Operation, x: str, *others: str) -> str:
+        self.dtype = self.dtype_of(operation.reads[0])
         match operation:
             case Rescale():
                 x = self._rescale(self.cast(x, _DOUBLE), *operation.constants)

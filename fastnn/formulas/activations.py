@@ -37,11 +37,14 @@ class ActivationLayer(Picklable):
 
     `evaluate(x, parameter)` gives the value and the slope; a kernel that uses one of them does not
     pay for the other. If it cannot vectorize, `evaluate_near` does where `|x| <= reach`.
+    `bend(x, parameter, value, slope)` gives the second and the third derivative.
     """
 
     name: ClassVar[str]
     evaluate: ClassVar[Formula]
     evaluate_near: ClassVar[Formula | None] = None
+    bend: ClassVar[Formula | None] = None
+    straight: ClassVar[bool] = False  # whether those two are 0, so that it needs no `bend`
     vectorizes: ClassVar[bool] = True  # whether one of the two does
     gates: ClassVar[bool] = False  # whether the slope is 0 where the value is, and elsewhere 1
 
@@ -83,7 +86,7 @@ def _hinge(x: Real, left: Real) -> Real:
 class ReLU(ActivationLayer, name="relu"):
     """Elementwise `max(x, 0)`."""
 
-    gates = True
+    gates = straight = True
 
     @staticmethod
     @formula
@@ -97,6 +100,7 @@ class LeakyReLU(ActivationLayer, name="leaky_relu"):
     """Elementwise `x` if it is positive, and otherwise `negative_slope * x`."""
 
     negative_slope: float = 0.01
+    straight = True
 
     @staticmethod
     @formula
@@ -115,6 +119,12 @@ class Sigmoid(ActivationLayer, name="sigmoid"):
         y, complement, _e = logistic(x)
         return y, y * complement
 
+    @staticmethod
+    @formula
+    def bend(x: Real, _: Real, y: Real, slope: Real) -> tuple[Real, Real]:
+        real = type(x)
+        return slope * (real(1) - real(2) * y), slope * (real(1) - real(6) * slope)
+
 
 @dataclass(frozen=True)
 class Tanh(ActivationLayer, name="tanh"):
@@ -128,6 +138,19 @@ class Tanh(ActivationLayer, name="tanh"):
         r = real(1) / (real(1) + e)
         return math.copysign(e_minus_1 * r, x), real(4) * e * r * r
 
+    @staticmethod
+    @formula
+    def bend(x: Real, _: Real, y: Real, slope: Real) -> tuple[Real, Real]:
+        real = type(x)
+        return real(-2) * y * slope, slope * (real(4) * y * y - real(2) * slope)
+
+
+@formula
+def _within_tail(x: Real) -> Real:
+    """`|x|`, cut off where the normal distribution's tail has underflowed."""
+    limit = type(x)(14 if is_single(x) else 39)
+    return limit if abs(x) > limit else abs(x)
+
 
 @dataclass(frozen=True)
 class GELU(ActivationLayer, name="gelu"):
@@ -137,13 +160,19 @@ class GELU(ActivationLayer, name="gelu"):
     @formula
     def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
         real = type(x)
-        limit = real(14 if is_single(x) else 39)
-        a = limit if abs(x) > limit else abs(x)
+        a = _within_tail(x)
         tail, density = normal_tail(a)
         slope = tail - a * density  # at -|x|
         if x < real(0):
             return -a * tail, slope
         return x - a * tail, real(1) - slope
+
+    @staticmethod
+    @formula
+    def bend(x: Real, _: Real, y: Real, slope: Real) -> tuple[Real, Real]:
+        real, a = type(x), _within_tail(x)
+        _tail, density = normal_tail(a)
+        return density * (real(2) - a * a), density * math.copysign(a, x) * (a * a - real(4))
 
 
 @dataclass(frozen=True)
@@ -158,6 +187,15 @@ class SiLU(ActivationLayer, name="silu"):
         near = _finite(x)
         return (near if x < real(0) else x) * s, s + near * s * complement
 
+    @staticmethod
+    @formula
+    def bend(x: Real, _: Real, y: Real, slope: Real) -> tuple[Real, Real]:
+        real, near = type(x), _finite(x)
+        s, complement, _e = logistic(x)
+        first = s * complement  # these three are the sigmoid's derivatives
+        second, third = first * (complement - s), first * (real(1) - real(6) * first)
+        return real(2) * first + near * second, real(3) * second + near * third
+
 
 @formula
 def _elu(x: Real, alpha: Real) -> tuple[Real, Real]:
@@ -168,17 +206,25 @@ def _elu(x: Real, alpha: Real) -> tuple[Real, Real]:
     return alpha * e_minus_1, alpha * e
 
 
+@formula
+def _elu_bend(x: Real, _: Real, y: Real, slope: Real) -> tuple[Real, Real]:
+    left = type(x)(0) if x > type(x)(0) else slope
+    return left, left
+
+
 @dataclass(frozen=True)
 class ELU(ActivationLayer, name="elu"):
     """Elementwise `x` if it is positive, and otherwise `alpha * (exp(x) - 1)`."""
 
     alpha: float = 1.0
-    evaluate = staticmethod(_elu)
+    evaluate, bend = staticmethod(_elu), staticmethod(_elu_bend)
 
 
 @dataclass(frozen=True)
 class SELU(ActivationLayer, name="selu"):
     """Elementwise `1.0507 * elu(x, alpha=1.6733)`, which keeps a mean of 0 and a variance of 1."""
+
+    bend = staticmethod(_elu_bend)
 
     @staticmethod
     @formula
@@ -188,6 +234,18 @@ class SELU(ActivationLayer, name="selu"):
         return real(SELU_SCALE) * y, real(SELU_SCALE) * slope
 
 
+@formula
+def _tanh_of_softplus(x: Real) -> tuple[Real, Real]:
+    """Its value and its slope."""
+    real = type(x)
+    e, _ = exp_minus(abs(x), real(0))
+    # With exp(x) = u / v, it is u (u + 2v) / (u (u + 2v) + 2 v**2).
+    u, v = (e if x < real(0) else real(1)), (real(1) if x < real(0) else e)
+    top = u * (u + real(2) * v)
+    r = real(1) / (top + real(2) * v * v)
+    return top * r, real(4) * u * (u + v) * v * v * r * r
+
+
 @dataclass(frozen=True)
 class Mish(ActivationLayer, name="mish"):
     """Elementwise `x * tanh(softplus(x))`."""
@@ -195,15 +253,18 @@ class Mish(ActivationLayer, name="mish"):
     @staticmethod
     @formula
     def evaluate(x: Real, _: Real) -> tuple[Real, Real]:
-        real = type(x)
-        e, _m = exp_minus(abs(x), real(0))
-        near = _finite(x)
-        # With exp(x) = u / v, tanh(softplus(x)) = u (u + 2v) / (u (u + 2v) + 2 v**2).
-        u, v = (e if x < real(0) else real(1)), (real(1) if x < real(0) else e)
-        top = u * (u + real(2) * v)
-        r = real(1) / (top + real(2) * v * v)
-        t = top * r
-        return (near if x < real(0) else x) * t, t + near * (real(4) * u * (u + v) * v * v * r * r)
+        (t, first), near = _tanh_of_softplus(x), _finite(x)
+        return (near if x < type(x)(0) else x) * t, t + near * first
+
+    @staticmethod
+    @formula
+    def bend(x: Real, _: Real, y: Real, slope: Real) -> tuple[Real, Real]:
+        real, (t, first), near = type(x), _tanh_of_softplus(x), _finite(x)
+        s, complement, _e = logistic(x)
+        growth = complement - real(2) * t * s  # of `first`, relative to itself
+        second = first * growth
+        third = second * growth - first * s * (complement + real(2) * (first + t * complement))
+        return real(2) * first + near * second, real(3) * second + near * third
 
 
 @dataclass(frozen=True)
@@ -221,6 +282,13 @@ class Softplus(ActivationLayer, name="softplus"):
         real = type(x)
         slope, _, e = logistic(beta * x)
         return (real(0) if x < real(0) else x) + log1p(e) * (real(1) / beta), slope
+
+    @staticmethod
+    @formula
+    def bend(x: Real, beta: Real, y: Real, slope: Real) -> tuple[Real, Real]:
+        s, complement, _e = logistic(beta * x)
+        second = beta * s * complement
+        return second, beta * second * (complement - s)
 
 
 @dataclass(frozen=True)
@@ -251,3 +319,8 @@ class Sine(ActivationLayer, name="sine"):
     def evaluate_near(x: Real, frequency: Real) -> tuple[Real, Real]:
         sin, cos = sincos(frequency * x)
         return sin, frequency * cos
+
+    @staticmethod
+    @formula
+    def bend(x: Real, frequency: Real, y: Real, slope: Real) -> tuple[Real, Real]:
+        return -frequency * frequency * y, -frequency * frequency * slope

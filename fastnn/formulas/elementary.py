@@ -121,6 +121,14 @@ def exp_minus(x: Real, correction: Real) -> tuple[Real, Real]:
 
 
 @formula
+def exp(x: Real) -> Real:
+    real = type(x)
+    root, _ = exp_minus(real(0.5) * abs(x), real(0))  # a normal number wherever exp is finite
+    root = root if x < real(0) else real(1) / root
+    return root * root
+
+
+@formula
 def log1p(x: Real) -> Real:
     """`log(1 + x)` for `x` in [0, 1], as `2 atanh(x / (2 + x))`."""
     real = type(x)

@@ -1,7 +1,6 @@
 """The losses. Each is a mean over rows, and has PyTorch's maths where PyTorch has the loss."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -39,14 +38,6 @@ class ElementwiseLoss(LossFunction):
 
     evaluate: ClassVar[Formula]
     vectorizes: ClassVar[bool] = True
-
-
-def _numbers(name: str, values: ArrayLike, interval: str) -> tuple[float, ...]:
-    """One number or a list of them, as a tuple, which keeps a loss hashable."""
-    array = np.atleast_1d(values)
-    if array.ndim > 1 or not array.size or isinstance(values, str | Mapping):
-        raise TypeError(f"{name} must be one number, or one for each output; got {values!r}")
-    return tuple(arguments.number(name, each, interval) for each in array.tolist())
 
 
 def _per_column(name: str, values: ArrayLike, outputs: int) -> np.ndarray:
@@ -109,7 +100,7 @@ class Quantile(ElementwiseLoss):
     q: ArrayLike
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "q", _numbers("q", self.q, "(0, 1)"))
+        object.__setattr__(self, "q", arguments.numbers("q", self.q, "(0, 1)"))
 
     def constants(self, outputs: int) -> np.ndarray:
         return _per_column("q", self.q, outputs)
@@ -152,7 +143,9 @@ class BinaryCrossEntropy(ElementwiseLoss, name="binary_cross_entropy"):
     target_range = (0.0, 1.0)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "pos_weight", _numbers("pos_weight", self.pos_weight, "[0, inf)"))
+        object.__setattr__(
+            self, "pos_weight", arguments.numbers("pos_weight", self.pos_weight, "[0, inf)")
+        )
 
     def constants(self, outputs: int) -> np.ndarray:
         return _per_column("pos_weight", self.pos_weight, outputs)
@@ -183,7 +176,7 @@ class CrossEntropy(LossFunction, name="cross_entropy"):
     def __post_init__(self) -> None:
         arguments.number("label_smoothing", self.label_smoothing, "[0, 1]")
         if self.class_weight is not None:
-            weights = _numbers("class_weight", self.class_weight, "[0, inf)")
+            weights = arguments.numbers("class_weight", self.class_weight, "[0, inf)")
             object.__setattr__(self, "class_weight", weights)
 
     def constants(self, outputs: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from fastnn.formulas.elementary import Formula, Real, formula
 from fastnn.pickles import Picklable
 from fastnn.schedules import Schedule
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["BFGS", "LBFGS", "SGD", "Adam", "AdamW"]
 
 COEFFICIENTS = 8
 Coefficients = tuple[Real, Real, Real, Real, Real, Real, Real, Real]
@@ -160,3 +160,40 @@ class AdamW(Adam):
 
     weight_decay: float = 0.01
     decoupled = True
+
+
+@dataclass(frozen=True)
+class QuasiNewton(Picklable):
+    """A step uses all rows and a line search. `weight_decay` adds an L2 penalty, as for `SGD`."""
+
+    _: KW_ONLY
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        arguments.number("weight_decay", self.weight_decay, "[0, inf)")
+
+
+@dataclass(frozen=True)
+class BFGS(QuasiNewton):
+    """The self-scaled Broyden method (Al-Baali, 1998), on a dense inverse Hessian.
+
+    An epoch of `fit` is one step, on all rows and with a line search. It is for smooth problems
+    that need high accuracy, in models of up to 16,000 parameters; `LBFGS` takes any number.
+    `weight_decay` adds `weight_decay * w**2 / 2` to the loss, for each weight of a `Linear`.
+    """
+
+    most_parameters: ClassVar[int] = 16_000  # whose triangle takes 1 GB
+
+
+@dataclass(frozen=True)
+class LBFGS(QuasiNewton):
+    """Limited-memory BFGS (Liu and Nocedal, 1989), from the last `history_size` steps.
+
+    It is used as `BFGS` is. Each of those steps takes 16 bytes for each parameter.
+    """
+
+    history_size: int = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arguments.integer_fields(self, history_size=1)

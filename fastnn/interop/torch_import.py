@@ -114,6 +114,8 @@ def _layer(module: Any) -> Layer:
     kind = parametrize.type_before_parametrizations(module)
     if kind is torch_modules.Fixed:
         return module.layer
+    if kind is torch_modules.Constants:
+        return fastnn.Constants(module.values.tolist())
     if kind not in _LAYERS:
         raise ValueError(f"fastnn has no such layer{_advice(module)}")
     if option := _foreign_option(module):

@@ -29,6 +29,17 @@ class Sine(nn.Module):
         return torch.sin(self.frequency * x)
 
 
+class Constants(nn.Module):
+    """Appends its parameter `values` to every row."""
+
+    def __init__(self, values: tuple[float, ...]) -> None:
+        super().__init__()
+        self.values = nn.Parameter(torch.tensor(values, dtype=torch.float64))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, self.values.to(x.dtype).expand(len(x), -1)], 1)
+
+
 class InstanceNorm(nn.InstanceNorm1d):
     """`InstanceNorm1d` on `(rows, channels * length)`."""
 
@@ -73,6 +84,7 @@ def _same(*names: str) -> dict[str, str]:
 TWINS: dict[type, tuple[Any, dict[str, str]]] = {
     fastnn.Linear: (nn.Linear, _same("in_features", "out_features", "bias")),
     fastnn.Dropout: (nn.Dropout, _same("p")),
+    fastnn.Constants: (Constants, _same("values")),
     fastnn.ReLU: (nn.ReLU, {}),
     fastnn.LeakyReLU: (nn.LeakyReLU, _same("negative_slope")),
     fastnn.Sigmoid: (nn.Sigmoid, {}),

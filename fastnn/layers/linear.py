@@ -1,6 +1,9 @@
-"""`Linear`, `Dropout` and `Residual`, and what counts as a layer."""
+"""`Linear`, `Dropout`, `Residual` and `Constants`, and what counts as a layer."""
 
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from fastnn import arguments
 from fastnn.formulas.activations import ActivationLayer
@@ -47,7 +50,25 @@ class Residual(Picklable):
         object.__setattr__(self, "layers", checked(layers))
 
 
-Layer = Linear | NormLayer | ActivationLayer | Dropout | Residual | FixedLayer
+@dataclass(frozen=True)
+class Constants(Picklable):
+    """Appends trainable numbers, which start at `values`, to every row of the outputs.
+
+    It is a model's very last layer. `LeastSquares` and `RowLoss` get them as the last of `u`, and
+    built-in losses see only the outputs before them.
+    """
+
+    values: ArrayLike
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", arguments.numbers("values", self.values))
+
+    @property
+    def count(self) -> int:
+        return np.size(self.values)
+
+
+Layer = Linear | NormLayer | ActivationLayer | Dropout | Residual | FixedLayer | Constants
 
 
 def checked(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_NEW_COUNTERS = {"epochs": None, "fitted_data": None, "keeps_statistics": False}
+_NEW_COUNTERS = {"epochs": None, "fitted_data": None, "keeps_statistics": False, "curvature": None}
 _OLD_COUNTERS = "order_key noise_key fitted_rows steps optimizer optimizer_steps schedules".split()
 _BANDWIDTH = 30.0  # which every `Sine` had
 

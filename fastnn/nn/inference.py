@@ -1,11 +1,13 @@
-"""Runs `predict` and `jacobian`, on data from any device or from disk."""
+"""Runs `predict`, `jacobian`, `hessian` and `apply`, on data from any device or from disk."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fastnn import devices
 from fastnn.export import folding
+from fastnn.formulas import rows as row_losses
 from fastnn.layers.linear import Layer
 from fastnn.nn import tensors
 from fastnn.nn.data import datasets, streams
@@ -14,6 +16,7 @@ from fastnn.nn.state import State
 from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Backend, Feed, Program
 from fastnn.plan.network import Network
+from fastnn.plan.passes import Plan
 
 
 class Inference:
@@ -88,3 +91,30 @@ class Inference:
 def output(state: State, home: Backend, shape: tuple[int, int]) -> Array:
     """Room for a result that is to end up on `home`. Any program can write to the host."""
     return (home if home is state.backend else devices.CPU).empty(shape, state.result_dtype)
+
+
+def hessian(state: State, X: Any) -> Any:
+    network = state.network
+    x = datasets.matrix("X", X, network.inputs, streamed=True)
+    return state.read(_swept, state, x, None, network.outputs * network.inputs**2, lowering.hessian)
+
+
+def apply(state: State, function: Any, X: Any, y: Any) -> Any:
+    network = state.network
+    x, y = datasets.matrix("X", X, network.inputs, True), datasets.any_targets("y", y, True)
+    function = function.function if isinstance(function, row_losses.FunctionLoss) else function
+    targets = 0 if y is None else y.shape[1]
+    formula = row_losses.traced(function, network.inputs, network.outputs, targets)
+    return state.read(_swept, state, x, y, len(formula.values), lowering.application, formula)
+
+
+def _swept(state: State, x: Any, y: Any, width: int, lower: Callable[..., Plan], *args: Any) -> Any:
+    """`(rows, width)` on the device of `x`, from a plan that holds the stored statistics."""
+    home = devices.CPU if isinstance(x, streams.Sliced) else devices.backend_of(x)
+    feed, done = Feed(len(x), *datasets.staged_together(state, x, y)), 0
+    with state.program(None, lower, *args, state.stored_statistics()) as program:
+        out = output(state, home, (feed.rows, width))
+        for window in streams.in_order(feed, state.backend):
+            program.sweep(window._replace(out=out[done : done + window.rows]))
+            done += window.rows
+    return devices.move(out, home)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastnn.formulas.activations import Sine
+from fastnn.layers.linear import Constants
 from fastnn.nn.state import Counters, Snapshot
 from fastnn.plan.network import Affine, BatchNorm, Network
 
@@ -29,6 +30,11 @@ def initial(network: Network, dtype: np.dtype, seed: int | None) -> Snapshot:
                 magnitude.view(parameters)[:] = np.linalg.norm(weight.view(parameters), axis=0)
         elif scale := getattr(node, "weight", None):
             scale.view(parameters)[:] = 1
+        elif isinstance(info.layer, Constants) and network.constants:
+            values = np.array(info.layer.values)
+            if abs(values).max() > np.finfo(dtype).max:
+                raise ValueError(f"the values of {info.layer} must be within the range of {dtype}")
+            network.constants.view(parameters)[:] = values
         after_sine |= isinstance(info.layer, Sine)
     for norm in network.norms:
         if isinstance(norm, BatchNorm):

@@ -1,50 +1,32 @@
 """The model that users hold."""
 
-import copy
 import functools
-import warnings
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
-from fastnn import arguments, atomic, devices
-from fastnn.errors import DeviceError
+from fastnn import arguments, devices
 from fastnn.export import njit
 from fastnn.export.folding import Folded
 from fastnn.formulas.losses import LossFunction
-from fastnn.formulas.optimizers import Adam, Optimizer
+from fastnn.formulas.optimizers import Adam, Optimizer, QuasiNewton
 from fastnn.layers.fixed import FixedLayer
-from fastnn.layers.linear import Layer, checked
-from fastnn.nn import files, tensors
+from fastnn.nn import inference
+from fastnn.nn.base import Model
 from fastnn.nn.data import datasets
 from fastnn.nn.data.group import Group
-from fastnn.nn.files.contents import Contents
-from fastnn.nn.inference import Inference, output
-from fastnn.nn.initial import initial
-from fastnn.nn.locks import Locks
-from fastnn.nn.state import Snapshot, State
+from fastnn.nn.data.terms import Term, checked_terms, term_data
 from fastnn.nn.training.fitting import Callback, Fit, check_validation, checked_callbacks, mean_loss
+from fastnn.nn.training.full_batch import FullBatchFit
 from fastnn.nn.training.history import History
-from fastnn.nn.training.trainer import Trainer, check_batch_rows, update_of
-from fastnn.pickles import Picklable, PlainState
-from fastnn.plan.backend import DTYPES, Backend, Feed, Precision, Program
-from fastnn.plan.network import Network
+from fastnn.nn.training.trainer import check_batch_rows, update_of
 
 _DEFAULT_OPTIMIZER = Adam()
 
 
-class _Pending(NamedTuple):
-    """A `forward` whose program still holds what its `backward` needs."""
-
-    program: Program
-    table: np.ndarray
-    stamp: int
-
-
-class Sequential(Picklable):
+class Sequential(Model):
     """A stack of layers from `(rows, inputs)` to `(rows, outputs)`, with all its state.
 
     `seed` fixes the initial weights, the shuffles and the dropout masks. `device` is "cpu", "cuda"
@@ -53,71 +35,6 @@ class Sequential(Picklable):
     """
 
     _validation: Any = None  # during `fit`, its loss and its `validation_data`
-
-    def __init__(
-        self,
-        *layers: Layer,
-        seed: int | None = None,
-        device: str = "cpu",
-        precision: Precision = "float32",
-    ) -> None:
-        dtype = DTYPES[arguments.choice("precision", precision, DTYPES)]
-        seed = None if seed is None else arguments.integer("seed", seed, 0)
-        network, backend = Network(checked(layers), dtype), devices.backend_named(device)
-        self._layers, self._locks = layers, Locks()
-        self._install(network, backend, precision, initial(network, dtype, seed))
-
-    @classmethod
-    def _of(
-        cls, layers: tuple[Layer, ...], backend: Backend, precision: Precision, start: Snapshot
-    ) -> Self:
-        self = object.__new__(cls)
-        self._layers, self._locks = layers, Locks()
-        self._install(Network(layers, DTYPES[precision]), backend, precision, start)
-        return self
-
-    def _install(
-        self, network: Network, backend: Backend, precision: Precision, start: Snapshot
-    ) -> None:
-        state = State(network, backend, precision, start, self._locks)
-        readers = [Inference(self._layers, state, jacobian) for jacobian in (False, True)]
-        self._state, self._trainer = state, Trainer(state)
-        self._predictor, self._differentiator = readers
-        self._pending: _Pending | None = None
-        self._gradient_rows = 0  # of the `backward` whose gradients the buffer holds, if any
-
-    @property
-    def layers(self) -> tuple[Layer, ...]:
-        """The layers, as they were given."""
-        return self._layers
-
-    @property
-    def device(self) -> str:
-        """Where the state is: "cpu" or "cuda:N"."""
-        return self._state.backend.name
-
-    @property
-    def precision(self) -> Precision:
-        """The precision that the model was made with."""
-        return self._state.buffers.precision
-
-    @property
-    def steps(self) -> int:
-        """How many optimizer steps the model has taken."""
-        return self._state.counters.steps
-
-    def to(self, device: str) -> Self:
-        """Moves all state to `device`, and returns the model."""
-        backend = devices.backend_named(device)
-        with self._locks.training:
-            old, gradient_rows = self._state, self._gradient_rows
-            if backend is not old.backend:
-                self._install(old.network, backend, self.precision, old.view())
-                if gradient_rows:
-                    self._state.reserve(0)
-                    self._state.write(old.buffers.gradients, self._state.buffers.gradients)
-                    self._gradient_rows = gradient_rows
-        return self
 
     def predict(self, X: Any) -> Any:
         """The last layer's `(rows, outputs)` for `X` of `(rows, inputs)`, in inference mode.
@@ -136,29 +53,48 @@ class Sequential(Picklable):
         flat, network = self._differentiator.run(X), self._state.network
         return flat.reshape((flat.shape[0], network.outputs, network.inputs))
 
+    def hessian(self, X: Any) -> Any:
+        """The `(rows, outputs, inputs, inputs)` second derivatives of `predict` for `X`."""
+        flat, network = inference.hessian(self._state, X), self._state.network
+        return flat.reshape((flat.shape[0], network.outputs, network.inputs, network.inputs))
+
+    def apply(self, function: Callable[..., Any] | LossFunction, X: Any, y: Any = None) -> Any:
+        """The `(rows, expressions)` values of `function(x, u, y)`, such as a residual or a flux.
+
+        The function is as for `LeastSquares`, and may come within one. `y` has any width.
+        """
+        return inference.apply(self._state, function, X, y)
+
     def evaluate(
-        self, X: Any, y: Any, *, loss: str | LossFunction, sample_weight: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        loss: str | LossFunction,
+        sample_weight: Any = None,
+        terms: Iterable[Term] = (),
     ) -> float:
         """The mean loss in inference mode. `X` is `(rows, inputs)`; the rest is as for `fit`.
 
-        Behind `Unstandardize`, a built-in loss is in standardized units, and a `Loss` in those of
-        `y`.
+        Behind `Unstandardize`, a built-in loss is in standardized units, and one of your own in
+        those of `y`.
         """
-        state = self._state
-        loss = datasets.loss_function(loss)
-        return mean_loss(state, datasets.dataset(state, loss, X, y, sample_weight, streamed=True))
+        state, loss = self._state, datasets.loss_function(loss)
+        data = datasets.dataset(state, loss, X, y, sample_weight, streamed=True)
+        return mean_loss(state, data, *term_data(state, checked_terms(terms)))
 
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
         loss: str | LossFunction,
         epochs: int,
-        optimizer: Optimizer = _DEFAULT_OPTIMIZER,
+        optimizer: Optimizer | QuasiNewton = _DEFAULT_OPTIMIZER,
         batch_size: int = 128,
         shuffle: bool = True,
         sample_weight: Any = None,
+        terms: Iterable[Term] = (),
         validation_data: tuple[Any, ...] | None = None,
         patience: int | None = None,
         callbacks: Iterable[Callable[["Sequential", History], object]] = (),
@@ -171,8 +107,12 @@ class Sequential(Picklable):
 
         Args:
             y: `(rows, outputs)`; or `(rows,)` for one output, or for the classes of cross-entropy.
+                For `LeastSquares` and `RowLoss` it has any width, or is None.
+            optimizer: with `BFGS` or `LBFGS`, an epoch is one step on all rows.
             sample_weight: `(rows,)`, divided by its mean. Rows of weight 0 are left out.
-            validation_data: `(X, y)` or `(X, y, sample_weight)`, evaluated after each epoch.
+            terms: more rows, each `Term` with a loss of its own that is added to `loss`.
+            validation_data: `(X, y)` or `(X, y, sample_weight)`, whose `loss` is evaluated after
+                each epoch.
             patience: stop after this many epochs with no better validation loss. However the
                 training ends, the model is then as it was after the best epoch.
             callbacks: each is called as `callback(model, history)` after each epoch, and stops the
@@ -189,7 +129,9 @@ class Sequential(Picklable):
             with group.together():
                 loss, callbacks = datasets.loss_function(loss), checked_callbacks(callbacks)
                 check_validation(validation_data, patience)
-                update_of(optimizer)
+                terms, full_batch = checked_terms(terms), isinstance(optimizer, QuasiNewton)
+                if not full_batch:
+                    update_of(optimizer)
                 if freeze_statistics is not None:
                     freeze_statistics = flag("freeze_statistics", freeze_statistics)
                 options: dict[str, Any] = {
@@ -203,18 +145,22 @@ class Sequential(Picklable):
                 }
             if group.ranks:
                 validates = bool(validation_data)
-                self._join(group, loss=loss, use_of_validation_data=validates, **options)
+                self._join(
+                    group, loss=loss, terms=terms, use_of_validation_data=validates, **options
+                )
             state = self._state
             prepare = functools.partial(datasets.dataset, state, loss, group=group, streamed=True)
             training = prepare(X, y, sample_weight)
             validation = prepare(*validation_data, role="validation ") if validation_data else None
+            options["terms"] = term_data(state, terms, group)
             with group.together():
                 for callback in callbacks:
                     if isinstance(callback, Callback):
                         callback._check(self, validation is not None, group.rank)
             calls = [functools.partial(self._call_back, callback) for callback in callbacks]
-            fit = Fit(self._trainer, training, validation, callbacks=calls, **options)
-            self._gradient_rows = 0
+            kind = FullBatchFit if full_batch else Fit
+            fit = kind(self._trainer, training, validation, callbacks=calls, **options)
+            self._by_hand.gradient_rows = 0
             self._validation = validation_data and (loss, validation_data)
             try:
                 return fit.run(progress)
@@ -243,7 +189,7 @@ class Sequential(Picklable):
     def train_step(
         self,
         x: Any,
-        y: Any,
+        y: Any = None,
         *,
         loss: str | LossFunction,
         optimizer: Optimizer = _DEFAULT_OPTIMIZER,
@@ -260,23 +206,13 @@ class Sequential(Picklable):
             check_batch_rows(state, feed.rows)
             self._trainer.check_schedule(optimizer, 1)
             state.reserve(update.rule.moments)
-            self._gradient_rows, trainer = 0, self._trainer
+            self._by_hand.gradient_rows, trainer = 0, self._trainer
             return trainer.journal.run(trainer.train_step, feed, objective, optimizer, update)
 
     def forward(self, x: Any) -> Any:
         """A training-mode pass from `(rows, inputs)` to `(rows, outputs)`, for your own loss."""
         with self._locks.training:
-            state = self._state
-            x = datasets.matrix("x", x, state.network.inputs)
-            home, rows, x = devices.backend_of(x), x.shape[0], datasets.staged(state, x)
-            check_batch_rows(state, arguments.integer("the number of rows", rows))
-            datasets.check_inputs("x", x, state)
-            state.reserve(0)
-            self._pending, trainer = None, self._trainer
-            out = output(state, home, (rows, state.network.outputs))
-            program, table = trainer.journal.run(trainer.forward, Feed(rows, x, out=out))
-            self._pending = _Pending(program, table, state.stamp)
-            return devices.move(out, home)
+            return self._by_hand.forward(x)
 
     def backward(self, dy: Any) -> Any:
         """From the gradient of `forward`'s `(rows, outputs)` to that of its `(rows, inputs)`.
@@ -284,117 +220,28 @@ class Sequential(Picklable):
         It uses up the latest `forward`, and overwrites what `gradients` and `step` read.
         """
         with self._locks.training:
-            state = self._state
-            if not self._pending:
-                raise RuntimeError("backward needs a forward before it, and uses each one up")
-            program, table, stamp = self._pending
-            if stamp != state.stamp:
-                raise RuntimeError("the model has changed since forward; call forward again")
-            dy, rows = datasets.matrix("dy", dy, state.network.outputs), int(table["rows"][0])
-            if dy.shape[0] != rows:
-                raise ValueError(f"dy must have the {rows} rows that forward had, got {len(dy)}")
-            home, dy = devices.backend_of(dy), datasets.staged(state, dy)
-            datasets.check_values("dy", dy, state.result_dtype)
-            out = output(state, home, (rows, state.network.inputs))
-            self._pending, self._gradient_rows = None, 0
-            program.run(Feed(rows, dy, out=out), table, 1)
-            self._gradient_rows = rows
-            return devices.move(out, home)
+            return self._by_hand.backward(dy)
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Copies of the gradients from `backward`, with the keys and shapes of `state_dict`."""
         with self._locks.training:
-            self._expect_gradients()
-            network, flat = self._state.network, devices.to_host(self._state.buffers.gradients)
-            views = tensors.views(network, network.parameters, flat)
-            return {key: view.copy() for key, view in views.items()}
+            return self._by_hand.gradients()
 
     def step(self, optimizer: Optimizer = _DEFAULT_OPTIMIZER) -> None:
         """Updates the parameters with the gradients from `backward`."""
-        update = update_of(optimizer)
         with self._locks.training:
-            self._expect_gradients()
-            state, trainer = self._state, self._trainer
-            trainer.check_schedule(optimizer, 1)
-            state.reserve(update.rule.moments)
-            gradients = Feed(self._gradient_rows, state.buffers.gradients)
-            trainer.journal.run(trainer.step, gradients, optimizer, update)
+            self._by_hand.step(optimizer)
 
-    def _expect_gradients(self) -> None:
-        if not self._gradient_rows:
-            raise RuntimeError("there are no gradients; call forward and backward first")
-
-    def reset_optimizer(self) -> None:
-        """Forgets the optimizer's moments and step count, and restarts every schedule."""
-        with self._locks.training:
-            counters, arrays = self._state.view()
-            fresh = replace(counters, optimizer=None, optimizer_steps=0, schedules={})
-            self._state.restore(Snapshot(fresh, arrays[:2]))
-
-    def state_dict(self) -> dict[str, np.ndarray]:
-        """NumPy copies of the parameters and statistics, under `torch.nn.Sequential`'s keys.
-
-        A `Linear` weight is `(out, in)`. Statistics are float64.
-        """
-        return self._state.read(tensors.export, self._state)
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replaces all parameters and statistics. The optimizer's moments stay as they are."""
-        with self._locks.training:
-            tensors.load(self._state, state_dict)
-
-    def save(self, path: atomic.PathLike) -> None:
-        """Writes one safetensors file with all that `fastnn.load` needs to predict or to resume.
-
-        A failure leaves an older file at `path` whole.
-        """
-        with self._locks.training:
-            files.save(path, self._layers, self._state)
-
-    def as_njit(self, *, jacobian: bool = False) -> Callable[..., None]:
+    def as_njit(self, *, jacobian: bool = False, hessian: bool = False) -> Callable[..., None]:
         """A copy of `predict` for one row, as it is now, to call inside `@njit` and `prange` code.
 
         It is `f(x, out)`, for `(inputs,)` and `(outputs,)`, or with `jacobian`, `f(x, out, jac)`,
-        where `jac` is `(outputs, inputs)`. It runs on the CPU, with no GIL and no allocation.
+        where `jac` is `(outputs, inputs)`. With `hessian` it is `f(x, out, jac, hess)`, where
+        `hess` is `(outputs, inputs, inputs)`. It runs on the CPU, with no GIL and no allocation.
         """
-        return njit.compiled(self._folded(jacobian), jacobian)
+        jacobian, hessian = arguments.flag("jacobian", jacobian), arguments.flag("hessian", hessian)
+        order = 2 if hessian else int(jacobian)
+        return njit.compiled(self._folded(order == 1), order)
 
     def _folded(self, jacobian: bool = False) -> Folded:
         return Folded(self._layers, self.state_dict(), self._state.dtype, jacobian)
-
-    def __repr__(self) -> str:
-        title = f"Sequential on {self.device}, {self.precision}"
-        return tensors.summary(self._state.network, title)
-
-    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
-        with self._locks.training:
-            twin = self._of(self._layers, self._state.backend, self.precision, self._state.view())
-        vars(twin).update(copy.deepcopy(self._attributes(), (memo or {}) | {id(self): twin}))
-        return twin
-
-    __copy__ = __deepcopy__
-
-    def _attributes(self) -> dict[str, Any]:
-        """Those that the user has set."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
-
-    def _plain(self) -> PlainState:
-        with self._locks.training:
-            training, arrays = files.encode_state(self._state)
-            arrays = {key: np.array(array) for key, array in arrays.items()}  # some are views
-        description = {"layers": self._layers, "device": self.device, "precision": self.precision}
-        return description | {"training": training, "tensors": arrays, "own": self._attributes()}
-
-    def _set_plain(self, state: PlainState) -> None:
-        self._layers, self._locks, precision = state["layers"], Locks(), state["precision"]
-        try:
-            backend = devices.backend_named(state["device"])
-        except DeviceError as error:
-            message = f"this model was on {state['device']}, and opens on the CPU: {error}"
-            warnings.warn(message, stacklevel=2)
-            backend = devices.CPU
-        network = Network(self._layers, DTYPES[precision])
-        contents = Contents.of_arrays(state["tensors"])
-        snapshot = files.decode_state(network, precision, state["training"], contents)
-        self._install(network, backend, precision, snapshot)
-        vars(self).update(state["own"])

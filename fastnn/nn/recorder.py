@@ -70,8 +70,10 @@ class Recorder(Callback):
         self._rows(model._state)
 
     def _rows(self, state: State) -> tuple[Feed, Objective | None]:
+        objective: Objective | None
         if self._loss:
-            feed, objective, *_ = datasets.dataset(state, self._loss, self._x, self._y)
+            data = datasets.dataset(state, self._loss, self._x, self._y)
+            feed, objective = data.feed, datasets.current(data.objective, state)
         else:
             x = datasets.staged(state, datasets.matrix("X", self._x, state.network.inputs))
             feed, objective = Feed(arguments.integer("the number of rows", x.shape[0]), x), None

@@ -4,13 +4,14 @@ import collections
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastnn import devices
 from fastnn.nn.locks import Locks
-from fastnn.plan.backend import DTYPES, Array, Backend, Buffers, Precision, Program
+from fastnn.plan import lowering
+from fastnn.plan.backend import DTYPES, Array, Backend, Buffers, Precision, Program, SumProgram
 from fastnn.plan.network import Network
 from fastnn.plan.passes import Plan
 
@@ -37,6 +38,8 @@ class Counters:
     keeps_statistics: bool = False
     # The statistics that training goes on from, while measured ones stand in for them.
     running: np.ndarray | None = None
+    # What BFGS or L-BFGS has learned. Copies share it: it is large, and suits any nearby state.
+    curvature: dict[str, np.ndarray] | None = None
 
     def copy(self) -> "Counters":
         return replace(self, schedules=dict(self.schedules))
@@ -52,13 +55,13 @@ class Snapshot(NamedTuple):
         return Snapshot(self.counters, [devices.to_host(array) for array in self.arrays])
 
 
-class _Loan:
+class _Loan(Generic[T]):
     """A program, which goes back among the idle ones at the end of a `with` block."""
 
-    def __init__(self, program: Program, idle: list[Program]) -> None:
+    def __init__(self, program: T, idle: list[T]) -> None:
         self._program, self._idle = program, idle
 
-    def __enter__(self) -> Program:
+    def __enter__(self) -> T:
         return self._program
 
     def __exit__(self, *_: object) -> None:
@@ -83,7 +86,7 @@ class State:
         statistics = backend.zeros(network.statistics_size, DTYPES["float64"])
         self.buffers = Buffers(precision, self._flat(), statistics)
         self.locks, self.stamp = locks or Locks(), -1
-        self._idle: Callable[..., dict[int | None, list[Program]]]
+        self._idle: Callable[..., dict[object, list[Any]]]
         self._idle = functools.lru_cache(_KEPT_PLANS)(lambda *_: collections.defaultdict(list))
         self.result_dtype = DTYPES["float64"] if network.gives_double else self.dtype
         self.restore(start)
@@ -164,17 +167,34 @@ class State:
 
         self.change(despite_interrupt, write_all)
 
-    def program(self, rows: int | None, lower: Callable[..., Plan], *args: object) -> _Loan:
+    def program(
+        self, rows: int | None, lower: Callable[..., Plan], *args: object
+    ) -> _Loan[Program]:
         """Lends out a program of `lower(network, *args)` that no other thread is using.
 
         Batches of about one size share a program, so any number of sizes need only a few.
         """
         if rows and rows <= _MOST_SHARED_ROWS:
-            unit = 1 << (rows >> 2).bit_length()  # 1, 2, 3, 4, 6, 8, 12, 16, 24...
-            idle = self._idle(None, lower, *args)[rows := rows + -rows % unit]
+            idle = self._idle(None, lower, *args)[rows := _rounded(rows)]
         else:
             idle = self._idle(rows, lower, *args)[rows]
         return _Loan(self.take(idle, rows, lower, *args), idle)
+
+    def sum_program(
+        self, rows: tuple[int, ...], objectives: tuple[lowering.Objective, ...], *ending: Any
+    ) -> _Loan[SumProgram]:
+        """As `program`, of `lowering.summing`."""
+        idle = self._idle(rows := tuple(map(_rounded, rows)), objectives, *ending)[None]
+        if idle:  # the training lock keeps other threads away
+            return _Loan(idle.pop(), idle)
+        plans = lowering.summing(self.network, objectives, rows, *ending)
+        return _Loan(self.backend.build_sum(plans, self.buffers), idle)
+
+    def stored_statistics(self) -> bytes:
+        """For a plan that holds them as constants."""
+        return (
+            self.backend.to_host(self.buffers.statistics).tobytes() if self.network.norms else b""
+        )
 
     def take(
         self, idle: list[Program], rows: int | None, lower: Callable[..., Plan], *args: object
@@ -184,6 +204,11 @@ class State:
             return idle.pop()
         except IndexError:
             return self.backend.build(lower(self.network, *args), self.buffers, rows)
+
+
+def _rounded(rows: int) -> int:
+    """Up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..."""
+    return rows + -rows % (1 << (rows >> 2).bit_length())
 
 
 def despite_interrupt(action: Callable[[], object]) -> None:

@@ -41,6 +41,12 @@ def shapes(network: Network, slots: Mapping[str, Slot]) -> dict[str, tuple[int, 
     return {k: (s.width, s.rows) if k in matrices else (s.width,) for k, s in slots.items()}
 
 
+def positions(network: Network) -> np.ndarray:
+    """Where each parameter lies in a flat buffer, in the order of a flattened state dict."""
+    places = views(network, network.parameters, np.arange(network.size))
+    return np.concatenate([each.ravel() for each in places.values()])
+
+
 def count_keys(network: Network) -> list[str]:
     return [f"{norm.key}.{_COUNT}" for norm in network.norms]
 

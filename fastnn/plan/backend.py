@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.optimizers import COEFFICIENTS
-from fastnn.plan.passes import Plan
+from fastnn.plan.passes import Plan, Sum
 
 Precision = Literal["float32", "float64", "bfloat16"]
 DTYPES: dict[str, np.dtype] = {
@@ -31,7 +31,7 @@ BATCH = np.dtype(
         ("clip_norm", np.float64),
         ("coefficients", np.float64, COEFFICIENTS),  # for the optimizer's rule
         ("tracked", np.int64),  # the batches that the stored statistics have seen before this one
-        ("all_rows", np.int64),  # the rows of all of `Plan.ranks` together; unused with none
+        ("all_rows", np.int64),  # if it is more, what a gradient is divided by: all ranks' rows
     ]
 )
 
@@ -49,6 +49,13 @@ class Feed(NamedTuple):
     weight: Array | None = None  # (n, 1)
     index: Array | None = None  # type: ignore[assignment]
     out: Array | None = None  # contiguous, in the dtype of the tensors that are stored
+
+
+class Feeds(NamedTuple):
+    """For each term of a `Sum`: its arrays, and the factor on its gradients."""
+
+    feeds: tuple[Feed, ...]
+    weights: tuple[float, ...]
 
 
 @dataclass
@@ -78,6 +85,16 @@ class Program(Protocol):
 
     def again(self, x: Any) -> Array | None:
         """The last `sweep`, replayed from `x` to a new `out`; or None if `x` has another form."""
+
+
+class SumProgram(Protocol):
+    """A `Sum` with its workspace."""
+
+    def run(self, feeds: Feeds, batches: np.ndarray) -> np.ndarray:
+        """Takes a step for each column of `(terms, steps)` batches, and gives a result for each.
+
+        The ending has the first term's batch, and its result. A batch may have no rows.
+        """
 
 
 class NormArrays(NamedTuple):
@@ -140,6 +157,9 @@ class Backend(Protocol):
 
     def build(self, plan: Plan, buffers: Buffers, rows: int | None) -> Program:
         """A program that can `run` batches of up to `rows` rows, or with None can `sweep`."""
+
+    def build_sum(self, plans: Sum, buffers: Buffers) -> SumProgram:
+        """No term of it takes statistics over its batch."""
 
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array, precision: str) -> None:
         """`out = a @ b + bias`. `a` and `b` have any strides."""

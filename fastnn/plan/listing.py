@@ -20,12 +20,21 @@ def _options(operation: Operation) -> list[object]:
     match operation:
         case op.Load():
             return [operation.source]
-        case op.Seed() | op.Store():
+        case op.Store():
             return [f"column {operation.column}"]
+        case op.Constant():
+            first = (f"{value:g}" for value in operation.values[:4])
+            return [*first, *["..."] * (operation.out.width > 4)]
+        case op.Parameter() | op.ParameterGradient():
+            return [f"at {operation.slot.offset}"]
+        case op.Derive():
+            return [operation.activation.name, [i for i, t in enumerate(operation.results) if t]]
+        case op.Evaluate():
+            return [f"{len(operation.table)} steps"]
         case op.Product(affine=affine, transposed=transposed):
             return [f"W{affine.key}" + ".T" * transposed]
         case op.WeightGradient():
-            return [f"W{operation.affine.key}"]
+            return [f"W{operation.affine.key}", *["adds"] * operation.adds]
         case op.Normalize():
             return [f"layer {operation.norm.key}", operation.kind.name.lower()]
         case op.NormGradient():
@@ -46,6 +55,13 @@ def _call(operation: Operation, names: Mapping[Tensor, str]) -> str:
         nested = {operation.first.writes[0]: _call(operation.first, names)}
         shown = {t: nested.get(t) or names[t] for t in operation.second.reads}
         return _call(operation.second, shown)
+    if isinstance(operation, op.Polynomials):
+        return ", ".join(_call(member, names) for member in operation.members)
+    if isinstance(operation, op.Polynomial):
+        return " + ".join(
+            " ".join([f"{coefficient:g}"] * (coefficient != 1) + [names[x] for x in factors])
+            for coefficient, factors in operation.terms
+        )
     arguments = [*(names[tensor] for tensor in operation.reads), *_options(operation)]
     return f"{type(operation).__name__}({', '.join(map(str, arguments))})"
 

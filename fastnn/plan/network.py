@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.layers import norms
 from fastnn.layers.fixed import FirstLayer, FixedLayer, LastLayer
-from fastnn.layers.linear import Dropout, Layer, Linear, Residual
+from fastnn.layers.linear import Constants, Dropout, Layer, Linear, Residual
 from fastnn.layers.norms import BatchLayer, NormLayer, RowLayer
 from fastnn.plan.parameters import DIRECTION, MAGNITUDE, PROJECTION, Segment, Slot, padded
 
@@ -27,6 +27,9 @@ class Affine(NamedTuple):
     weight: Slot
     bias: Slot | None
     magnitude: Slot | None = None
+
+    def without_bias(self) -> "Affine":
+        return self._replace(bias=None)
 
 
 class Renorm(NamedTuple):
@@ -129,9 +132,12 @@ class Network:
 
     Parameters, gradients and optimizer moments share one layout, which `segments` lists. `first`
     and `last` are the fixed layers, which have no nodes. `norms` are those that store statistics.
+    Of its `outputs`, those past the first `scored` are its `constants`.
     """
 
     def __init__(self, layers: tuple[Layer, ...], dtype: DTypeLike = np.float32) -> None:
+        appended = layers[-1] if isinstance(layers[-1], Constants) else None
+        layers = layers[: len(layers) - bool(appended)]
         leaves = list(_leaves(layers, 0))
         if not any(isinstance(leaf, Linear | NormLayer) for leaf in leaves):
             raise ValueError("a model needs a Linear or a normalization layer")
@@ -147,12 +153,19 @@ class Network:
         self._epsilon = float(np.finfo(dtype).eps)
         self._fixed = {str(len(layers) - 1): self.last, "0": self.first}
         self.inputs = next(filter(None, map(_input_width, leaves)))
-        self.nodes, self.outputs = self._place(layers, self.inputs, "")
+        self.nodes, self.scored = self._place(layers, self.inputs, "")
+        key, count = str(len(layers)), appended.count if appended else 0
+        self.outputs, self.constants = (
+            self.scored + count,
+            self._vector(f"{key}.values", count, count > 0),
+        )
+        self.layers += [LayerInfo(key, appended, self.scored, self.outputs)] if appended else []
         self.widest = padded(max(self.inputs, *(info.outputs for info in self.layers)))
         nodes = [info.node for info in self.layers]
         self.affines = [node for node in nodes if isinstance(node, Affine)]
         self.norms = [node for node in nodes if isinstance(node, BatchNorm | Whitening)]
         slots = sorted(self.parameters.values())
+        self.parameter_count = sum(slot.rows * slot.width for slot in slots)
         self.segments = tuple(Segment(slot, slot.offset < self._next_weight) for slot in slots)
 
     @staticmethod
@@ -171,6 +184,8 @@ class Network:
                     f"layer {key}, {layer}, takes {_input_width(layer)} features, "
                     f"but the layer before it gives {width}"
                 )
+            if isinstance(layer, Constants):
+                raise ValueError(f"layer {key}, {layer}, must be the model's very last layer")
             if isinstance(layer, FixedLayer):
                 if self._fixed.get(key) is not layer:
                     place = "last" if isinstance(layer, LastLayer) else "first"

@@ -6,10 +6,11 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.losses import LossFunction
 from fastnn.formulas.optimizers import Rule
 from fastnn.plan.network import Affine, BatchNorm, Neuron, RowNorm, Whitening
-from fastnn.plan.parameters import Segment
+from fastnn.plan.parameters import Segment, Slot
 
 Source = Literal["x", "y", "weight"]
 
@@ -66,12 +67,30 @@ class Store(Operation):
 
 
 @dataclass(frozen=True, eq=False)
-class Seed(Operation):
-    """Each row of `out` is 1 in `column` and otherwise 0."""
+class Constant(Operation):
+    """Each row of `out` is `values`."""
 
-    column: int
+    values: np.ndarray
     out: Tensor
     inputs = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Operation):
+    """Each row of `out` is a vector of parameters."""
+
+    slot: Slot
+    out: Tensor
+    inputs = ()
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterGradient(Operation):
+    """Overwrites the gradient of a `Parameter` with the column sums of `dy`."""
+
+    dy: Tensor
+    slot: Slot
+    inputs, outputs = ("dy",), ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +112,7 @@ class Rescale(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Mix(Operation):
-    """`out = x @ matrix`, for `double` tensors and a constant matrix."""
+    """`out = x @ matrix`, for a constant matrix. Both tensors are `double`, or neither."""
 
     x: Tensor
     out: Tensor
@@ -110,6 +129,21 @@ class Add(Operation):
     inputs = ("a", "b")
 
 
+Terms = tuple[tuple[float, tuple[Tensor, ...]], ...]  # each a coefficient, and its factors
+
+
+@dataclass(frozen=True, eq=False)
+class Polynomial(Operation):
+    """`out` is the sum of `terms`, value by value. No tensor is `double`, and no term constant."""
+
+    terms: Terms
+    out: Tensor
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(x for _, factors in self.terms for x in factors))
+
+
 @dataclass(frozen=True, eq=False)
 class Product(Operation):
     """`out = x @ weight + bias`, or if it is `transposed`, `out = x @ weight.T`."""
@@ -122,11 +156,15 @@ class Product(Operation):
 
 @dataclass(frozen=True, eq=False)
 class WeightGradient(Operation):
-    """Overwrites the gradients of a `Linear`'s parameters, from its input and `dy`."""
+    """Writes the gradients of a `Linear`'s parameters, from its input and `dy`.
+
+    If it `adds`, the weight's joins that of an earlier one. Only one of them has the bias.
+    """
 
     x: Tensor
     dy: Tensor
     affine: Affine
+    adds: bool = False
     inputs, outputs = ("x", "dy"), ()
 
 
@@ -207,6 +245,19 @@ class Activate(Operation):
     outputs = ("out", "slope")
 
 
+@dataclass(frozen=True, eq=False)
+class Derive(Operation):
+    """`results` are an activation of `x` and its first three derivatives. Any may be None."""
+
+    x: Tensor
+    results: tuple[Tensor | None, ...]
+    activation: ActivationLayer
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(filter(None, self.results))
+
+
 class Kept(Enum):
     """Which tensor of an `Activate` its slopes are known from."""
 
@@ -243,6 +294,33 @@ class Score(Operation):
     loss: LossFunction
     labels: bool
     inputs, outputs = ("prediction", "target", "weight"), ("gradient",)
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluate(Operation):
+    """Runs `formulas.rows.tape.instructions` on each row, in float64.
+
+    Their matrices are `operands` and then `results`, which are all `double` or none. If it
+    `scores`, it has the batch's result, as a `Score` has.
+    """
+
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+    table: np.ndarray
+    registers: int
+    scores: bool
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return self.operands
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return self.results
+
+
+def scores(operation: Operation) -> bool:
+    return isinstance(operation, Score) or (isinstance(operation, Evaluate) and operation.scores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -290,3 +368,22 @@ class Fused(Operation):
     @property
     def parts(self) -> tuple[Operation, ...]:
         return self.first, self.second
+
+
+@dataclass(frozen=True, eq=False)
+class Polynomials(Operation):
+    """Several of one width in one kernel, which takes a few values at a time through them all."""
+
+    members: tuple[Polynomial, ...]
+
+    @property
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple(x for member in self.members for x in member.reads)
+
+    @property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(member.out for member in self.members)
+
+    @property
+    def parts(self) -> tuple[Operation, ...]:
+        return self.members

@@ -1,27 +1,33 @@
 """A plan, and the passes that rewrite it: `prune`, `fuse` and `release`, in that order."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastnn.plan import listing
 from fastnn.plan.network import BatchNorm, Network
 from fastnn.plan.operations import (
     Activate,
+    Derive,
+    Evaluate,
     Fused,
     Kept,
     Normalize,
     NormGradient,
     Operation,
+    ParameterGradient,
+    Polynomial,
+    Polynomials,
     Product,
     Score,
     Slope,
     Tensor,
     WeightGradient,
 )
-from fastnn.plan.parameters import Segment
+from fastnn.plan.parameters import Segment, padded
 from fastnn.plan.ranks import Ranks
 
 Stage = tuple[Operation, ...]
@@ -65,6 +71,18 @@ class Plan:
         return self._text(listing.Names())
 
 
+class Sum(NamedTuple):
+    """One step on several losses, each with a batch of its own, of up to so many `rows`.
+
+    Each of `terms` leaves its gradients. Their weighted sum goes to the gradient buffer, and then
+    `ending` runs, which has only an `AllReduce` or an `Update`, or nothing.
+    """
+
+    terms: tuple[Plan, ...]
+    rows: tuple[int, ...]
+    ending: Plan
+
+
 def prune(plan: Plan, learned: Iterable[Segment] = (), wanted: Collection[Tensor] = ()) -> Plan:
     """Drops all that leads to no result, `wanted` tensor, statistic or `learned` parameter."""
     needed, slots = set(wanted), {segment.slot for segment in learned}
@@ -74,6 +92,13 @@ def prune(plan: Plan, learned: Iterable[Segment] = (), wanted: Collection[Tensor
         match op:
             case WeightGradient(affine=(_, *parameters)):
                 return None if slots.isdisjoint(parameters) else op
+            case ParameterGradient():
+                return op if op.slot in slots else None
+            case Evaluate(scores=True):
+                return op
+            case Derive():
+                op = replace(op, results=tuple(map(if_needed, op.results)))
+                return op if op.writes else None
             case NormGradient():
                 learns = op.learns and not slots.isdisjoint((op.norm.weight, op.norm.bias))
                 dx = if_needed(op.dx)
@@ -125,7 +150,13 @@ def fuse(plan: Plan, fusions: Fusion) -> Plan:
         apart = {op.source for stage in stages for op in stage if isinstance(op, Slope)}
         gates = [op for op in plan.every(Activate) if op.neuron.gates and op.slope not in apart]
         stages = _without_slopes(stages, {op.slope: op.out for op in gates}, Kept.OUTPUT)
-    return plan.rewritten("fused", stages)
+    return plan.rewritten("fused", map(_polynomials_together, stages))
+
+
+def _polynomials_together(stage: list[Operation]) -> Iterator[Operation]:
+    for width, run in itertools.groupby(stage, lambda op: type(op) is Polynomial and op.out.width):
+        members: Any = tuple(run)
+        yield from [Polynomials(members)] if width else members
 
 
 def _is_product(operation: Operation, transposed: bool) -> bool:
@@ -208,3 +239,13 @@ def release(plan: Plan) -> Plan:
             frees[op] = [t for t in dict.fromkeys(op.reads) if t in own and t not in needed]
             needed.update(op.reads)
     return replace(plan.rewritten("released", plan.stages), frees=frees)
+
+
+def peak_width(plan: Plan) -> int:
+    """The most values of a row that a released plan holds at once. A `double` one counts twice."""
+    held = peak = 0
+    for op in plan.operations:
+        held += sum(padded(t.width) << t.double for t in op.writes)
+        peak = max(peak, held)
+        held -= sum(padded(t.width) << t.double for t in plan.frees[op])
+    return peak

@@ -19,7 +19,7 @@ holds_gil = types.ExternalFunction("PyGILState_Check", types.intc())
 
 
 @intrinsic
-def checked_row(_: Context, x: Type, out: Type, jac: Type) -> Typed:
+def checked_row(_: Context, x: Type, out: Type, jac: Type, hess: Type) -> Typed:
     """`x` itself, so that Numba reports these errors before any from the code that uses it."""
 
     def is_array(kind: Type, ndim: int) -> bool:
@@ -28,10 +28,11 @@ def checked_row(_: Context, x: Type, out: Type, jac: Type) -> Typed:
     is_row = is_array(x, 1) or isinstance(x, types.UniTuple)
     if not is_row or not isinstance(x.dtype, types.Float | types.Integer | types.Boolean):
         raise TypingError(f"x must be one row of real numbers, got {x}")
-    for name, kind, ndim in [("out", out, 1), ("jac", jac, 2)][: 1 + (jac != types.none)]:
+    results = [("out", out, 1), ("jac", jac, 2), ("hess", hess, 3)]
+    for name, kind, ndim in results[: 1 + (jac != types.none) + (hess != types.none)]:
         if not (is_array(kind, ndim) and isinstance(kind.dtype, types.Float) and kind.mutable):
             raise TypingError(f"{name} must be a writable {ndim}-D array of floats, got {kind}")
-    return x(x, out, jac), lambda ctx, b, sig, args: args[0]
+    return x(x, out, jac, hess), lambda ctx, b, sig, args: args[0]
 
 
 def frames(size: int) -> Any:

@@ -3,14 +3,21 @@
 Each part runs a routine of its own on its chunks, and adds up their gradients in float64.
 """
 
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from fastnn.compiler.cpu.kernel import Ref
-from fastnn.compiler.cpu.pointers import DoubleMatrix, Matrix, Words, changed, pointer_like, row
+from fastnn.compiler.cpu.pointers import DoubleMatrix, Matrix, Words, advance, pointer_like, row
 from fastnn.compiler.cpu.simd import lanes, load, load_like, store, widen
 from fastnn.cpu.kernels.gemm.cells import even_step
 from fastnn.cpu.kernels.norms import batch_norm
-from fastnn.cpu.runtime.walker import kernel, run_phase, with_items
+from fastnn.cpu.runtime.walker import Part, kernel, run_phase, span
+
+
+class Term(NamedTuple):
+    """One of a step's losses. Its batch comes `offset` rows of the table after the first one's."""
+
+    offset: int
+    weight: float
 
 
 class Chunks(NamedTuple):
@@ -21,18 +28,30 @@ class Chunks(NamedTuple):
     sums: DoubleMatrix
     size: int
     rows: int  # the most in a chunk
+    term: Annotated[Any, Term]
 
 
 @kernel(Chunks)
 def for_chunks(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
-    gradients, sums = row(s.gradients, p.number), row(s.sums, p.number)
-    vector = lanes(gradients)
-    batch_norm.clear(sums, s.size)
-    rows, alone = even_step(p.last - p.first, s.rows, 1), with_items(p, 0, 1, 0, 0)
-    for top in range(p.first, p.last, rows):
-        chunk = changed(changed(alone, "start", p.start + top), "rows", min(rows, p.last - top))
+    (offset, weight), gradients, sums = s.term[0], row(s.gradients, p.number), row(s.sums, p.number)
+    batch, result, vector = (
+        advance(p.batch, offset),
+        advance(p.result, offset * p.parts),
+        lanes(gradients),
+    )
+    start, order, all_rows = batch[0].start, batch[0].order, max(batch[0].all_rows, batch[0].rows)
+    first, last = span(batch[0].rows, p.parts, p.number)
+    rows, fresh = even_step(last - first, s.rows, 1), offset == 0
+    if fresh and first == last:
+        batch_norm.clear(sums, s.size)
+    for top in range(first, last, rows):
+        count = min(rows, last - top)
+        chunk = Part(0, 1, 0, 0, start + top, count, all_rows, order, batch, result, p.scratch)
         run_phase(pointer_like(s.codes, s.codes[p.number]), 0, chunk)
         for j in range(0, s.size, vector):
-            gradient = widen(load(gradients, j, vector))
-            store(sums, j, vector, load_like(gradient, sums, j, vector) + gradient)
+            total = widen(load(gradients, j, vector)) * weight
+            if not fresh:
+                total += load_like(total, sums, j, vector)
+            store(sums, j, vector, total)
+        fresh = False

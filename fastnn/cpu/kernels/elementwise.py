@@ -1,5 +1,6 @@
 """Kernels that treat each value on its own: activations, dropout and sums. Items are rows."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from fastnn.cache import memoized
@@ -33,8 +34,10 @@ from fastnn.formulas import random
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.elementary import Real, formula
 from fastnn.formulas.norms import normalize
+from fastnn.plan.operations import Derive, Tensor
 
 Rows = tuple[int, int, int, int]
+Mode = Literal["value", "both", "chain", "all"]
 
 
 class Activate(NamedTuple):
@@ -49,6 +52,8 @@ class Activate(NamedTuple):
     slope: Matrix = ABSENT
     parameter: float = 0.0
     reach: float = 0.0
+    second: Matrix = ABSENT
+    third: Matrix = ABSENT
 
 
 @formula
@@ -57,29 +62,54 @@ def _identity(x: Real, _: Real) -> tuple[Real, Real]:
 
 
 @formula
+def _straight(x: Real, _: Real, y: Real, slope: Real) -> tuple[Real, Real]:
+    return type(x)(0), type(x)(0)
+
+
+@formula
 def _magnitude(x: Real) -> Real:
     return abs(x) if x == x else type(x)(0)
 
 
 @formula
-def _load_rows(x: Matrix, rows: Rows, j: int, n: int) -> Any:
+def load_rows(x: Matrix, rows: Rows, j: int, n: int) -> Any:
     a, b = load(row(x, rows[0]), j, n), load(row(x, rows[1]), j, n)
     return join(join(a, b), join(load(row(x, rows[2]), j, n), load(row(x, rows[3]), j, n)))
 
 
 @formula
-def _store_rows(x: Matrix, rows: Rows, j: int, n: int, value: Any) -> None:
+def store_rows(x: Matrix, rows: Rows, j: int, n: int, value: Any) -> None:
     upper, lower = halves(value)
     for i, vector in enumerate(halves(upper) + halves(lower)):
         store(row(x, rows[i]), j, n, vector)
 
 
+@formula
+def _store_any(x: Matrix, rows: Rows, j: int, n: int, value: Any) -> None:
+    if present(x.data):
+        store_rows(x, rows, j, n, value)
+
+
+def derive(operation: Derive, matrices: Mapping[Tensor, Matrix]) -> tuple[Kernel, Activate]:
+    """A kernel and its record."""
+    x, layer = operation.x, operation.activation
+    y, slope, second, third = (matrices[each] if each else ABSENT for each in operation.results)
+    record = Activate(matrices[x], y, x.width, slope=slope, second=second, third=third)
+    return activate(type(layer), "all"), record._replace(
+        parameter=layer.parameter, reach=layer.reach
+    )
+
+
 @memoized
-def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", "chain"]) -> Kernel:
-    """Writes f to `y`; or that and f' to `slope`; or, for the chain rule, `slope * f'` to `y`."""
+def activate(kind: type[ActivationLayer] | None, mode: Mode) -> Kernel:
+    """Writes f to `y`; or that and f' to `slope`; or, for the chain rule, `slope * f'` to `y`.
+
+    For "all", it writes f and its three derivatives, each where there is a matrix for it.
+    """
     exact = kind.evaluate if kind else _identity
     near = (kind and kind.evaluate_near) or exact
     limited, keeps_slope, chains = near is not exact, mode == "both", mode == "chain"
+    bends, bend = mode == "all", (kind and kind.bend) or _straight
     each = lane_by_lane if kind and not kind.vectorizes else lanewise
 
     @kernel(Activate, kind, mode)
@@ -94,7 +124,7 @@ def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", 
             rows = i, min(i + 1, p.last - 1), min(i + 2, p.last - 1), min(i + 3, p.last - 1)
             for j in range(0, s.width, lanes(s.x.data)):
                 n = s.width - j
-                x = _load_rows(s.x, rows, j, n)
+                x = load_rows(s.x, rows, j, n)
                 if present(center):
                     a, b, c = load(center, j, n), load(scale, j, n), load(shift, j, n)
                     x = normalize(x, fourfold(a), fourfold(b), fourfold(c))
@@ -102,11 +132,18 @@ def activate(kind: type[ActivationLayer] | None, mode: Literal["value", "both", 
                 if limited:
                     if lane_max(lanewise(_magnitude, x)) > s.reach:
                         y, slope = lane_by_lane(exact, x, parameter)
+                if bends:
+                    second, third = each(bend, x, parameter, y, slope)
+                    _store_any(s.slope, rows, j, n, slope)
+                    _store_any(s.second, rows, j, n, second)
+                    _store_any(s.third, rows, j, n, third)
+                    _store_any(s.y, rows, j, n, y)
+                    continue
                 if keeps_slope:
-                    _store_rows(s.slope, rows, j, n, slope)
+                    store_rows(s.slope, rows, j, n, slope)
                 if chains:
-                    y = slope * _load_rows(s.slope, rows, j, n)
-                _store_rows(s.y, rows, j, n, y)
+                    y = slope * load_rows(s.slope, rows, j, n)
+                store_rows(s.y, rows, j, n, y)
 
     return run
 

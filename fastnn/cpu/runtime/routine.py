@@ -25,7 +25,7 @@ class Routine:
         self._steps = bytearray()
         self._places: list[replay.Place] = []
         self._phases = [0]  # in bytes
-        self._pauses: list[tuple[int, Callable[[int], object]]] = []
+        self.pauses: list[tuple[int, Callable[[int], object]]] = []
         self._deferred: list[tuple[Kernel, Any, int]] = []
 
     def __bool__(self) -> bool:
@@ -36,6 +36,10 @@ class Routine:
     ) -> None:
         """Appends a step whose `count` items the parts share, for `dtype` or the workspace's."""
         self._append(kernel[dtype or self.space.dtype], count, record)
+
+    def add_table(self, kernel: Kernel, records: list[Any], dtype: np.dtype | None = None) -> None:
+        """Appends a step on the batch's rows, whose kernel reads on past its first record."""
+        self._append(kernel[dtype or self.space.dtype], BATCH_ROWS, *records)
 
     def add_for_ghosts(self, kernel: Kernel, record: Any, ghost_size: int) -> None:
         """Appends a step that takes each ghost batch as a part. A ghost keeps to one true part."""
@@ -63,7 +67,7 @@ class Routine:
         """`run` leaves the compiled code here, and calls `action` with the batch's rows."""
         if len(self._steps) > self._phases[-1]:
             self._phases.append(len(self._steps))
-        self._pauses.append((len(self._phases) - 1, action))
+        self.pauses.append((len(self._phases) - 1, action))
 
     def defer(self, kernel: Kernel, record: Any, count: int) -> None:
         """Keeps a step that needs a barrier before it, so that many can share one at `resume`."""
@@ -94,25 +98,29 @@ class Routine:
         return self
 
     def run(self, batches: np.ndarray) -> np.ndarray:
-        """Runs on each of a table of batches, and returns their results."""
-        if not self._pauses:
+        """Runs on each of a table of batches, and returns their results.
+
+        Of several such tables, the walker sees the first, and `chunks.for_chunks` the others.
+        """
+        if not self.pauses:
             return self._run(batches, 0, self._phase_count)
-        results = np.zeros(len(batches))
-        for i, rows in enumerate(batches["rows"].tolist()):
-            start = 0
-            for stop, action in self._pauses:
-                results[i : i + 1] += self._run(batches[i : i + 1], start, stop)
-                action(rows)
+        results = np.zeros(batches.shape)
+        for i in range(batches.shape[-1]):
+            start, step = 0, batches[..., i : i + 1].copy()
+            for stop, action in self.pauses:
+                results[..., i : i + 1] += self._run(step, start, stop)
+                action(step["rows"].item(0))
                 start = stop
-            results[i : i + 1] += self._run(batches[i : i + 1], start, self._phase_count)
+            results[..., i : i + 1] += self._run(step, start, self._phase_count)
         return results
 
     def _run(self, batches: np.ndarray, start: int, stop: int) -> np.ndarray:
-        results = np.zeros((self.space.parts, len(batches)))
-        table = len(batches), address(batches), 0, 0, 0, False
-        job = team.JOB.pack(*self._head, start, stop - start, address(results), *table)
-        team.run(job, self.space.parts)
-        return results[0] if len(results) == 1 else functools.reduce(np.add, results)
+        *terms, count = batches.shape
+        parts = self.space.parts
+        results, table = np.zeros((*terms, parts, count)), (count, address(batches), 0, 0, 0, False)
+        team.run(team.JOB.pack(*self._head, start, stop - start, address(results), *table), parts)
+        by_part = results.swapaxes(0, 1) if terms else results
+        return by_part[0] if parts == 1 else functools.reduce(np.add, by_part)
 
     def sweep(self, start: int, stop: int, chunk: int, results: np.ndarray | None = None) -> None:
         """Runs on these rows, `chunk` at a time. Each part adds to its element of `results`."""

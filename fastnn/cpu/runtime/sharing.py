@@ -56,6 +56,12 @@ def _values(operation: op.Operation) -> int:
         case op.Activate(x=tensor, neuron=neuron) | op.Slope(dy=tensor, neuron=neuron):
             curved = bool(neuron.activation) and not neuron.gates
             return (2 * curved + bool(neuron.dropout)) * padded(tensor.width)
+        case op.Derive(x=tensor):
+            return 4 * padded(tensor.width)
+        case op.Polynomial(terms, tensor):
+            return len(terms) * padded(tensor.width)
+        case op.Evaluate(table=table):
+            return len(table)
     return 0
 
 

@@ -31,7 +31,7 @@ class Workspace:
         self.dtype, self.parts = dtype, parts
         self.moves: dict[int, int] = {}  # how much further on each part has a private matrix
         self.bytes = 0
-        self._copies: dict[int, int] = {}
+        self._copies: dict[object, int] = {}
         self._arrays: list[np.ndarray] = []
 
     def allocate(self, size: int, dtype: np.dtype) -> int:
@@ -52,11 +52,11 @@ class Workspace:
         self._arrays[-1][:] = values.ravel()
         return location
 
-    def shared_constant(self, values: np.ndarray) -> int:
-        """As `constant`, in float64, with one copy for all who ask with the same array."""
-        if id(values) not in self._copies:
-            self._copies[id(values)] = self.constant(values, DOUBLE)
-        return self._copies[id(values)]
+    def shared_constant(self, values: np.ndarray, dtype: np.dtype) -> int:
+        """As `constant`, with one copy for all who ask with the same view of the same array."""
+        if (key := (address(values), values.shape, values.strides, dtype)) not in self._copies:
+            self._copies[key] = self.constant(values, dtype)
+        return self._copies[key]
 
     def matrix(self, rows: int, width: int, dtype: np.dtype) -> Matrix:
         """A matrix of which each part touches only its own rows, unless it is then shared."""

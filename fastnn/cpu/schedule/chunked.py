@@ -1,5 +1,9 @@
-"""Lowers a training step on a large batch to chunks of rows that stay in the cache."""
+"""Lowers a training step to chunks of rows that stay in the cache.
 
+It serves large batches, losses on derivatives, which hold many values for each row, and each `Sum`.
+"""
+
+from typing import Any
 from dataclasses import replace
 
 import numpy as np
@@ -11,51 +15,93 @@ from fastnn.cpu.kernels.gemm.dense import MC
 from fastnn.cpu.kernels.norms import batch_norm
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import Workspace
-from fastnn.cpu.schedule.general import Compiled, Schedule
+from fastnn.cpu.schedule.general import Schedule
 from fastnn.cpu.schedule.update import add_update
-from fastnn.plan.backend import Buffers
-from fastnn.plan.operations import Normalize, Product, Score, Update
+from fastnn.plan import operations as op
+from fastnn.plan import passes
+from fastnn.plan.backend import Buffers, Feeds
 from fastnn.plan.parameters import ALIGNMENT, padded
-from fastnn.plan.passes import Plan
+from fastnn.plan.passes import Plan, Sum
 
 _CACHED_BYTES = 384 << 10  # of a chunk's activations, beside the weights in the L2 cache
+_MOST_BYTES = 32 << 20  # of them, if the fewest rows do not fit there
 _LEAST_ROWS = 8 * MC  # with fewer, each chunk's passes over the weights would show
 _LEAST_CHUNKS = 3  # for each part
+_TERM = np.dtype([("offset", np.int64), ("weight", np.float64)])
 
 
-def chunk_rows(plan: Plan, itemsize: int, rows: int, parts: int) -> int | None:
-    """The rows in a chunk, if the plan's rows are independent and there are enough of them."""
-    measures = any(norm.measures for norm in plan.every(Normalize))
-    outputs = [product.out.width for product in plan.every(Product) if not product.transposed]
-    if measures or plan.ranks or not (plan.every(Score) and plan.every(Update)):
-        return None
+def takes_derivatives(plan: Plan) -> bool:
+    """Whether it has several tensors for each layer's output, and so adds to gradients."""
+    adds = any(each.adds for each in plan.every(op.WeightGradient))
+    return adds or bool(plan.every(op.Derive))
+
+
+def chunk_rows(plan: Plan, itemsize: int) -> int:
+    """The rows in a chunk of a released plan."""
+    if takes_derivatives(plan):
+        row = passes.peak_width(plan) * itemsize
+        return max(1, min(max(MC, _CACHED_BYTES // row // MC * MC), _MOST_BYTES // row))
+    outputs = [product.out.width for product in plan.every(op.Product) if not product.transposed]
     row = padded(plan.network.inputs) + 2 * sum(map(padded, outputs or [plan.network.outputs]))
-    chunk = max(_LEAST_ROWS, _CACHED_BYTES // (row * itemsize) // MC * MC)
-    return chunk if rows >= _LEAST_CHUNKS * chunk * parts else None
+    return max(_LEAST_ROWS, _CACHED_BYTES // (row * itemsize) // MC * MC)
+
+
+def as_sum(plan: Plan, itemsize: int, rows: int, parts: int) -> Sum | None:
+    """A training step as a sum of one term, if it is to go in chunks."""
+    if not (any(map(op.scores, plan.operations)) and plan.every(op.Update)):
+        return None
+    measures = any(norm.measures for norm in plan.every(op.Normalize))
+    is_large = rows >= _LEAST_CHUNKS * chunk_rows(plan, itemsize) * parts
+    if not takes_derivatives(plan) and (measures or plan.ranks or not is_large):
+        return None
+    ending = tuple(plan.every(op.AllReduce | op.Update))
+    learning = replace(plan, stages=(plan.stages[0][: -len(ending)],), ranks=None)
+    return Sum((learning,), (rows,), replace(plan, stages=(ending,)))
 
 
 class ChunkedSchedule:
-    """As a `Schedule`, for a plan that has `chunk_rows`."""
+    """A routine for a `Sum` of released plans, in `parts` parts."""
 
-    prologue = None
-
-    def __init__(self, plan: Plan, buffers: Buffers, chunk: int, parts: int) -> None:
-        network, dtype, (*learning, update) = plan.network, buffers.parameters.dtype, plan.stages[0]
-        assert isinstance(update, Update)
+    def __init__(self, plans: Sum, buffers: Buffers, parts: int) -> None:
+        network, dtype, ranks = plans.ending.network, buffers.parameters.dtype, plans.ending.ranks
         space, size = Workspace(dtype, parts), network.size
         self._gradients = aligned_zeros(parts * size, dtype).reshape(parts, size)
-        without_update = replace(plan, stages=(tuple(learning),))
+        self._terms = np.zeros(len(plans.terms), _TERM)
+        self._layout: tuple[object, ...] = ()
         private = [replace(buffers, gradients=own) for own in self._gradients]
-        self._schedules = [Schedule(without_update, each, chunk, 1) for each in private]
-        inner = [schedule.stages[0] for schedule in self._schedules]
-        codes = np.array([address(each.routine.code) for each in inner], np.int64)
         (sums,), routine = space.doubles_per_part(size, 1), Routine(space, FLUSH_SUBNORMALS)
-        gradients = Matrix(address(self._gradients), size)
-        record = chunks.Chunks(space.constant(codes, codes.dtype), gradients, sums, size, chunk)
-        routine.add(chunks.for_chunks, record)
+        self._schedules = []
+        for i, (plan, rows) in enumerate(zip(plans.terms, plans.rows)):
+            chunk = min(chunk_rows(plan, dtype.itemsize), -(-rows // parts))
+            self._schedules.append([Schedule(plan, each, chunk, 1) for each in private])
+            codes = np.array([address(each.stages[0].routine.code) for each in self._schedules[-1]])
+            record = chunks.Chunks(
+                codes=space.constant(codes, np.dtype(np.int64)),
+                gradients=Matrix(address(self._gradients), size),
+                sums=sums,
+                size=size,
+                rows=chunk,
+                term=address(self._terms[i:]),
+            )
+            routine.add(chunks.for_chunks, record)
         routine.barrier()
-        totals = batch_norm.Total(sums, address(buffers.gradients), ALIGNMENT)
+        gradients: Any = buffers.gradients
+        totals = batch_norm.Total(sums, address(gradients), ALIGNMENT)
         routine.add(batch_norm.sum_parts, totals, size // ALIGNMENT)
-        routine.barrier()
-        add_update(routine, update, buffers, {})
-        self.stages = [Compiled(routine.finish(), [port for each in inner for port in each.ports])]
+        if ranks:
+            routine.pause(lambda rows: ranks.add_gradients(network, gradients))
+        for update in plans.ending.every(op.Update):
+            routine.barrier()
+            add_update(routine, update, buffers, {})
+        self._routine = routine.finish()
+
+    def run(self, feeds: Feeds, batches: np.ndarray) -> np.ndarray:
+        """As `SumProgram.run`."""
+        for feed, schedules in zip(feeds.feeds, self._schedules):
+            for schedule in schedules:
+                schedule.stages[0].ports.connect(feed)
+        steps = 1 if self._routine.pauses else batches.shape[1]
+        if self._layout != (steps, feeds.weights):
+            self._terms[:] = [(i * steps, weight) for i, weight in enumerate(feeds.weights)]
+            self._layout = steps, feeds.weights
+        return self._routine.run(batches)

@@ -10,13 +10,13 @@ import numpy as np
 
 from fastnn.compiler.cpu.pointers import ABSENT, Matrix, Strided
 from fastnn.compiler.cpu.processor import FLUSH_SUBNORMALS
-from fastnn.cpu.kernels import elementwise, losses, transfer
+from fastnn.cpu.kernels import elementwise, losses, polynomials, row_formulas, transfer
 from fastnn.cpu.kernels.gemm import cells, dense
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.walker import BATCH_ROWS
 from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
 from fastnn.cpu.schedule import norms
-from fastnn.cpu.schedule.linear import Factor, LinearSteps
+from fastnn.cpu.schedule.linear import Factor, LinearSteps, add_column_sums
 from fastnn.cpu.schedule.matrices import Matrices, slot_address
 from fastnn.cpu.schedule.normalizer import UNSCALED, Context, Normalizer, Scaling
 from fastnn.cpu.schedule.ports import Ports
@@ -37,7 +37,7 @@ class Compiled(NamedTuple):
     """A stage of a plan."""
 
     routine: Routine
-    ports: list[Ports]
+    ports: Ports
 
 
 def _leaves_zeros(neuron: Neuron) -> bool:
@@ -57,7 +57,7 @@ class Schedule:
         self._matrices, self.prologue = Matrices(self._space, rows), Routine(self._space)
         (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
         self._norms: dict[tuple[Tensor, object], Normalizer] = {}
-        learners = plan.every(op.WeightGradient | op.NormGradient)
+        learners = plan.every(op.WeightGradient | op.NormGradient | op.ParameterGradient)
         self._learns = any(getattr(each, "learns", True) for each in learners)
         self._readers: dict[Tensor, list[Operation]] = {}
         for operation in plan.operations:
@@ -98,7 +98,7 @@ class Schedule:
 
     def _lower(self, stage: Stage) -> Compiled:
         routine, ports = Routine(self._space, FLUSH_SUBNORMALS), Ports()
-        if isinstance(stage[0], op.Load):
+        if any(isinstance(operation, op.Load) for operation in stage):
             record = transfer.Select(ports.rows, bool(self._by_columns), *self._selected)
             routine.add(transfer.select, record)
         for operation in stage:
@@ -108,7 +108,7 @@ class Schedule:
             self._matrices.release_dying(later=isinstance(operation, op.WeightGradient))
         if self._learns and stage is self._plan.stages[-1] and not self._plan.every(op.Update):
             self._finish_gradients(routine)
-        return Compiled(routine, [ports])
+        return Compiled(routine, ports)
 
     def _add(self, routine: Routine, operation: Operation, ports: Ports) -> None:
         matrices = self._matrices
@@ -118,9 +118,24 @@ class Schedule:
             case op.Store(x, column, stride):
                 record = transfer.Scatter(ports.out, column, stride, matrices[x], x.width)
                 routine.add(transfer.scatter, record, dtype=matrices.dtype(x))
-            case op.Seed(column, out):  # one row serves for all
-                seed = self._space.constant(np.arange(padded(out.width)) == column)
-                matrices.define(out, Matrix(seed, 0))
+            case op.Constant(values, out):  # one row serves for all
+                row = np.pad(values, (0, padded(out.width) - out.width))
+                matrices.define(out, Matrix(self._space.constant(row, matrices.dtype(out)), 0))
+            case op.Parameter(slot, out):
+                matrices.define(out, Matrix(slot_address(self._buffers.parameters, slot), 0))
+            case op.ParameterGradient(dy, slot):
+                total = slot_address(self._buffers.gradients, slot)
+                add_column_sums(routine, matrices[dy], dy.width, total)
+            case op.Polynomials(members):
+                matrices.define_all(operation.writes)
+                routine.add_table(polynomials.evaluate, polynomials.records(members, matrices))
+            case op.Derive(x, (value, *others)):
+                matrices.define_all(filter(None, others))
+                if value:
+                    matrices.overwrite(value, x)
+                routine.add(*elementwise.derive(operation, matrices))
+            case op.Evaluate():
+                self._evaluate(routine, operation)
             case op.Rescale(x, out):
                 terms = [self._space.constant(each, DOUBLE) for each in operation.constants]
                 ends, forms = (matrices[x], matrices.define(out)), (x.width, x.double, out.double)
@@ -139,7 +154,8 @@ class Schedule:
                 self._multiply_back(routine, product, slope)
             case op.WeightGradient(x, dy, affine):
                 linear, goes_on = self._layers[affine.weight], affine.weight in self._transposed
-                matrices.pinned.update(linear.learn(routine, matrices[x], matrices[dy], goes_on))
+                still_read = linear.learn(routine, operation, matrices[x], matrices[dy], goes_on)
+                matrices.pinned.update(still_read)
             case op.Activate(x, out):
                 self._activate(routine, operation, matrices[x], matrices.overwrite(out, x))
             case op.Normalize():
@@ -178,17 +194,26 @@ class Schedule:
         routine.add(transfer.dispatch, record, width if by_columns else BATCH_ROWS)
 
     def _mix(self, routine: Routine, mix: op.Mix) -> None:
-        width, parts = mix.x.width, self._space.parts
+        (k, n), parts, dtype = mix.matrix.shape, self._space.parts, self._matrices.dtype(mix.x)
         product = cells.Gemm(
             a=Strided(*self._matrices[mix.x], 1),
-            b=Strided(self._space.shared_constant(mix.matrix), width, 1),
+            b=Strided(self._space.shared_constant(mix.matrix, dtype), n, 1),
             c=self._matrices.define(mix.out),
             m=BATCH_ROWS,
-            n=width,
-            k=width,
+            n=n,
+            k=k,
             m_cuts=parts,
         )
-        routine.add(dense.multiply, product, parts, DOUBLE)
+        routine.add(dense.multiply, product, parts, dtype)
+
+    def _evaluate(self, routine: Routine, formula: op.Evaluate) -> None:
+        space, tensors = self._space, formula.operands + formula.results
+        self._matrices.define_all(formula.results)
+        (registers,) = space.doubles_per_part(max(formula.registers, 1) * row_formulas.BLOCK, 1)
+        table = space.constant(formula.table, formula.table.dtype)
+        head = row_formulas.Instructions(table, len(formula.table), registers)
+        records = [head, *(self._matrices[each] for each in tensors)]
+        routine.add_table(row_formulas.evaluate, records, self._matrices.dtype(tensors[0]))
 
     def _multiply_back(self, routine: Routine, product: op.Product, slope: op.Slope | None) -> None:
         matrices, factor = self._matrices, Factor()

@@ -23,7 +23,7 @@ from fastnn.cpu.schedule.matrices import slot_address
 from fastnn.formulas.optimizers import Rule
 from fastnn.plan.backend import Buffers
 from fastnn.plan.network import Affine
-from fastnn.plan.operations import UpdateKind
+from fastnn.plan.operations import UpdateKind, WeightGradient
 from fastnn.plan.parameters import ALIGNMENT
 
 _FUSED_ROWS = 6  # in a batch: the update then works out each gradient as it needs it
@@ -39,6 +39,12 @@ class Factor(NamedTuple):
 
 def _transpose(x: Matrix) -> Strided:
     return Strided(x.data, 1, x.pitch)
+
+
+def add_column_sums(routine: Routine, x: Matrix, width: int, out: int) -> None:
+    sums, moment = routine.space.doubles_per_part(width, 2)
+    routine.add(batch_norm.sum_columns, batch_norm.Sums(x, ABSENT, ABSENT, sums, moment, width))
+    routine.defer(batch_norm.sum_parts, batch_norm.Total(sums, out, width), 1)
 
 
 class LinearSteps:
@@ -100,16 +106,17 @@ class LinearSteps:
         routine.barrier()
         routine.add(sum_slices, Slices(slices, spacing, self._parts, out, n))
 
-    def learn(self, routine: Routine, x: Matrix, dz: Matrix, goes_on: bool) -> tuple[Matrix, ...]:
+    def learn(
+        self, routine: Routine, gradient: WeightGradient, x: Matrix, dz: Matrix, goes_on: bool
+    ) -> tuple[Matrix, ...]:
         """The parameters' gradients. Returns the matrices that deferred steps will still read."""
         parts, m, n = self._parts, self._inputs, self._outputs
-        if dbias := slot_address(self._buffers.gradients, self._layer.bias):
-            sums, moment = self._space.doubles_per_part(n, 2)
-            record = batch_norm.Sums(dz, ABSENT, ABSENT, sums, moment, n)
-            routine.add(batch_norm.sum_columns, record)
-            routine.defer(batch_norm.sum_parts, batch_norm.Total(sums, dbias, n), 1)
+        assert parts == 1 or not gradient.adds
+        if dbias := slot_address(self._buffers.gradients, gradient.affine.bias):
+            add_column_sums(routine, dz, n, dbias)
         out = Matrix(slot_address(self._buffers.gradients, self._layer.weight), self._weight.pitch)
         product = Gemm(a=_transpose(x), b=Strided(*dz, 1), c=out, m=m, n=n, k=BATCH_ROWS)
+        product = product._replace(adds=gradient.adds)
         depth = 1 if self.resident else sharing.depth_cuts(m, n, self._rows, parts)
         if depth > 1:  # each part multiplies its own rows now, and the results are added later
             slices, spacing = self._space.slices(depth, m, out.pitch)

@@ -1,6 +1,7 @@
 """Gives each of a plan's tensors a matrix, and reuses those that are no longer needed."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -36,6 +37,10 @@ class Matrices(dict[Tensor, Matrix]):
             special = spare.pop()
         self[tensor] = special or self._space.matrix(self._rows, tensor.width, self.dtype(tensor))
         return self[tensor]
+
+    def define_all(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self.define(tensor)
 
     def overwrite(self, tensor: Tensor, *inputs: Tensor) -> Matrix:
         """For a kernel that can work in place: the matrix of an input that is dying, or any."""

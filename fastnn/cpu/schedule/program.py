@@ -10,52 +10,63 @@ from fastnn.cpu.kernels.gemm import dense
 from fastnn.cpu.runtime import sharing, team
 from fastnn.cpu.runtime.recording import recording
 from fastnn.cpu.runtime.routine import Routine
-from fastnn.cpu.schedule.chunked import ChunkedSchedule, chunk_rows
+from fastnn.cpu.schedule.chunked import ChunkedSchedule, as_sum, chunk_rows, takes_derivatives
 from fastnn.cpu.schedule.general import FUSIONS, Schedule
 from fastnn.plan import operations, passes
-from fastnn.plan.backend import Buffers, Feed
-from fastnn.plan.passes import Plan
+from fastnn.plan.backend import Buffers, Feed, Feeds
+from fastnn.plan.passes import Plan, Sum
 
 _CHUNK_BYTES = 192 << 10  # one layer's activations in one part, so that a few fit the L2 cache
 _MOST_CHUNK_ROWS = 1536
+_SUM_MEETINGS = 2  # to add up the gradients, and to update
 _CALL_WORK = 2 * 10**9  # some tens of milliseconds: Python sees Ctrl-C only between compiled calls
-
-_Schedule = Schedule | ChunkedSchedule
 
 
 class _Sweep(NamedTuple):
     """The compiled calls that take a number of rows through a plan."""
 
     key: tuple[int, int]  # the rows, and the most threads
-    schedule: _Schedule
+    schedule: Schedule
     parts: int
     jobs: list[bytes]
     results: np.ndarray | None
 
 
+def _released(plan: Plan) -> Plan:
+    return passes.release(passes.fuse(plan, FUSIONS))
+
+
 class Program:
     def __init__(self, plan: Plan, buffers: Buffers, rows: int | None) -> None:
-        self.plan = passes.release(passes.fuse(plan, FUSIONS))
+        self.plan = _released(plan)
         self._buffers, self._rows = buffers, rows or 0
-        self._schedules: dict[int, _Schedule] = {}
-        self._prepared: tuple[_Schedule, int] | None = None
+        self._schedules: dict[int, Schedule] = {}
+        self._prepared: tuple[Schedule, int] | None = None
         self._parts, self._threads = 1, 0
         self._last_sweep: _Sweep | None = None
         self._form = b""  # of all that `again` depends on
         self._fixed_work, self._row_work = sharing.plan_work(plan, buffers.parameters.itemsize)
         self._meetings = sharing.plan_meetings(plan, self._rows)
-        self._scores = bool(plan.every(operations.Score))
+        self._scores = any(map(operations.scores, plan.operations))
         keeps = bool(plan.every(operations.Slope | operations.NormGradient))
         row_bytes = plan.network.widest * buffers.parameters.itemsize * (3 if keeps else 1)
         cached = min(_CHUNK_BYTES // row_bytes, _MOST_CHUNK_ROWS)
         # Large weights come from far away for each chunk, so they need enough rows to pay for that.
         least = min(plan.network.size * buffers.parameters.itemsize // _CHUNK_BYTES + 1, 8)
         self._part_rows = dense.MC * max(cached // dense.MC, least)
+        if takes_derivatives(plan):
+            self._part_rows = chunk_rows(self.plan, buffers.parameters.itemsize)
+        self._chunked: ChunkedSchedule | None = None
 
     def run(self, feed: Feed, batches: np.ndarray, stage: int = 0) -> np.ndarray:
         if stage == 0 and self._threads != (threads := team.get_num_threads()):
             work = self._fixed_work + self._rows * self._row_work  # later passes keep the parts
-            self._parts, self._threads = sharing.parts_for(work, self._meetings), threads
+            parts, buffers = sharing.parts_for(work, self._meetings), self._buffers
+            plans = as_sum(self.plan, buffers.parameters.itemsize, self._rows, parts)
+            self._chunked = ChunkedSchedule(plans, buffers, parts) if plans else None
+            self._parts, self._threads = parts, threads
+        if self._chunked:
+            return self._chunked.run(Feeds((feed,), (1.0,)), batches[None])[0]
         return self._routine(self._schedule(self._rows, self._parts), feed, stage).run(batches)
 
     def sweep(self, feed: Feed) -> float:
@@ -65,8 +76,8 @@ class Program:
             last = self._last_sweep = self._new_sweep(*wanted)
         _, schedule, parts, jobs, results = last
         self._routine(schedule, feed, 0)
-        if feed.out is not None and feed.index is None and results is None:
-            places = schedule.stages[0].ports[0].places("x", "out")
+        if feed.out is not None and feed.y is feed.index is results is None:
+            places = schedule.stages[0].ports.places("x", "out")
             each = [(job, parts) for job in jobs]
             self._recording = recording(places, each, feed.out)
             self._form = native.describe(feed.x, version, last.key[1]) or b""
@@ -82,7 +93,7 @@ class Program:
 
     def _new_sweep(self, rows: int, threads: int) -> _Sweep:
         parts = sharing.parts_for(self._fixed_work + rows * self._row_work)
-        capacity = parts * self._part_rows if parts <= rows // dense.MC else 0
+        capacity = parts * self._part_rows if parts <= rows // min(dense.MC, self._part_rows) else 0
         chunks = -(-rows // capacity) if capacity else 1
         # A few rows get a schedule of their own, whose kernels and cuts suit them.
         schedule = self._schedule(capacity or 1 << (rows - 1).bit_length(), parts)
@@ -94,21 +105,32 @@ class Program:
         jobs = [schedule.stages[0].routine.sweeping(*call, chunk, results) for call in calls]
         return _Sweep((rows, threads), schedule, parts, jobs, results)
 
-    def _schedule(self, rows: int, parts: int) -> _Schedule:
+    def _schedule(self, rows: int, parts: int) -> Schedule:
         schedule = self._schedules.get(key := rows << 16 | parts)
         if schedule is None:
-            plan, buffers = self.plan, self._buffers
-            chunk = chunk_rows(plan, buffers.parameters.itemsize, rows, parts)
-            kind = ChunkedSchedule if chunk else Schedule
-            schedule = self._schedules[key] = kind(plan, buffers, chunk or rows, parts)
+            schedule = self._schedules[key] = Schedule(self.plan, self._buffers, rows, parts)
         return schedule
 
-    def _routine(self, schedule: _Schedule, feed: Feed, stage: int) -> Routine:
+    def _routine(self, schedule: Schedule, feed: Feed, stage: int) -> Routine:
         """One of the schedule's stages, ready to run on `feed`."""
         if schedule.prologue and self._prepared != (state := (schedule, self._buffers.version)):
             schedule.prologue.sweep(0, 1, 1)
             self._prepared = state
         routine, ports = schedule.stages[stage]
-        for each in ports:
-            each.connect(feed)
+        ports.connect(feed)
         return routine
+
+
+class SumProgram:
+    def __init__(self, plans: Sum, buffers: Buffers) -> None:
+        self._plans = plans._replace(terms=tuple(map(_released, plans.terms)))
+        works = [sharing.plan_work(plan, buffers.parameters.itemsize) for plan in plans.terms]
+        self._work = sum(fixed + rows * each for (fixed, each), rows in zip(works, plans.rows))
+        self._buffers, self._threads = buffers, 0
+
+    def run(self, feeds: Feeds, batches: np.ndarray) -> np.ndarray:
+        if self._threads != (threads := team.get_num_threads()):
+            parts = sharing.parts_for(self._work, _SUM_MEETINGS)
+            self._schedule = ChunkedSchedule(self._plans, self._buffers, parts)
+            self._threads = threads
+        return self._schedule.run(feeds, batches)

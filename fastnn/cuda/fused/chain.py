@@ -58,7 +58,12 @@ def recognize(plan: Plan) -> Chain | None:
     known = isinstance(score.loss, ElementwiseLoss | CrossEntropy) and len(statistics) == 1
     if not (blocks and known and (score.target, score.weight) == (data["y"], data.get("weight"))):
         return None
-    expected = (*forward, score, *rules.reverse(body, score.gradient)[0], update)
+    expected = (
+        *forward,
+        score,
+        *rules.reverse(body, {score.prediction: score.gradient})[0],
+        update,
+    )
     if _text(prune(Plan(network, (expected,)), network.segments)) != _text(plan):
         return None
     objective = Objective(score.loss, score.labels, score.weight is not None)

@@ -39,7 +39,7 @@ class Scorer(NamedTuple):
 
 
 def scorer(objective: Objective, outputs: int, lanes: int) -> Scorer:
-    (loss, labels, weighted), run = objective, SIDE // lanes
+    (loss, labels, weighted, _), run = objective, SIDE // lanes
     values = run * tiles.count(outputs)
     pitch, weight_pitch = pitch_of(1 if labels else outputs), pitch_of(1)
 

@@ -69,7 +69,7 @@ class Stage:
     """Room for some steps of up to `rows` rows."""
 
     def __init__(self, card: Card, chain: Chain, rows: int) -> None:
-        (loss, labels, weighted), outputs = chain.objective, chain.blocks[-1].outputs
+        (loss, labels, weighted, _), outputs = chain.objective, chain.blocks[-1].outputs
         self._device = device = card.device
         widths = {"x": chain.blocks[0].inputs, "y": 1 if labels else outputs}
         widths |= {"weight": 1} if weighted else {}

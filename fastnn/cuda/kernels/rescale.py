@@ -1,4 +1,4 @@
-"""The steps of fixed layers and Jacobians: a float64 map of each column, and a column of ones."""
+"""A float64 map of each column: for fixed layers, and to fill a matrix with one row."""
 
 import functools
 from typing import Any
@@ -18,11 +18,13 @@ from fastnn.plan.parameters import padded
 DOUBLE = Form(np.float64, 0)
 
 
-def table(card: Card, rows: Any) -> Operand:
-    """Rows of constants, as a float64 matrix on the device."""
+def table(card: Card, rows: Any, real: Any = np.float64) -> Operand:
+    """Rows of constants, as a plain matrix on the device."""
     height, width = np.shape(rows)
-    array = card.from_host(np.pad(np.asarray(rows, float), ((0, 0), (0, padded(width) - width))))
-    return Operand(DOUBLE, Stored(array.address, array.strides[0], 0), height, width, owner=array)
+    array = card.from_host(np.pad(np.asarray(rows, real), ((0, 0), (0, padded(width) - width))))
+    return Operand(
+        Form(real, 0), Stored(array.address, array.strides[0], 0), height, width, owner=array
+    )
 
 
 @functools.cache
@@ -53,27 +55,12 @@ def scale_kernel(source: Form, target: Form) -> Kernel:
     return scale_columns
 
 
-@functools.cache
-def seed_kernel(target: Form) -> Kernel:
-    real, write = target.real, gemm.writer(target, 4)
-    one_hot = tabulated(4, lambda j, hot: real(1) if j == hot else real(0))
-    fetch = device_function(lambda job, row, column: one_hot(job[0] - column))
-    emit = device_function(lambda job, values, row, column: write(job[1], row, column, values))
-    apply = walk.traversal(real, 4, fetch, emit)
-
-    @kernel(threads=THREADS, overlaps=True)
-    def seed_column(where: Walk, column: int, out: Stored) -> None:
-        ptx.await_predecessor()
-        apply(where, (column, out))
-
-    return seed_column
-
-
 def scale(device: Device, x: Operand, terms: Operand, out: Operand) -> None:
     """`out = (x - center) * factor + shift`, by the three rows of `terms`."""
     kernel = scale_kernel(x.form, out.form)
     walk.launch(device, kernel, shape_of(x), x.stored, terms.stored, out.stored)
 
 
-def seed(device: Device, column: int, out: Operand) -> None:
-    walk.launch(device, seed_kernel(out.form), shape_of(out), column, out.stored)
+def repeat(device: Device, row: Operand, terms: Operand, out: Operand) -> None:
+    """`scale`, with the same `row` for each row of `out`."""
+    scale(device, row._replace(stored=Stored(row.stored.address, 0, 0), rows=out.rows), terms, out)

@@ -4,7 +4,18 @@ import contextlib
 import itertools
 from typing import Any
 
-from fastnn.cuda.kernels import addition, gather, gemm, losses, rescale, walk
+import numpy as np
+
+from fastnn.cuda.kernels import (
+    addition,
+    gather,
+    gemm,
+    losses,
+    polynomials,
+    rescale,
+    row_formulas,
+    walk,
+)
 from fastnn.cuda.kernels.down_columns import Summer
 from fastnn.cuda.kernels.gemm import Epilogue, Form, Operand, Output
 from fastnn.cuda.kernels.matrices import ABSENT, address_of, below, flat, shape_of, within
@@ -19,7 +30,7 @@ from fastnn.cuda.schedule.pointwise import Pointwise, StepContext
 from fastnn.plan import operations as op
 from fastnn.plan.backend import Buffers
 from fastnn.plan.operations import Fused, Operation, Tensor
-from fastnn.plan.parameters import padded
+from fastnn.plan.parameters import Slot, padded
 from fastnn.plan.passes import Plan
 
 _LONGEST_WINDOW = 16
@@ -37,20 +48,31 @@ class GeneralSchedule:
     fill the card run on branches of the graph.
     """
 
-    def __init__(self, card: Card, plan: Plan, buffers: Buffers, rows: int) -> None:
+    def __init__(
+        self,
+        card: Card,
+        plan: Plan,
+        buffers: Buffers,
+        rows: int,
+        longest_window: int = _LONGEST_WINDOW,
+    ) -> None:
         device, network = card.device, plan.network
         self._device, self._buffers, self._early = device, buffers, order.updated_early(plan, rows)
-        plan = self.plan = order.arranged(plan, self._early)
+        form = self._form = matrices.product_form(device, buffers.precision, plan, rows)
+        plan = self.plan = order.arranged(plan, self._early, bool(form.planes))
         loaded = rows * sum(padded(load.out.width) for load in plan.every(op.Load))
-        steps = min(_LOADED_VALUES // max(loaded, 1), _WINDOW_OPERATIONS // len(plan.operations))
-        steps = min(steps, _LONGEST_WINDOW) if len(plan.stages) == 1 and not plan.ranks else 1
+        steps = min(
+            _LOADED_VALUES // max(loaded, 1), _WINDOW_OPERATIONS // (len(plan.operations) or 1)
+        )
+        steps = min(steps, longest_window) if len(plan.stages) == 1 and not plan.ranks else 1
         self.window = max(power_of_two(steps + 1) // 2, 1)
 
-        form = matrices.product_form(device, buffers.precision, plan, rows)
         self._matrices = matrices.allocate(device, plan, form, rows, self.window)
         form = form if plan.every(op.Product) else Form(form.real, 0)
         self._weights = Weights(device, network, buffers, form)
-        self._lanes = itertools.cycle(range(_BIAS_LANE))  # for weight gradients
+        self._last_gradients = {each.affine.weight: each for each in plan.every(op.WeightGradient)}
+        self._lanes = dict(zip(self._last_gradients, itertools.cycle(range(_BIAS_LANE))))
+        loads = {load.out for load in plan.every(op.Load)}
         self._norms: dict[tuple[Tensor, object], norms.Normalizer] = {}
         self._constants: dict[object, Any] = {}
         for operation in plan.operations:
@@ -63,8 +85,24 @@ class GeneralSchedule:
                     self._staging = device.pinned(network.size, buffers.parameters.dtype)
                 case (op.Rescale(constants=constants),):
                     self._constants[operation] = rescale.table(card, constants)
-                case (op.Mix(matrix=matrix),) if id(matrix) not in self._constants:
-                    self._constants[id(matrix)] = rescale.table(card, matrix)
+                case (op.Mix(x, _, matrix),):
+                    real = self._matrices[x].form.real
+                    key = matrix.ctypes.data, matrix.shape, matrix.strides, real
+                    if key not in self._constants:
+                        self._constants[key] = rescale.table(card, matrix, real)
+                    self._constants[operation] = self._constants[key]
+                case (op.Constant(values),):  # this first row, times 0, plus itself
+                    self._constants[operation] = rescale.table(card, [values, 0 * values, values])
+                case (op.Parameter(slot),):
+                    self._constants[operation] = rescale.table(card, np.eye(3)[[1] * slot.width].T)
+                case op.Polynomial(), *_:
+                    members: Any = operation.parts
+                    self._constants[operation] = polynomials.table(
+                        card, members, self._matrices, loads
+                    )
+                case (op.Evaluate() as formula,):
+                    arguments = card, formula, self._matrices, loads, rows
+                    self._constants[operation] = row_formulas.Evaluator(*arguments)
                 case (op.Score(prediction=y, loss=loss),):
                     real = self._matrices[y].form.real
                     self._constants[operation] = losses.constants(card, loss, y.width, real)
@@ -86,7 +124,8 @@ class GeneralSchedule:
         # Bias gradients are summed on a branch, and so need mailboxes of their own.
         summer, self._bias_summer = Summer(self._device), Summer(self._device)
         for index in range(window.count):
-            step = StepContext(window.part(index, 1), summer, max(all_rows, rows), self.plan.ranks)
+            whole, ranks = max(all_rows, rows), self.plan.ranks
+            step = StepContext(window.part(index, 1), summer, whole, ranks, index * rows)
             for operation in self.plan.stages[stage]:
                 if rows or self._is_collective(operation):
                     self._launch(operation, heads, step)
@@ -135,10 +174,23 @@ class GeneralSchedule:
                 walk.launch(device, kernel, shape_of(m[a]), m[a].stored, m[b].stored, m[out].stored)
             case op.Rescale(x, out):
                 rescale.scale(device, m[x], self._constants[operation], m[out])
-            case op.Mix(x, out, matrix):
-                self._emit(m[x], self._constants[id(matrix)], m[out])
-            case op.Seed(column, out):
-                rescale.seed(device, column, m[out])
+            case op.Mix(x, out):
+                self._emit(m[x], self._constants[operation], m[out])
+            case op.Constant(_, out):
+                rescale.repeat(device, terms := self._constants[operation], terms, m[out])
+            case op.Parameter(slot, out):
+                row = within(flat(self._buffers.parameters), slot)
+                rescale.repeat(device, row, self._constants[operation], m[out])
+            case op.ParameterGradient(dy, slot):
+                self._sum_columns(m[dy], slot)
+            case op.Derive():
+                polynomials.derive(device, operation, m)
+            case op.Polynomials((first, *_)):
+                words = self._constants[operation]
+                polynomials.add_up(device, self._form, words, m[first.out], step.skipped)
+            case op.Evaluate(operands, results):
+                rows = m[(operands + results)[0]].rows
+                self._constants[operation].launch(rows, step.all_rows, step.skipped, window.results)
             case op.Store(x, column, stride):
                 gather.scatter(device, window, m[x], column, stride)
             case _:
@@ -187,16 +239,22 @@ class GeneralSchedule:
         affine, x, dy = operation.affine, m[operation.x], m[operation.dy]
         device, gradients = self._device, self._buffers.gradients
         assert gradients is not None
-        if dbias := address_of(gradients, affine.bias):
-            kernel = addition.column_sums_kernel(dy.form, 4)
-            with device.branch(_BIAS_LANE):
-                self._bias_summer.launch(kernel, shape_of(dy), dy.stored, dbias, for_all=False)
+        if affine.bias:
+            self._sum_columns(dy, affine.bias)
         if affine.weight in self._early:
             self._updater.learn(affine.weight, x, dy, step.window.batches, step.window.results)
             return
         dw = within(flat(gradients), affine.weight)
         stays = order.fills_card(affine) or affine.magnitude
-        with contextlib.nullcontext() if stays else device.branch(next(self._lanes)):
-            self._emit(x.T, dy, dw)
-        if affine.magnitude:
+        with contextlib.nullcontext() if stays else device.branch(self._lanes[affine.weight]):
+            self._emit(x.T, dy, dw, gemm.accumulate(dw.form.real) if operation.adds else None)
+        if affine.magnitude and operation is self._last_gradients[affine.weight]:
             self._weights.normalize_backward(step.summer, affine, dw)
+
+    def _sum_columns(self, dy: Operand, slot: Slot) -> None:
+        kernel, total = (
+            addition.column_sums_kernel(dy.form, 4),
+            address_of(self._buffers.gradients, slot),
+        )
+        with self._device.branch(_BIAS_LANE):
+            self._bias_summer.launch(kernel, shape_of(dy), dy.stored, total, for_all=False)

@@ -34,7 +34,9 @@ def _choose_forms(plan: Plan, product: Form) -> dict[Tensor, Form]:
     for operation in plan.operations:
         rounds = isinstance(operation.parts[0], op.Product) and product.planes == 1
         forms |= dict.fromkeys(operation.writes, product if rounds else plain)
-        if isinstance(operation, op.Score | op.Store | op.Rescale) or is_plain(operation):
+        if isinstance(
+            operation, op.Score | op.Store | op.Rescale | op.Mix | op.Evaluate
+        ) or is_plain(operation):
             forms |= dict.fromkeys(operation.reads, plain)
     factors = [t for each in plan.every(op.Product | op.WeightGradient) for t in each.reads]
     return forms | dict.fromkeys(factors, product) | {t: DOUBLE for t in forms if t.double}
@@ -49,7 +51,8 @@ def allocate(
     """
     forms = _choose_forms(plan, product)
     # A weight's gradient may run beside all that follows it, and a `Load` runs steps ahead.
-    kept = {t for each in plan.every(op.WeightGradient | op.Load) for t in each.reads + each.writes}
+    beside = plan.every(op.WeightGradient | op.ParameterGradient | op.Load)
+    kept = {t for each in beside for t in each.reads + each.writes}
     matrices: dict[Tensor, Operand] = {}
     spare: dict[tuple[Form, int], list[Operand]] = defaultdict(list)
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 from fastnn.plan import operations as op
 from fastnn.plan import passes
@@ -10,6 +11,7 @@ from fastnn.plan.network import Affine, BatchNorm, Neuron
 from fastnn.plan.operations import Operation
 from fastnn.plan.parameters import Slot
 from fastnn.plan.passes import Fusion, Plan, Stage
+from fastnn.plan.polynomials import of
 
 FUSIONS = ~Fusion.GATES
 _LARGE_WEIGHT = 1 << 21  # values, from which a weight's gradient fills the card by itself
@@ -24,18 +26,37 @@ def fills_card(affine: Affine) -> bool:
 def updated_early(plan: Plan, rows: int) -> set[Slot]:
     """The large weights that the product which gives their gradient updates at once."""
     updates = [each for each in plan.every(op.Update) if not each.kind.clip]
-    if rows > _FEW_ROWS or plan.ranks or not updates:
+    adds = any(each.adds for each in plan.every(op.WeightGradient))
+    if rows > _FEW_ROWS or plan.ranks or adds or not updates:
         return set()
     affines = (each.affine for each in plan.every(op.WeightGradient))
     large = {affine.weight for affine in affines if fills_card(affine) and not affine.magnitude}
     return large & {segment.slot for segment in updates[0].segments}
 
 
-def arranged(plan: Plan, early: Collection[Slot]) -> Plan:
-    """Fused, in the order of its launches, and released."""
-    plan = passes.fuse(plan, FUSIONS)
+def arranged(plan: Plan, early: Collection[Slot], planes: bool) -> Plan:
+    """Fused, in the order of its launches, and released. Products may read `planes`."""
+    plan = passes.fuse(_with_own_factors(plan) if planes else plan, FUSIONS)
     stages = (_with_copies(_after_last_use(stage, early)) for stage in plan.stages)
     return passes.release(plan.rewritten("ordered", stages))
+
+
+def _with_own_factors(plan: Plan) -> Plan:
+    """A product gets a copy of any tensor that another kernel can only take in plain form."""
+    plain = {t for each in plan.every(op.Mix | op.Evaluate) for t in each.reads + each.writes}
+    factors = [t for each in plan.every(op.Product | op.WeightGradient) for t in each.reads]
+    copies = {t: t.like() for t in factors if t in plain}
+
+    def rewritten(stage: Stage) -> Iterator[Operation]:
+        for operation in stage:
+            if isinstance(operation, op.Product | op.WeightGradient):
+                own = zip(operation.inputs, operation.reads)
+                fields: Any = {name: copies.get(t, t) for name, t in own}
+                operation = replace(operation, **fields)
+            yield operation
+            yield from (op.Polynomial(of(t), copies[t]) for t in operation.writes if t in copies)
+
+    return plan.rewritten("copied", map(rewritten, plan.stages)) if copies else plan
 
 
 def _after_last_use(stage: Stage, early: Collection[Slot]) -> list[Operation]:

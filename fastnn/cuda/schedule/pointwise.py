@@ -24,6 +24,7 @@ class StepContext(NamedTuple):
     summer: Summer
     all_rows: int  # of the batch, with those of the other `ranks`
     ranks: Ranks | None
+    skipped: int = 0  # the rows of the window's earlier batches
 
 
 def walk_of(z: Operand, out: Operand, ghosts: int = 1) -> walk.Shape:

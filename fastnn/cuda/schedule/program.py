@@ -1,6 +1,5 @@
 """Runs a plan on a GPU: uploads a table of batches once, and replays graphs of several steps."""
 
-import collections
 import functools
 import itertools
 
@@ -11,15 +10,15 @@ from fastnn.cuda.kernels.gemm.tiling import STRIP
 from fastnn.cuda.kernels.table import WINDOW, Schedule, Table
 from fastnn.cuda.kernels.within_block import power_of_two
 from fastnn.cuda.runtime.array import Card
-from fastnn.cuda.runtime.device import Graph
 from fastnn.cuda.schedule.general import GeneralSchedule
+from fastnn.cuda.schedule.graphs import Graphs
 from fastnn.cuda.schedule.streaming import Piece, Streamer
 from fastnn.formulas.random import IN_ORDER
+from fastnn.plan import passes
 from fastnn.plan.backend import BATCH, Buffers, Feed
-from fastnn.plan.operations import Score, Update
+from fastnn.plan.operations import Derive, Update, scores
 from fastnn.plan.passes import Plan
 
-_KEPT_GRAPHS = 128  # as many as the sizes that share a program, up to batches of 512 rows
 _SWEEP_VALUES = 1 << 24  # in one layer's activations: enough to fill any card
 
 
@@ -29,9 +28,11 @@ class Program:
     def __init__(self, card: Card, plan: Plan, buffers: Buffers, rows: int | None) -> None:
         self._card, self._device = card, card.device
         self._plan, self._buffers = plan, buffers
-        self._has_result = [any(isinstance(s, Score | Update) for s in p) for p in plan.stages]
+        self._has_result = [any(scores(s) or type(s) is Update for s in p) for p in plan.stages]
         self._streamer = Streamer(card)
-        self._rows = 0
+        self._rows, self._widest = 0, plan.network.widest
+        if plan.every(Derive):  # it holds several tensors for each layer
+            self._widest = max(self._widest, passes.peak_width(passes.release(plan)) // 4)
         if rows is not None:
             self._make_room(max(rows, 1))
 
@@ -52,7 +53,7 @@ class Program:
     def sweep(self, feed: Feed) -> float:
         if not feed.rows:
             return 0.0
-        widest = max(self._plan.network.widest, 0 if feed.out is None else feed.out.shape[1])
+        widest = max(self._widest, 0 if feed.out is None else feed.out.shape[1])
         chunk = min(power_of_two(feed.rows), power_of_two(_SWEEP_VALUES // widest))
         program = self._for_few_rows if chunk <= STRIP else self
         if chunk > program._rows:
@@ -75,7 +76,7 @@ class Program:
             schedule = general = GeneralSchedule(self._card, self._plan, self._buffers, rows)
             width = general.window
         self._table = Table(self._device, width)
-        self._graphs = collections.OrderedDict[tuple[int, int, int], Graph | None]()
+        self._graphs = Graphs(self._device)
         self._version: int | None = None
         self._schedule, self._rows = schedule, rows
 
@@ -105,23 +106,12 @@ class Program:
                 first += count
 
     def _replay(self, stage: int, rows: int, count: int) -> None:
-        """A capture costs more than it saves on a window that never returns, as in `predict`."""
-
         def enqueue() -> None:
             window = self._table.window(count)
             self._schedule.enqueue(stage, rows, window)
             self._table.slide(window)
 
-        key = stage, rows, count
-        if key in self._graphs:
-            graph = self._graphs[key] = self._graphs[key] or self._device.capture(enqueue)
-            self._graphs.move_to_end(key)
-            graph.launch()
-            return
-        enqueue()
-        self._graphs[key] = None
-        if len(self._graphs) > _KEPT_GRAPHS:
-            self._graphs.popitem(last=False)
+        self._graphs.replay((stage, rows, count), enqueue)
 
     def _collect(self, piece: Piece | None, results: np.ndarray) -> None:
         if piece:

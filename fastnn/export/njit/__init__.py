@@ -21,21 +21,24 @@ from fastnn.plan.lowering import goes_forward
 _compiled_in: set[RowProgram] = set()
 
 
-def compiled(model: Folded, jacobian: bool) -> Callable[..., None]:
-    """`f(x, out)`, or `f(x, out, jac)`."""
-    program = RowProgram(model, jacobian)
+def compiled(model: Folded, order: int) -> Callable[..., None]:
+    """`f(x, out)`, `f(x, out, jac)` or `f(x, out, jac, hess)`, for derivatives up to `order`."""
+    program = RowProgram(model, order)
     inputs = model.network.inputs
     outputs = model.network.outputs
     new_frame, (source, run, target) = frames(program.frame_bytes), _entries(program, 0)
     wrong_x, wrong_out = f"x must have {inputs} values", f"out must have {outputs} values"
     wrong_jac = f"jac must have the shape ({outputs}, {inputs})"
+    wrong_hess = f"hess must have the shape ({outputs}, {inputs}, {inputs})"
 
     @jit.inner
-    def fits(x: Any, out: Any, jac: Any) -> bool:
+    def fits(x: Any, out: Any, jac: Any, hess: Any) -> bool:
         """An exception would end a thread of a `prange` loop, so with no GIL an error is NaN."""
         wrong = 1 if len(x) != inputs else 2 if len(out) != outputs else 0
         if jac is not None:
             wrong = wrong or 3 * (jac.shape != (outputs, inputs))
+        if hess is not None:
+            wrong = wrong or 4 * (hess.shape != (outputs, inputs, inputs))
         if not wrong:
             return True
         if holds_gil():
@@ -43,13 +46,18 @@ def compiled(model: Folded, jacobian: bool) -> Callable[..., None]:
                 raise ValueError(wrong_x)
             if wrong == 2:
                 raise ValueError(wrong_out)
-            raise ValueError(wrong_jac)
+            if wrong == 3:
+                raise ValueError(wrong_jac)
+            raise ValueError(wrong_hess)
         for j in range(len(out)):
             out[j] = np.nan
         if jac is not None:
             for j in range(jac.shape[0]):
                 for i in range(jac.shape[1]):
                     jac[j, i] = np.nan
+        if hess is not None:
+            for index in np.ndindex(hess.shape):
+                hess[index] = np.nan
         return False
 
     @jit.inner
@@ -61,19 +69,34 @@ def compiled(model: Folded, jacobian: bool) -> Callable[..., None]:
             out[j] = target(frame)[j]
 
     def network_of_row(x: Any, out: Any) -> None:
-        row = checked_row(x, out, None)
-        if fits(row, out, None):
+        row = checked_row(x, out, None, None)
+        if fits(row, out, None, None):
             evaluate(new_frame(), row, out)
 
-    if not jacobian:
-        return jit.for_users(network_of_row)
+    places, numbers = program.stages[0].places, pointers(0, program.stages[0].target.dtype)
+
+    def network_and_hessian(x: Any, out: Any, jac: Any, hess: Any) -> None:
+        row = checked_row(x, out, jac, hess)
+        if not fits(row, out, jac, hess):
+            return
+        frame = new_frame()
+        evaluate(frame, row, out)
+        for k in range(outputs):
+            for i in range(inputs):
+                at = k * inputs + i
+                jac[k, i] = numbers(frame)[places[outputs + at]]
+                for j in range(inputs):
+                    hess[k, i, j] = numbers(frame)[places[outputs + (outputs + at) * inputs + j]]
+
+    if order != 1:
+        return jit.for_users(network_and_hessian if order else network_of_row)
     seed, differentiate, slopes = _entries(program, 1)
     backward = not goes_forward(model.network)
     seeds, width = (outputs, inputs) if backward else (inputs, outputs)
 
     def network_and_jacobian(x: Any, out: Any, jac: Any) -> None:
-        row = checked_row(x, out, jac)
-        if not fits(row, out, jac):
+        row = checked_row(x, out, jac, None)
+        if not fits(row, out, jac, None):
             return
         frame = new_frame()
         evaluate(frame, row, out)
@@ -89,7 +112,7 @@ def compiled(model: Folded, jacobian: bool) -> Callable[..., None]:
 
 def _entries(program: RowProgram, number: int) -> tuple[Any, Any, Any]:
     """Functions of a frame: a pointer to a stage's source, a run of it, a pointer to its target."""
-    source, target, _ = program.stages[number]
+    source, target, *_ = program.stages[number]
     run = calls(functools.partial(_lasting, program, number))
     return pointers(source.offset, source.dtype), run, pointers(target.offset, target.dtype)
 

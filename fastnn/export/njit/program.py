@@ -9,7 +9,7 @@ from fastnn import replay
 from fastnn.compiler.cpu.host import CACHE_LINE, UNIT
 from fastnn.compiler.cpu.kernel import Kernel, encoder, leaves
 from fastnn.compiler.cpu.pointers import ABSENT, Matrix, address, aligned_zeros
-from fastnn.cpu.kernels import elementwise
+from fastnn.cpu.kernels import elementwise, polynomials
 from fastnn.cpu.kernels.norms import row_norm
 from fastnn.cpu.runtime.walker import Part
 from fastnn.export.folding import Folded
@@ -39,37 +39,45 @@ class Row(NamedTuple):
 
 
 class RowStage(NamedTuple):
-    """Running `code` reads `source` and leaves its result in `target`."""
+    """Running `code` reads `source` and leaves its result in `target`, or else at `places`."""
 
     source: Row
     target: Row
+    places: np.ndarray  # of each column that it stores, among the frame's numbers
     code: int  # the address of a `kernels.Code`
 
 
 class RowProgram:
-    """The `stages` of `lowering.prediction` or `linearization`, and the memory they point to."""
+    """The `stages` of a plan for derivatives up to `order`, and the memory that they point to."""
 
-    def __init__(self, model: Folded, jacobian: bool) -> None:
-        self._model, self._jacobian = model, jacobian
-        plan = (lowering.linearization if jacobian else lowering.prediction)(model.network)
+    def __init__(self, model: Folded, order: int) -> None:
+        self._model, self._order, network = model, order, model.network
+        if order == 2:
+            whole = lowering.hessian(network, model.statistics(), whole=True)
+            plan = passes.fuse(whole, passes.Fusion(0))
+        else:
+            plan = (lowering.linearization if order else lowering.prediction)(network)
         self._plan, self._used = passes.release(plan), _SCRATCH
+        self._stored = {store.x for store in plan.every(op.Store)}
         self._arrays: list[np.ndarray] = []
         self._rows: dict[Tensor, Row] = {}
         self._moments: dict[Tensor, list[Row]] = {}  # a row norm's mean and variance, by its input
         self._spare: dict[int, list[int]] = defaultdict(list)
         stages = [self._lower(stage) for stage in plan.stages]
-        self.frame_bytes = self._used + max(words.nbytes for _, _, words, _ in stages)
+        self.frame_bytes = self._used + max(words.nbytes for *_, words, _ in stages)
         if self.frame_bytes > MAX_FRAME:
             raise ValueError(
                 f"a call would need {self.frame_bytes // 1024} KiB of stack, and as_njit allows "
-                f"{MAX_FRAME // 1024}; use predict or jacobian for a network this wide or deep"
+                f"{MAX_FRAME // 1024}; use the model's own methods for a network this large"
             )
-        self.stages = [RowStage(x, y, self._code(*code)) for x, y, *code in stages]
+        self.stages = [RowStage(x, y, at, self._code(*code)) for x, y, at, *code in stages]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowProgram, (self._model, self._jacobian)  # addresses mean nothing elsewhere
+        return RowProgram, (self._model, self._order)  # addresses mean nothing elsewhere
 
-    def _lower(self, stage: passes.Stage) -> tuple[Row, Row, np.ndarray, list[replay.Place]]:
+    def _lower(
+        self, stage: passes.Stage
+    ) -> tuple[Row, Row, np.ndarray, np.ndarray, list[replay.Place]]:
         self._words, self._places = bytearray(), list[replay.Place]()
         zeros = Part._make([0] * kernels.PART_WORDS)
         self._append(zeros._replace(parts=1, last=1, rows=1, scratch=_FRAME))
@@ -78,11 +86,20 @@ class RowProgram:
                 dtype = _DOUBLE if tensor.double else self._model.dtype
                 self._rows[tensor] = self._take(tensor.width, dtype)
             self._add(operation, *(self._rows[t] for t in operation.reads + operation.writes))
-            for tensor in self._plan.frees[operation]:
+            for tensor in (t for t in self._plan.frees[operation] if t not in self._stored):
                 for offset, width, dtype in self._rows[tensor], *self._moments.get(tensor, ()):
                     self._spare[padded(width) * dtype.itemsize].append(offset)
         ends = self._rows[stage[0].writes[0]], self._rows[stage[-1].reads[0]]
-        return *ends, np.frombuffer(self._words, np.int64), self._places
+        stores = [each for each in stage if isinstance(each, op.Store)]
+        return *ends, self._located(stores), np.frombuffer(self._words, np.int64), self._places
+
+    def _located(self, stores: list[op.Store]) -> np.ndarray:
+        places = np.zeros(sum(store.x.width for store in stores), np.int64)
+        for store in stores:
+            offset, width, dtype = self._rows[store.x]
+            columns = np.arange(width)
+            places[store.column + store.stride * columns] = offset // dtype.itemsize + columns
+        return places
 
     def _add(self, operation: Operation, *rows: Row) -> None:
         """`rows` are those that it reads, and then those that it writes."""
@@ -92,6 +109,17 @@ class RowProgram:
                 pass  # the caller does these
             case op.Rescale():
                 self._rescale(x, out, *operation.constants)
+            case op.Constant():
+                self._fill(out, operation.values)
+            case op.Parameter(slot):
+                self._fill(out, self._model.parameter(slot))
+            case op.Derive() | op.Polynomials():
+                matrices = {t: self._rows[t].matrix for t in operation.reads + operation.writes}
+                if isinstance(operation, op.Derive):
+                    self._step(*elementwise.derive(operation, matrices), x.dtype)
+                else:
+                    records = tuple(polynomials.records(operation.members, matrices))
+                    self._step(polynomials.evaluate, records, x.dtype)
             case op.Mix():
                 self._product(x, out, operation.matrix, 0.0)
             case op.Product(affine=affine, transposed=transposed):
@@ -131,6 +159,12 @@ class RowProgram:
             last_top=x.width - inputs,
         )
         self._step(kernels.product, record, x.dtype)
+
+    def _fill(self, out: Row, values: np.ndarray) -> None:
+        source = Matrix(self._vector(values, out.width, out.dtype), 0)
+        zeros = Matrix(self._vector(0.0, out.width, out.dtype), 0)
+        record = elementwise.Combine(source, zeros, out.matrix, out.width, multiplies=False)
+        self._step(elementwise.combine, record, out.dtype)
 
     def _rescale(self, x: Row, out: Row, *terms: Any) -> None:
         center, scale, shift = (self._vector(term, x.width, _DOUBLE) for term in terms)
@@ -177,9 +211,11 @@ class RowProgram:
         return Row(self._spare[size].pop(), width, dtype)
 
     def _step(self, kernel: Kernel, record: Any, dtype: np.dtype) -> None:
+        """`record` may be a plain tuple of several."""
         header = [kernel[dtype], kernels.STEP_HEADER + len(leaves(record))]
         self._words += np.array(header, np.int64).tobytes()
-        self._append(record)
+        for each in record if type(record) is tuple else [record]:
+            self._append(each)
 
     def _append(self, record: Any) -> None:
         self._places += replay.places(leaves(record), len(self._words) // 8)

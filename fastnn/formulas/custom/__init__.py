@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from fastnn.compiler.cpu import scalar
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.custom.capture import capture, digest
+from fastnn.formulas.custom.derived import derivatives
 from fastnn.formulas.elementary import Formula, Real, formula, is_single
 from fastnn.formulas.losses import ElementwiseLoss
 from fastnn.pickles import PlainState
@@ -35,7 +36,7 @@ _kinds: dict[str, Any] = {}
 class _Compiled:
     """One of the two functions: formulas of `(x, target)` for each dtype, and their code."""
 
-    def __init__(self, role: str, function: Scalar, arguments: int) -> None:
+    def __init__(self, role: str, function: Any, arguments: int) -> None:
         if not callable(function):
             raise TypeError(f"{role} must be a function, got {function!r}")
         self._title = f"the {role} `{_name_of(function)}`"
@@ -46,12 +47,20 @@ class _Compiled:
         self._arguments = arguments
         self.digest = digest([copy.digest for copy in self._copies])
 
-    def build(self) -> None:
-        """Compiles for the host, so that whatever Numba cannot do shows now and not in `fit`."""
-        self.single, self.double = (
+    def formula(self) -> Formula:
+        """For either dtype."""
+        single, double = self.single, self.double = [
             _adapted(*copy, real, self._arguments)
             for copy, real in zip(self._copies, (np.float32, np.float64))
-        )
+        ]
+
+        def either(x: Real, target: Real) -> Real:
+            return type(x)(single(x, target)) if is_single(x) else type(x)(double(x, target))
+
+        return _named(either, self.digest)
+
+    def build(self) -> None:
+        """Compiles for the host, so that whatever Numba cannot do shows now and not in `fit`."""
         try:
             _, single = scalar.compiled(self.single, np.float32)
             self._machine, double = scalar.compiled(self.double, np.float64)
@@ -121,25 +130,31 @@ def _check_at_zero(function: _Compiled, derivative: _Compiled) -> None:
 class _Custom:
     name: Any
     function: Scalar
-    derivative: Scalar
+    derivative: Scalar | None
     _arguments: ClassVar[int]
-    _compiled: ClassVar[tuple[_Compiled, _Compiled]]
+    _order: ClassVar[int]  # of the highest derivative that is ever needed
+    _compiled: ClassVar[list[_Compiled]]
 
     def __new__(
-        cls, function: Scalar, derivative: Scalar, *, name: str | None = None, check: bool = True
+        cls,
+        function: Scalar,
+        derivative: Any = None,
+        *,
+        name: str | None = None,
+        check: bool = True,
     ) -> Self:
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a string, got {name!r}")
-        base = Activation if issubclass(cls, Activation) else Loss
-        pair = (
-            _Compiled("function", function, cls._arguments),
-            _Compiled("derivative", derivative, cls._arguments),
-        )
-        qualified = f"{base.__name__}_{digest([each.digest for each in pair])}"
+        base, given = Activation if issubclass(cls, Activation) else Loss, [function, derivative]
+        if derivative is None and callable(function):
+            given, check = derivatives(function, cls._arguments, cls._order), False
+        roles = "function", *["derivative"] * cls._order
+        compiled = [_Compiled(role, each, cls._arguments) for role, each in zip(roles, given)]
+        qualified = f"{base.__name__}_{digest([each.digest for each in compiled])}"
         if qualified not in _kinds:
-            _kinds.setdefault(qualified, _subclass(base, qualified, *pair))
+            _kinds.setdefault(qualified, _subclass(base, qualified, compiled))
         kind = _kinds[qualified]
-        value, slope = kind._compiled
+        value, slope, *_ = kind._compiled
         if check:
             _check_derivative(value, slope, (0.0,) if base is Activation else _TARGETS)
         if base is Activation:
@@ -167,17 +182,17 @@ class _Custom:
     __copy__ = __deepcopy__
 
 
-def _subclass(base: Any, qualified: str, function: _Compiled, derivative: _Compiled) -> type:
-    function.build()
-    derivative.build()
-    value32, value64 = function.single, function.double
-    slope32, slope64 = derivative.single, derivative.double
+def _subclass(base: Any, qualified: str, compiled: list[_Compiled]) -> type:
+    formulas: list[Any] = [*(each.formula() for each in compiled), None, None]
+    value, slope, second, third = formulas[:4]
+    for each in compiled[:2]:
+        each.build()
 
-    def evaluate(x: Real, second: Real) -> tuple[Real, Real]:
-        real = type(x)
-        if is_single(x):
-            return real(value32(x, second)), real(slope32(x, second))
-        return real(value64(x, second)), real(slope64(x, second))
+    def evaluate(x: Real, other: Real) -> tuple[Real, Real]:
+        return value(x, other), slope(x, other)
+
+    def bend(x: Real, other: Real, y: Real, _: Real) -> tuple[Real, Real]:
+        return second(x, other), third(x, other)
 
     def score(prediction: Real, target: Real, _: Real) -> tuple[Real, Real]:
         return evaluate(prediction, target)
@@ -188,8 +203,9 @@ def _subclass(base: Any, qualified: str, function: _Compiled, derivative: _Compi
         "__qualname__": qualified,
         "__doc__": base.__doc__,
         "evaluate": staticmethod(evaluate if base is Activation else _named(score, qualified)),
-        "vectorizes": function.vectorizes and derivative.vectorizes,
-        "_compiled": (function, derivative),
+        "bend": staticmethod(_named(bend, qualified)) if third else None,
+        "vectorizes": all(each.vectorizes for each in compiled[:2]),
+        "_compiled": compiled,
     }
     return type(base.__name__, (base,), members)
 
@@ -198,13 +214,15 @@ def _subclass(base: Any, qualified: str, function: _Compiled, derivative: _Compi
 class Activation(_Custom, ActivationLayer):
     """Elementwise `function(x)`, where `derivative(x)` is its slope.
 
-    Both are plain scalar functions that Numba can compile. They are copied now, with every value
-    and function that they read, so later changes need a new `Activation`. `name`, by default the
-    function's, is what a saved model calls it. `check` compares the derivative with the slope.
+    With no `derivative`, the function gets a SymPy symbol, and three derivatives are worked out.
+    Otherwise both are plain scalar functions that Numba can compile, and `check` compares the
+    derivative with the slope. They are copied now, with every value and function that they read,
+    so later changes need a new `Activation`. `name`, by default the function's, is what a saved
+    model calls it.
     """
 
     name: str  # type: ignore[misc]
-    _arguments = 1
+    _arguments, _order = 1, 3
     parameter = 0.0
 
     def __call__(self, x: ArrayLike) -> np.ndarray:
@@ -248,4 +266,4 @@ class Loss(_Custom, ElementwiseLoss):
 
     name: str
     in_user_units = True
-    _arguments = 2
+    _arguments, _order = 2, 1

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from fastnn.formulas.activations import Tanh
-from fastnn.formulas.elementary import Real, exp_minus, formula
+from fastnn.formulas.elementary import Real, formula
+from fastnn.formulas.elementary import exp as _exp
 
 _tanh = Tanh.evaluate
 
@@ -23,13 +24,7 @@ def _float(x: Any) -> Real:
 
 @formula
 def exp(x: Any) -> Real:
-    y = _float(x)
-    real = type(y)
-    root, _ = exp_minus(
-        real(0.5) * abs(y), real(0)
-    )  # which is a normal number wherever exp is finite
-    root = root if y < real(0) else real(1) / root
-    return root * root
+    return _exp(_float(x))
 
 
 @formula

@@ -48,14 +48,18 @@ def share(data: Dataset, edges: np.ndarray) -> np.ndarray:
 
 
 class Batches:
-    """With `joins`, the one row left after an epoch's whole batches goes into the last of them."""
+    """With `joins`, the one row left after an epoch's whole batches goes into the last of them.
+
+    With `steps`, an epoch is that many batches of about one size instead.
+    """
 
     def __init__(
-        self, data: Dataset, size: int, joins: bool, shuffle: bool, backend: Backend
+        self, data: Dataset, size: int, joins: bool, shuffle: bool, backend: Backend, steps: int = 0
     ) -> None:
-        self._data, self._size, self._shuffle = data, size, shuffle
-        self.epoch_steps = -(-data.all_rows // size) - joins
-        self.most_rows, self._shares = size + joins, None
+        self._data, self._size, self._shuffle, self._even = data, size, shuffle, bool(steps)
+        self.epoch_steps = steps or -(-data.all_rows // size) - joins
+        self.most_rows = max(1, -(-data.all_rows // steps)) if steps else size + joins
+        self._shares = None
         if data.group.ranks:
             self._shares = share(data, self._all_edges(np.arange(self.epoch_steps + 1)))
             self.most_rows = max(1, int(np.diff(self._shares).max()))
@@ -68,7 +72,9 @@ class Batches:
         self._feed = data.feed
 
     def _all_edges(self, steps: np.ndarray) -> np.ndarray:
-        return np.where(steps >= self.epoch_steps, self._data.all_rows, steps * self._size)
+        rows = self._data.all_rows
+        edges = steps * rows // self.epoch_steps if self._even else steps * self._size
+        return np.where(steps >= self.epoch_steps, rows, edges)
 
     def _edges(self, steps: Any) -> np.ndarray:
         if self._shares is None:

@@ -1,12 +1,14 @@
 """Checks the user's data against a model and a loss, and puts it where programs can read it."""
 
 import functools
+import inspect
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnn import arguments, devices
 from fastnn.formulas.losses import LOSSES, CrossEntropy, LossFunction
+from fastnn.formulas.rows import WholeRowLoss
 from fastnn.nn.data import streams
 from fastnn.nn.data.group import ALONE, Group
 from fastnn.nn.state import State
@@ -24,6 +26,7 @@ class Dataset(NamedTuple):
     objective: Objective
     counts: list[int]
     group: Group
+    factor: float = 1.0  # on its mean loss, as a term of a sum
 
     @property
     def all_rows(self) -> int:
@@ -96,7 +99,8 @@ def loss_function(loss: object) -> LossFunction:
     if isinstance(loss, str):
         return _named_loss(loss)
     if not isinstance(loss, LossFunction):
-        raise TypeError(f"loss must be a name or a loss such as fastnn.Huber(), got {loss!r}")
+        hint = "; for a function, write fastnn.LeastSquares(function)" * inspect.isfunction(loss)
+        raise TypeError(f"loss must be a name or a loss such as fastnn.Huber(), got {loss!r}{hint}")
     return loss
 
 
@@ -124,7 +128,7 @@ def dataset(
     """The checked data, of which a rank may have none. `role` comes before its names in errors."""
     with group.together():
         x, y, labels = _checked(state, loss, x, y, role, streamed)
-        classes = _constants(loss, state.network.outputs)
+        classes, scored = _constants(loss, state.network.scored), _resolved(state, loss, y)
         by_class = isinstance(loss, CrossEntropy) and loss.class_weight is not None
         rows, weight, index, mass = x.shape[0], None, None, (1.0, 0.0)
         if sample_weight is not None or by_class:
@@ -133,7 +137,7 @@ def dataset(
             rows, mass = np.count_nonzero(effective), (scale, effective.sum(dtype=np.float64))
             index = None if rows == len(weight) else np.flatnonzero(effective)
     if rows and weight is None and not group.ranks:  # nothing to scale, and nobody to ask
-        return Dataset(Feed(rows, x, y), Objective(loss, labels, False), [rows], group)
+        return Dataset(Feed(rows, x, y), Objective(scored, labels, False), [rows], group)
     ours = x.shape[0], int(rows), mass, weight is not None
     given, counts, masses, weighted = zip(*group.gather(ours))
     if not any(counts):
@@ -150,36 +154,77 @@ def dataset(
     if weight is not None and not streams.is_streamed(feed):
         kept = None if index is None else staged(state, index)
         feed = feed._replace(weight=staged(state, feed.weight), index=kept)
-    return Dataset(feed, Objective(loss, labels, weight is not None), list(counts), group)
+    return Dataset(feed, Objective(scored, labels, weight is not None), list(counts), group)
+
+
+def current(objective: Objective, state: State) -> Objective:
+    """With the state's statistics, if its plans hold those."""
+    if state.network.norms and objective.order:
+        return objective._replace(stored=state.stored_statistics())
+    return objective
+
+
+def _resolved(state: State, loss: LossFunction, y: Array | None) -> Any:
+    """The loss as plans take it."""
+    if not isinstance(loss, WholeRowLoss):
+        return loss
+    network = state.network
+    outputs = network.outputs if loss.in_user_units else network.scored
+    return loss.formula(network.inputs, outputs, 0 if y is None else y.shape[1])
 
 
 def _checked(
     state: State, loss: LossFunction, x: Any, y: Any, role: str, streamed: bool
-) -> tuple[Array, Array, bool]:
+) -> tuple[Array, Array | None, bool]:
     """`x` and `y`, staged unless one is streamed, and whether `y` is class numbers."""
-    network = state.network
+    network, any_width = state.network, isinstance(loss, WholeRowLoss)
     x = matrix(f"{role}X", x, network.inputs, streamed)
-    y = (streams if streamed else devices).as_array(f"{role}y", y)
+    if y is None and not (any_width and loss.in_user_units):
+        raise TypeError(f"{loss} needs targets, but {role}y is None")
+    read = streams if streamed else devices
+    y = any_targets(f"{role}y", y, streamed) if any_width else read.as_array(f"{role}y", y)
     labels = isinstance(loss, CrossEntropy) and y.shape[1:] in [(), (1,)]
-    if isinstance(loss, CrossEntropy) and network.outputs == 1:
+    if isinstance(loss, CrossEntropy) and network.scored == 1:
         raise ValueError(
             "cross_entropy needs an output for each class; with one, use binary_cross_entropy"
         )
-    y = _shaped(f"{role}y", y, 1 if labels else network.outputs)
-    if y.shape[0] != x.shape[0]:
+    y = y if any_width else _shaped(f"{role}y", y, 1 if labels else network.scored)
+    if network.last and loss.target_range != _ANY:
+        raise ValueError(f"Unstandardize is for targets of any size, which {loss} does not take")
+    if network.last and any_width and not loss.in_user_units:
+        raise ValueError(
+            f"Unstandardize would scale the log variances of {loss} as it does the means; leave "
+            "it out, and scale y to a mean of 0 and a deviation of 1 yourself"
+        )
+    x, y = staged_together(state, x, y, role)
+    check_inputs(f"{role}X", x, state)
+    if y is not None:
+        bounds = (0, network.scored - 1) if labels else loss.target_range
+        double = network.last or (any_width and network.first)
+        check_values(f"{role}y", y, _DOUBLE if double else state.dtype, bounds, labels)
+    return x, y, labels
+
+
+def any_targets(name: str, data: Any, streamed: bool) -> Any:
+    """`data` as a matrix of any width, or None if it has no columns."""
+    if data is None:
+        return None
+    array = (streams if streamed else devices).as_array(name, data)
+    if array.ndim not in (1, 2):
+        raise ValueError(f"{name} must have shape (rows,) or (rows, columns), got {array.shape}")
+    width = 1 if array.ndim == 1 else array.shape[1]
+    return _shaped(name, array, width) if width else None
+
+
+def staged_together(state: State, x: Array, y: Array | None, role: str = "") -> tuple[Any, Any]:
+    """Both as programs can read them, or if one is streamed, both on the host."""
+    if y is not None and y.shape[0] != x.shape[0]:
         raise ValueError(
             f"{role}X and y need the same number of rows, got {x.shape[0]} and {y.shape[0]}"
         )
-    if network.last and loss.target_range != _ANY:
-        raise ValueError(f"Unstandardize is for targets of any size, which {loss} does not take")
-    if streamed and streams.is_streamed(Feed(0, x, y)):
-        x, y = _on_host(x), _on_host(y)
-    else:
-        x, y = staged(state, x), staged(state, y)
-    check_inputs(f"{role}X", x, state)
-    bounds = (0, network.outputs - 1) if labels else loss.target_range
-    check_values(f"{role}y", y, _DOUBLE if network.last else state.dtype, bounds, labels)
-    return x, y, labels
+    if isinstance(x, streams.Sliced) or isinstance(y, streams.Sliced):
+        return _on_host(x), None if y is None else _on_host(y)
+    return staged(state, x), None if y is None else staged(state, y)
 
 
 def _on_host(array: Any) -> Any:

@@ -102,7 +102,8 @@ class Group:
         """Gives every rank the state of rank 0."""
         if not self.ranks:
             return
-        counters, moments = self.gather((state.counters, len(state.buffers.moments)))[0]
+        own: Any = None if self.rank else (state.counters, len(state.buffers.moments))
+        counters, moments = self.gather(own)[0]
         state.reserve(moments)
         arrays = state.view().on_host().arrays[: 2 + moments]  # on the CPU, the buffers themselves
         for array in arrays:

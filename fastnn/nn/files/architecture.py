@@ -76,7 +76,9 @@ def _encode(layer: Layer) -> dict[str, Any]:
     return {"type": name} | width | options
 
 
-def _plain(value: Any, annotation: Any) -> bool | float | None:
+def _plain(value: Any, annotation: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(each, None) for each in value]
     if annotation is bool:
         return bool(value)
     if value is None:

@@ -9,6 +9,7 @@ from fastnn import arguments, devices
 from fastnn.nn import tensors
 from fastnn.nn.files.contents import Contents, expect, fields_of
 from fastnn.nn.state import Counters, Snapshot, State
+from fastnn.nn.training import curvature
 from fastnn.plan.network import Network
 from fastnn.plan.parameters import Slot
 
@@ -16,7 +17,7 @@ _NUMBERS = ("order_key", "noise_key", "fitted_rows", "steps", "optimizer_steps")
 _NUMBERS_OR_NULL = ("epochs", "fitted_data")
 _LARGEST = 2**62 + 2**61  # keys start below 2**62, and must have room to count on in 64 bits
 _MOST_MOMENTS = 2
-_MOMENT, _RUNNING = "training.moment{}.", "training.running."
+_MOMENT, _RUNNING, _CURVATURE = "training.moment{}.", "training.running.", "training.curvature."
 
 
 def encode(state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -33,8 +34,10 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "moments": len(moments),
         "schedules": dict(counters.schedules),
         "running": counters.running is not None,
+        "curvature": counters.curvature and curvature.pairs_of(counters.curvature),
     }
-    return entry, {
+    learned = {_CURVATURE + name: array for name, array in (counters.curvature or {}).items()}
+    return entry, learned | {
         prefix + key: view
         for prefix, slots, flat in buffers
         for key, view in tensors.views(network, slots, devices.to_host(flat)).items()
@@ -55,7 +58,7 @@ def decode(entry: Any, contents: Contents, network: Network, dtype: np.dtype) ->
             view[...] = values[key]
         return buffer
 
-    others = "keeps_statistics", "optimizer", "moments", "schedules", "running"
+    others = "keeps_statistics", "optimizer", "moments", "schedules", "running", "curvature"
     fields_of("training", entry, [*_NUMBERS, *_NUMBERS_OR_NULL, *others])
     numbers: dict[str, Any] = {name: count(name, entry[name]) for name in _NUMBERS}
     numbers |= {k: None if entry[k] is None else count(k, entry[k]) for k in _NUMBERS_OR_NULL}
@@ -68,10 +71,20 @@ def decode(entry: Any, contents: Contents, network: Network, dtype: np.dtype) ->
     if expect("running", entry["running"], bool):
         double = np.dtype(np.float64)
         counters.running = flat(_RUNNING, network.statistics, network.statistics_size, double)
+    if entry["curvature"] is not None:
+        counters.curvature = _curvature(count("curvature", entry["curvature"]), contents, network)
     kept = count("moments", entry["moments"], _MOST_MOMENTS if counters.optimizer else 0)
     prefixes = map(_MOMENT.format, range(kept))
     moments = [flat(prefix, network.parameters, network.size, dtype) for prefix in prefixes]
     return Snapshot(counters, moments)
+
+
+def _curvature(pairs: int, contents: Contents, network: Network) -> dict[str, np.ndarray]:
+    shapes, double = curvature.shapes(network.parameter_count, pairs), np.dtype(np.float64)
+    arrays = {name: contents.take(_CURVATURE + name, s, double) for name, s in shapes.items()}
+    if pairs and not 0 <= arrays["count"][0] < 2**53:
+        raise ValueError(f"{_CURVATURE}count must be a count, got {arrays['count'][0]}")
+    return curvature.copied(arrays)
 
 
 def count(name: str, value: Any, most: int = _LARGEST) -> int:

@@ -11,9 +11,10 @@ import numpy as np
 
 from fastnn.errors import DivergenceError
 from fastnn.formulas.optimizers import Optimizer
-from fastnn.nn.data import streams
+from fastnn.nn.data import datasets, streams
 from fastnn.nn.data.batches import Batches
 from fastnn.nn.data.datasets import Dataset
+from fastnn.nn.data.terms import TermBatches
 from fastnn.nn.state import Counters, Snapshot, State
 from fastnn.nn.training import journal, statistics
 from fastnn.nn.training.history import History, progress_bar
@@ -21,7 +22,6 @@ from fastnn.nn.training.interrupts import Interrupts
 from fastnn.nn.training.trainer import Trainer, check_batch_rows, diverged, update_of
 from fastnn.pickles import Picklable
 from fastnn.plan import lowering
-from fastnn.plan.backend import Feed
 from fastnn.plan.operations import Statistics
 
 _CALL_SECONDS = 0.05  # Python sees Ctrl-C only between compiled calls
@@ -51,14 +51,19 @@ def check_validation(validation_data: object, patience: object) -> None:
         raise TypeError("validation_data must be a tuple (X, y) or (X, y, sample_weight)")
 
 
-def mean_loss(state: State, data: Dataset) -> float:
-    def total() -> float:
-        with state.program(None, lowering.evaluation, data.objective) as program:
+def mean_loss(state: State, *terms: Dataset) -> float:
+    """The sum of each one's mean loss times its factor."""
+
+    def total(data: Dataset) -> float:
+        objective = datasets.current(data.objective, state)
+        with state.program(None, lowering.evaluation, objective) as program:
             return sum(map(program.sweep, streams.in_order(data.feed, state.backend)))
 
-    with data.group.together():
-        own = state.read(total)
-    return sum(data.group.gather(own)) / data.all_rows
+    group = terms[0].group
+    with group.together():
+        own = state.read(lambda: [total(data) for data in terms])
+    sums = map(sum, zip(*group.gather(own)))
+    return sum(data.factor * each / data.all_rows for data, each in zip(terms, sums))
 
 
 @dataclass
@@ -68,6 +73,7 @@ class Fit:
     trainer: Trainer
     data: Dataset
     validation: Dataset | None
+    terms: list[Dataset]
     optimizer: Optimizer
     epochs: int
     batch_size: int
@@ -78,33 +84,61 @@ class Fit:
     freeze_statistics: bool | None
 
     def __post_init__(self) -> None:
-        state = self.state = self.trainer.state
-        rows, self.group = self.data.all_rows, self.data.group
-        self.history, self.size = History(rank=self.group.rank), min(self.batch_size, rows)
+        self.state, self.group = self.trainer.state, self.data.group
+        self.history = History(rank=self.group.rank, terms=[[] for _ in self.terms])
+        self._weights = np.array([each.factor for each in (self.data, *self.terms)])
         self._sample: statistics.Sample | None = None
-        self.group.broadcast(state)
         self._checksum: int | None = None  # of the data, if that decides about the statistics
         self._first_statistics: np.ndarray | None = None
+        self._has_callbacks = any(self.group.gather(bool(self.callbacks)))
+        self.tracks, self._done = False, 0
+        self._marked = 0  # the steps that a divergence cannot undo
+        self._best: Snapshot | None = None
+        self._calibrated = 0  # the state's stamp when it last was
+        self._interrupts = Interrupts()
+        self.group.broadcast(self.state)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        state, rows, backend = self.state, self.data.all_rows, self.state.backend
+        if self.terms or self.data.objective.order:
+            self._require_stored_statistics("terms=" if self.terms else "a loss on derivatives")
+        self.size = min(self.batch_size, rows)
         self.tracks = bool(state.network.norms) and not self._keeps_statistics()
         if self.tracks:
             check_batch_rows(state, self.size)
         # A last batch of one row has no statistics, so that row joins the batch before it.
         joins = self.tracks and rows % self.size == 1
-        self.batches = Batches(self.data, self.size, joins, self.shuffle, state.backend)
+        self.batches: Any = Batches(self.data, self.size, joins, self.shuffle, backend)
         self.epoch_steps, self.update = self.batches.epoch_steps, update_of(self.optimizer)
-        used = Statistics.STORED if state.network.norms and not self.tracks else Statistics.TRACK
-        plan = lowering.training, self.data.objective, self.update, used, self.group.ranks
-        self.kind = self.batches.most_rows, *plan
-        self._has_callbacks = any(self.group.gather(bool(self.callbacks)))
+        self._epoch_rows, terms = [rows], [self.batches]
+        for data in self.terms:
+            whole = data.all_rows < self.epoch_steps
+            steps = 1 if whole else self.epoch_steps
+            terms.append(Batches(data, 1, False, self.shuffle and not whole, backend, steps))
+            self._epoch_rows.append(data.all_rows * self.epoch_steps // steps)
+        if self.terms:
+            self.batches = TermBatches(terms, self._weights.tolist())
+        self._epoch_sums = np.zeros(len(terms))
+        objectives = (each.objective for each in (self.data, *self.terms))
+        self._kind = self.batches.most_rows, self.update, self.tracks, self.group.ranks, *objectives
         if self.epochs:  # a training that may stop early also stops where its schedule ends
             open_ended = self.patience is not None or self._has_callbacks
             steps = 1 if open_ended else self.epochs * self.epoch_steps
             self.trainer.check_schedule(self.optimizer, steps)
-        self._done, self._epoch_sum = 0, 0.0
-        self._marked = 0  # the steps that a divergence cannot undo
-        self._best: Snapshot | None = None
-        self._calibrated = 0  # the state's stamp when it last was
-        self._interrupts = Interrupts()
+            state.reserve(self.update.rule.moments)
+
+    def _require_stored_statistics(self, what: str) -> None:
+        if self.state.network.norms and not self.freeze_statistics:
+            raise lowering.mixes_rows(self.state.network, what)
+
+    def _program(self) -> contextlib.AbstractContextManager[Any]:
+        state, rows, ranks = self.state, self.batches.most_rows, self.group.ranks
+        objectives = [datasets.current(each.objective, state) for each in (self.data, *self.terms)]
+        if self.terms:
+            return state.sum_program(rows, tuple(objectives), self.update, ranks)
+        used = Statistics.STORED if state.network.norms and not self.tracks else Statistics.TRACK
+        return state.program(rows, lowering.training, *objectives, self.update, used, ranks)
 
     def _keeps_statistics(self) -> bool:
         """The same data gets the same answer as before, so that two calls are one long run."""
@@ -133,8 +167,7 @@ class Fit:
     def run(self, progress: bool | None) -> History:
         if not self.epochs:
             return self.history
-        state, total = self.state, self.epochs * self.epoch_steps
-        state.reserve(self.update.rule.moments)
+        total = self.epochs * self.epoch_steps
         self._mark()
         bar = progress_bar(False if self.group.rank else progress, total, self.history)
         try:
@@ -148,13 +181,13 @@ class Fit:
     def _loop(self, total: int, show: Callable[[int], object]) -> None:
         watched = bool(self.validation) or self._has_callbacks
         try:
-            while self._done < total:
+            while self._done < total and not self.history.converged:
                 # With nobody to look at each epoch, one compiled call may run many.
                 goal = self._done + self.epoch_steps if watched else total
-                while self._done < goal:
+                while self._done < goal and not self.history.converged:
                     self._train(goal)
                     show(self._done)
-                if watched and (self._review() or self.trainer.is_spent(self.optimizer)):
+                if watched and (self._review() or self._is_spent()):
                     break
                 if watched and self._done < total:
                     self._mark()  # this epoch has been reported
@@ -164,13 +197,17 @@ class Fit:
         if self.tracks and self.recalibrate and not self._best:  # that one has its statistics
             self._calibrate()
 
+    def _is_spent(self) -> bool:
+        return self.trainer.is_spent(self.optimizer)
+
     def _mark(self) -> None:
         self.trainer.journal.mark()
         self._marked = self._done
 
     def _go_back(self) -> None:
         self.trainer.journal.undo()
-        del self.history.loss[self._marked // self.epoch_steps :]
+        for losses in self.history.loss, *self.history.terms:
+            del losses[self._marked // self.epoch_steps :]
 
     def _diverged(self, what: str, step: int, epoch: int) -> DivergenceError:
         self._go_back()
@@ -181,7 +218,7 @@ class Fit:
 
     def _train(self, goal: int) -> None:
         """One compiled call, of as many steps toward `goal` as take a short while."""
-        group, seconds = self.group, self.trainer.step_seconds.get(self.kind)
+        group, seconds = self.group, self.trainer.step_seconds.get(self._kind)
         affordable = int(_CALL_SECONDS / (seconds or _CALL_SECONDS))
         wanted = min(goal - self._done, max(1, affordable), _CALL_STEPS)
         count = min(group.gather(self.batches.available(self._done, wanted)))
@@ -194,33 +231,45 @@ class Fit:
         with self._interrupts if seconds else contextlib.nullcontext():
             self.state.change(self._take_steps, feed, table)
 
-    def _take_steps(self, feed: Feed, table: np.ndarray) -> None:
-        state, trainer, rows, count = self.state, self.trainer, self.data.all_rows, len(table)
+    def _take_steps(self, feed: Any, tables: np.ndarray) -> None:
+        state, trainer, count = self.state, self.trainer, tables.shape[-1]
         epochs = np.arange(self._done, self._done + count) // self.epoch_steps
         try:
             if not self._done:
                 self._begin()
-            with state.program(*self.kind) as program:
+            with self._program() as program:
                 start = time.perf_counter()
-                results = trainer.run(program, feed, table, self.optimizer, self.tracks, self.group)
+                found = trainer.run(program, feed, tables, self.optimizer, self.tracks, self.group)
                 seconds = time.perf_counter() - start
         except BaseException:
             self._go_back()
             raise
-        counters = state.counters
-        if not math.isfinite(np.add.reduce(results)):
-            failed = int(np.argmin(np.isfinite(results)))
-            step = counters.steps - count + failed + 1
+        results = found.reshape(-1, count).T  # with a column for each term
+        if not math.isfinite(np.add.reduce(found, None)):
+            failed = int(np.argmin(np.isfinite(results).all(1)))
+            step = state.counters.steps - count + failed + 1
             raise self._diverged("the loss or a weight", step, int(epochs[failed]))
-        trainer.step_seconds[self.kind] = seconds * self.size / table["all_rows"].sum()
+        trainer.step_seconds[self._kind] = (
+            seconds * self.size / tables["all_rows"].flat[:count].sum()
+        )
         self._done += count
         finished = self._done // self.epoch_steps - int(epochs[0])
-        sums = np.zeros(finished + 1)
-        sums[0] = self._epoch_sum
+        sums = np.zeros((finished + 1, len(self._weights)))
+        sums[0] = self._epoch_sums
         np.add.at(sums, epochs - epochs[0], results)  # one by one, so that `count` changes no bits
-        self.history.loss += (sums[:-1] / rows).tolist()
-        self._epoch_sum = sums[-1]
-        counters.order_key += finished
+        self._report(sums[:-1] / self._epoch_rows)
+        self._epoch_sums = sums[-1]
+        state.counters.order_key += finished
+        self._count_epochs(finished)
+
+    def _report(self, losses: np.ndarray) -> None:
+        """Adds some epochs to the history. `losses` has a column for each term."""
+        self.history.loss += np.add.reduce(losses * self._weights, 1).tolist()
+        for i, listed in enumerate(self.history.terms, 1):
+            listed += losses[:, i].tolist()
+
+    def _count_epochs(self, finished: int) -> None:
+        state, counters, rows = self.state, self.state.counters, self.data.all_rows
         counters.epochs = (counters.epochs or 0) + finished
         if self.tracks:
             statistics.count_rows(state, rows)

@@ -17,7 +17,11 @@ class History(Picklable):
     empty with no validation data. `best_epoch` is the index of the least `val_loss`. `rank` is this
     process's in `comm`, so that a callback can act on one rank only.
 
-    Behind `Unstandardize`, a built-in loss is in standardized units, and a `Loss` in those of `y`.
+    With `terms=`, `loss` is the weighted sum of all losses, and `terms` has a list for each `Term`,
+    of its own loss with no weight. `converged` says that `BFGS` or `LBFGS` has ended early, since
+    no step lowers the loss.
+
+    Behind `Unstandardize`, a built-in loss is in standardized units, and your own in those of `y`.
     Whatever exception ends a training has the history so far as its attribute `history`.
     """
 
@@ -25,6 +29,8 @@ class History(Picklable):
     val_loss: list[float] = field(default_factory=list)
     best_epoch: int | None = None
     rank: int = field(default=0, compare=False, repr=False)
+    terms: list[list[float]] = field(default_factory=list)
+    converged: bool = False
 
 
 @contextlib.contextmanager

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from fastnn.cache import lazy
 from fastnn.errors import DivergenceError
-from fastnn.formulas.optimizers import Optimizer
+from fastnn.formulas.optimizers import Optimizer, QuasiNewton
 from fastnn.nn.data.batches import batch_table
 from fastnn.nn.data.group import ALONE, RANK_STRIDE, Group
+from fastnn.nn.data.terms import TERM_STRIDE
 from fastnn.nn.state import State
 from fastnn.nn.training import statistics
 from fastnn.nn.training.journal import Journal
+from fastnn.nn.training.landscape import Probe
 from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Feed, Program
 from fastnn.plan.lowering import Objective
@@ -32,6 +35,9 @@ def _numbers(table: np.ndarray) -> Any:
 
 def update_of(optimizer: object) -> UpdateKind:
     if not isinstance(optimizer, Optimizer):
+        if isinstance(optimizer, QuasiNewton):
+            name = type(optimizer).__name__
+            raise TypeError(f"{name} looks at the loss several times in a step, so it needs fit")
         raise TypeError(f"optimizer must be one such as fastnn.Adam(), got {optimizer!r}")
     return _update(optimizer.rule, optimizer.clip_norm is not None)
 
@@ -59,6 +65,16 @@ class Trainer:
         self.state, self.journal = state, Journal(state)
         self._batch = batch_table(0, 1)  # for one step at a time
         self.step_seconds: dict[object, float] = {}  # how long a step took last time, by its kind
+
+    @lazy
+    def probe(self) -> Probe:
+        return Probe(self.state)
+
+    def change_optimizer(self, name: str) -> None:
+        counters = self.state.counters
+        if counters.optimizer:
+            self.state.clear_moments()
+        counters.optimizer, counters.optimizer_steps, counters.curvature = name, 0, None
 
     def rates(self, optimizer: Optimizer, ahead: int | np.ndarray) -> float | np.ndarray:
         """The learning rates that many steps from now."""
@@ -107,20 +123,22 @@ class Trainer:
 
     def run(
         self,
-        program: Program,
-        feed: Feed,
-        table: np.ndarray,
+        program: Any,
+        feed: Any,
+        tables: np.ndarray,
         optimizer: Optimizer,
         tracks: bool,
         group: Group = ALONE,
     ) -> np.ndarray:
-        """Within a change, one update for each batch. Returns their summed losses."""
+        """Within a change, one update for each batch. Returns their summed losses.
+
+        A `SumProgram` has `Feeds` and a table for each term, and a `Program` one of each.
+        """
+        table = tables if tables.ndim == 1 else tables[0]
         state, count, ahead = self.state, len(table), _numbers(table)
         rates, counters = self.rates(optimizer, ahead), state.counters
         if counters.optimizer != type(optimizer).__name__:
-            if counters.optimizer:
-                state.clear_moments()
-            counters.optimizer, counters.optimizer_steps = type(optimizer).__name__, 0
+            self.change_optimizer(type(optimizer).__name__)
         if isinstance(optimizer.lr, Schedule):
             counters.schedules.setdefault(optimizer.lr.identity, counters.steps)
         coefficients = optimizer.coefficients(rates, ahead + (counters.optimizer_steps + 1))
@@ -131,13 +149,15 @@ class Trainer:
                 column[:] = values
         if optimizer.clip_norm:
             table["clip_norm"] = optimizer.clip_norm
-        if feed.x is not None:
+        if table is not tables or feed.x is not None:
             self.count_passes(table, tracks)
         if group.rank:
             table["noise"] += group.rank * RANK_STRIDE
+        if table is not tables:
+            tables["noise"] = table["noise"] + TERM_STRIDE * np.arange(len(tables))[:, None]
         counters.steps += count
         counters.optimizer_steps += count
-        return group.total(program.run(feed, table))
+        return group.total(program.run(feed, tables))
 
     def train_step(
         self, feed: Feed, objective: Objective, optimizer: Optimizer, update: UpdateKind

@@ -44,6 +44,7 @@ class Gemm(NamedTuple):
     gate: float = 0.0
     left: int = 0  # the columns before this are left out. With it, n is not cut
     views: Views = NO_VIEWS  # if it is there, each part reads A from here instead
+    adds: int = 0  # whether `c` takes the place of the bias
 
     def cut(self, m_cuts: int, n_cuts: int) -> "Gemm":
         return self._replace(m_cuts=m_cuts, n_cuts=n_cuts)
@@ -123,9 +124,9 @@ def cell(s: Gemm, p: Part, number: int) -> Cell:
     left, right = span((s.n + vector - 1) // vector, s.n_cuts, across)
     near, far = span(k, s.k_cuts, cut)
     a = s.views.data[p.number * s.views.pitch] if present(s.views.data) else s.a
+    c = Matrix(advance(s.c.data, cut * s.spacing), s.c.pitch)
     whole = Cell(
-        m, s.n, far - near, corner(a, 0, near), corner(s.b, near, 0),
-        Matrix(advance(s.c.data, cut * s.spacing), s.c.pitch),
-        _corner_if(Matrix(s.bias, 0), 0, 0, cut == 0), s.factor, s.gate,
+        m, s.n, far - near, corner(a, 0, near), corner(s.b, near, 0), c,
+        c if s.adds else _corner_if(Matrix(s.bias, 0), 0, 0, cut == 0), s.factor, s.gate,
     )  # fmt: skip
     return piece(whole, top, s.left + left * vector, bottom - top, (right - left) * vector)

@@ -62,7 +62,7 @@ def _multiply_cell(x: Cell, scratch: int) -> None:
     # A few columns would leave most lanes idle, so then the transpose is computed, in the scratch.
     flipped = 2 * x.n <= vector and x.m >= vector and x.k >= vector and not present(x.factor.data)
     flipped = flipped and x.a.down == 1
-    depth = even_step(x.k, KC, 1)
+    depth, zero = even_step(x.k, KC, 1), type(x.c.data[0])(0)
     for j in range(0, x.m if flipped else x.n, block):
         if flipped:
             strip = piece(x, j, 0, block, x.n)
@@ -76,8 +76,8 @@ def _multiply_cell(x: Cell, scratch: int) -> None:
             _multiply_block(layer(strip, near, depth), scratch)
             near += depth
         for column in range(x.n if flipped else 0):
-            shift = x.addend.data[column] if present(x.addend.data) else type(x.c.data[0])(0)
             for i in range(strip.n):
+                shift = row(x.addend, j + i)[column] if present(x.addend.data) else zero
                 row(x.c, j + i)[column] = row(strip.c, column)[i] + shift
 
 

@@ -188,7 +188,7 @@ def _dot_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
     _mark(factor, x.m, x.n, _COLUMNS, skips, masks)
     for i in range(x.m):
         for j in range(0, x.n, vector):
-            bias = load(x.addend.data, j, x.n - j if present(x.addend.data) else 0)
+            bias = load(row(x.addend, i), j, x.n - j if present(x.addend.data) else 0)
             store(row(x.c, i), j, x.n - j, bias)
     depth = even_step(x.k, ROW_VECTORS * vector, vector)
     panel = Matrix(pointer_like(x.c.data, scratch + MEDIUM_AT), depth)

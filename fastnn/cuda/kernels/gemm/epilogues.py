@@ -8,7 +8,7 @@ import numpy as np
 from fastnn.compiler.cuda import ptx
 from fastnn.compiler.cuda.kernel import device_function, tabulated
 from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, int32, pointer, unroll
-from fastnn.cuda.kernels.gemm.operands import Form, Stored, writer
+from fastnn.cuda.kernels.gemm.operands import Form, Stored, reader, writer
 
 # A warp hands over its tensor-core sums by patches, through shared memory of its own.
 PATCH_ROWS, PATCH_COLUMNS = 16, 32
@@ -65,6 +65,20 @@ def store(form: Form) -> Epilogue:
     def emit(out: Output, bias: Any, row: int, column: int, values: Any) -> None:
         write(out.stored, row, column, added((values, bias)))
 
+    return Epilogue(Output, fetch, emit)
+
+
+@functools.cache
+def accumulate(real: Any) -> Epilogue:
+    """Adds the result to a plain matrix. An `Output` has no bias here."""
+    read, write = reader(Form(real, 0), 4), writer(Form(real, 0), 4)
+    added = tabulated(4, lambda i, terms: terms[0][i] + terms[1][i])
+
+    @device_function
+    def emit(out: Output, earlier: Any, row: int, column: int, values: Any) -> None:
+        write(out.stored, row, column, added((values, earlier)))
+
+    fetch = device_function(lambda out, row, column: read(out.stored, row, column))
     return Epilogue(Output, fetch, emit)
 
 
