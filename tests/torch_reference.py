@@ -22,7 +22,9 @@ ACTIVATIONS = {
     nn.GELU: lambda x, _: x * (1 + torch.erf(x / 2**0.5)) / 2,
     nn.SiLU: lambda x, _: x * torch.sigmoid(x),
     nn.ELU: lambda x, layer: torch.where(x > 0, x, layer.alpha * torch.expm1(x)),
-    nn.SELU: lambda x, _: 1.0507009873554805 * torch.where(x > 0, x, 1.6732632423543772 * x.expm1()),
+    nn.SELU: lambda x, _: (
+        1.0507009873554805 * torch.where(x > 0, x, 1.6732632423543772 * x.expm1())
+    ),
     nn.Mish: lambda x, _: x * torch.tanh(torch.log1p(x.exp())),
     nn.Softplus: lambda x, layer: torch.log1p(torch.exp(layer.beta * x)) / layer.beta,
     nn.Sine: lambda x, layer: torch.sin(layer.frequency * x),
@@ -34,7 +36,9 @@ _TORCH = [{"loggamma": torch.lgamma}, "torch"]
 class Reference:
     def __init__(self, model):
         self.layers = model.layers
-        self.state = {k: torch.tensor(v, dtype=torch.float64) for k, v in model.state_dict().items()}
+        self.state = {
+            k: torch.tensor(v, dtype=torch.float64) for k, v in model.state_dict().items()
+        }
         learned = (k for k in self.state if "running" not in k and "tracked" not in k)
         self.parameters = {key: self.state[key].requires_grad_() for key in learned}
 

@@ -17,6 +17,7 @@ from fastnn.plan.passes import Plan
 
 T = TypeVar("T")
 
+SAMPLE_ROWS = 16384  # for statistics, which gives a mean to under 1% of the spread
 _KEPT_PLANS = 16  # their programs have workspaces, so those used longest ago are dropped
 _MOST_SHARED_ROWS = 16384  # a larger batch takes far longer than building its own program does
 
@@ -43,6 +44,17 @@ class Counters:
 
     def copy(self) -> "Counters":
         return replace(self, schedules=dict(self.schedules))
+
+
+def share_of_start(network: Network, batches_tracked: tuple[int, ...]) -> float:
+    """How much of their initial 0 and 1 the running statistics may still hold."""
+    return max((1 - norm.momentum) ** n for norm, n in zip(network.norms, batches_tracked))
+
+
+def worth(network: Network, batches_tracked: tuple[int, ...], rows: int = SAMPLE_ROWS) -> int:
+    """How many rows would measure as well as running statistics that have followed `rows` do."""
+    error = share_of_start(network, batches_tracked) ** 2
+    return int(min(rows, 1 / max(error, 1 / SAMPLE_ROWS)))
 
 
 class Snapshot(NamedTuple):

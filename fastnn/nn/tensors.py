@@ -10,9 +10,8 @@ import numpy as np
 from fastnn import devices
 from fastnn.layers.fixed import FixedLayer
 from fastnn.layers.linear import Layer, Residual
-from fastnn.nn.state import Snapshot, State
-from fastnn.nn.training.statistics import SAMPLE_ROWS, worth
-from fastnn.plan.network import Network
+from fastnn.nn.state import SAMPLE_ROWS, Snapshot, State, worth
+from fastnn.plan.network import Network, Whitening
 from fastnn.plan.parameters import MAGNITUDE, PROJECTION, Slot
 
 _COUNT = "num_batches_tracked"
@@ -96,6 +95,9 @@ def load(state: State, tensors: Mapping[str, Any]) -> None:
             rule = f"finite in {target.dtype}" + (" and not negative" if least == 0 else "")
             raise ValueError(f"{key} must be {rule}, got {value[where]} at index {where}")
         target[...] = value
+    for norm in (norm for norm in network.norms if isinstance(norm, Whitening)):
+        if rest := norm.mean.width % norm.size:  # kernels count on zeros past a smaller last group
+            norm.projection.view(statistics)[rest:, -rest:] = 0
     counters.batches_tracked = tuple(counts.tolist())
     counters.fitted_rows, counters.fitted_data, counters.running = 0, None, None
     if any(norm.mean.view(statistics).any() for norm in network.norms):  # they have been trained

@@ -58,7 +58,11 @@ def test_other_precisions(device, stack, precision, tolerance):
 def test_random_shapes_in_several_chunks(device, seeds, monkeypatch):
     monkeypatch.setattr(chunked, "_CACHED_BYTES", 1)
     for rng in seeds(12):
-        sizes = [*rng.integers(3, 12, 1), *rng.integers(1, 70, rng.integers(1, 4)), rng.integers(2, 9)]
+        sizes = [
+            *rng.integers(3, 12, 1),
+            *rng.integers(1, 70, rng.integers(1, 4)),
+            rng.integers(2, 9),
+        ]
         model = shaken(nn.mlp(sizes, activation="tanh").layers, device)
         x, y = rows(int(rng.choice([1, 2, 5, 47, 130, 333])), sizes[0], sizes[0] + 1)
         x, equation = np.asfortranarray(x), rng.choice(EQUATIONS)
@@ -168,7 +172,10 @@ def test_as_njit(stack, outputs):
         layers = nn.Linear(6, 3), *(each for each in layers if not isinstance(each, nn.Whiten))
     model = shaken(layers)
     x = rows(5, 3 if outputs == "forward" else 6)[0]
-    expected, network = (model.predict(x), model.jacobian(x), model.hessian(x)), model.as_njit(hessian=True)
+    expected, network = (
+        (model.predict(x), model.jacobian(x), model.hessian(x)),
+        model.as_njit(hessian=True),
+    )
     found = [np.empty_like(each) for each in expected]
     for row, *results in zip(x, *found):
         network(row, *results)

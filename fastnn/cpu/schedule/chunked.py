@@ -3,8 +3,8 @@
 It serves large batches, losses on derivatives, which hold many values for each row, and each `Sum`.
 """
 
-from typing import Any
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 

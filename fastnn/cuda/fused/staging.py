@@ -12,6 +12,7 @@ from fastnn.cuda.kernels import gather, losses, rescale, table
 from fastnn.cuda.kernels.gemm import Form, Operand, Stored
 from fastnn.cuda.kernels.table import Window
 from fastnn.cuda.runtime.array import Card
+from fastnn.formulas.losses import LossFunction
 
 _BUDGET = 16 << 20  # bytes: what stays in the L2 cache until its step comes
 
@@ -70,6 +71,7 @@ class Stage:
 
     def __init__(self, card: Card, chain: Chain, rows: int) -> None:
         (loss, labels, weighted, _), outputs = chain.objective, chain.blocks[-1].outputs
+        assert isinstance(loss, LossFunction)
         self._device = device = card.device
         widths = {"x": chain.blocks[0].inputs, "y": 1 if labels else outputs}
         widths |= {"weight": 1} if weighted else {}

@@ -4,13 +4,13 @@ The sums are read from a table, so that no equation needs a kernel of its own. A
 values through all of them, and finds what it has read or written before in its cache.
 """
 
-from fastnn.cache import memoized
 import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnn.cache import memoized
 from fastnn.compiler.cuda import ptx
 from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel, tabulated
 from fastnn.compiler.cuda.toolchain import cuda, pointer

@@ -1,8 +1,8 @@
 """Runs a `Sum`. One graph has each term's schedule, the sum of their gradients, and the ending."""
 
-from typing import Any
 import functools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 

@@ -25,7 +25,9 @@ def _output(column: int, axes: tuple[int, ...], x: tuple[Expression, ...]) -> Ex
     """An output or one of its derivatives. SymPy's own `Derivative` would not count as real."""
     name = "_".join([f"u{column}", *(f"x{axis}" for axis in axes)])
     # With these keywords, SymPy's cache tells it from a user's own function of the same name.
-    return sympy.Function(name, real=True, column=column, axes=axes, _eval_derivative=_derivative)(*x)
+    return sympy.Function(name, real=True, column=column, axes=axes, _eval_derivative=_derivative)(
+        *x
+    )
 
 
 def _derivative(output: Expression, symbol: Expression) -> Expression:

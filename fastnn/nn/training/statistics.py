@@ -13,12 +13,11 @@ from fastnn.formulas.random import IN_ORDER
 from fastnn.nn.data import streams
 from fastnn.nn.data.batches import batch_table, share
 from fastnn.nn.data.datasets import Dataset
-from fastnn.nn.state import State
+from fastnn.nn.state import SAMPLE_ROWS, State, share_of_start, worth
 from fastnn.plan import lowering
 from fastnn.plan.backend import Backend, Feed
-from fastnn.plan.network import BatchNorm, Network, Whitening
+from fastnn.plan.network import BatchNorm, Whitening
 
-SAMPLE_ROWS = 16384  # which gives a mean to under 1% of its feature's spread
 _SAMPLE_VALUES = 1 << 25  # very long rows get a smaller sample
 _BATCH_ROWS = 2048  # large, so that each layer sees nearly what it will at inference
 _SAMPLE_KEY = 0  # a fixed shuffle, which leaves the training's random state alone
@@ -31,19 +30,8 @@ _GROUPS = 32  # of rows, whose losses show how much the loss varies
 _CHECKED_ROWS = 8  # in the checksum of some data
 
 
-def _share_of_start(network: Network, batches_tracked: tuple[int, ...]) -> float:
-    """How much of their initial 0 and 1 the running statistics may still hold."""
-    return max((1 - norm.momentum) ** n for norm, n in zip(network.norms, batches_tracked))
-
-
 def remembers_start(state: State) -> bool:
-    return _share_of_start(state.network, state.counters.batches_tracked) > _FORGOTTEN
-
-
-def worth(network: Network, batches_tracked: tuple[int, ...], rows: int = SAMPLE_ROWS) -> int:
-    """How many rows would measure as well as running statistics that have followed `rows` do."""
-    error = _share_of_start(network, batches_tracked) ** 2
-    return int(min(rows, 1 / max(error, 1 / SAMPLE_ROWS)))
+    return share_of_start(state.network, state.counters.batches_tracked) > _FORGOTTEN
 
 
 def count_rows(state: State, rows: int) -> None:
