@@ -12,13 +12,17 @@ from fastnn.formulas.custom import Activation, Loss
 from fastnn.formulas.losses import *  # noqa: F403
 from fastnn.formulas.optimizers import *  # noqa: F403
 from fastnn.formulas.rows import *  # noqa: F403
+from fastnn.layers import inputs as _input_layers
 from fastnn.layers import norms as _norm_layers
+from fastnn.layers.inputs import *  # noqa: F403
 from fastnn.layers.linear import Constants, Dropout, Linear, Residual
 from fastnn.layers.norms import *  # noqa: F403
 from fastnn.migration import paths as _paths
+from fastnn.nn import ensemble as _ensemble
 from fastnn.nn import fixed_layers as _fixed_layers
 from fastnn.nn.checkpoints import Checkpoint, load
 from fastnn.nn.data.terms import Term
+from fastnn.nn.ensemble import *  # noqa: F403
 from fastnn.nn.fixed_layers import *  # noqa: F403
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
@@ -50,6 +54,8 @@ __all__ = [
     "set_num_threads",
 ]
 __all__ += _activations.__all__
+__all__ += _ensemble.__all__
+__all__ += _input_layers.__all__
 __all__ += _fixed_layers.__all__
 __all__ += _norm_layers.__all__
 __all__ += _losses.__all__

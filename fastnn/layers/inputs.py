@@ -1,0 +1,3 @@
+"""Layers that learn how to read the inputs."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Models that train and predict together."""
+
+__all__: list[str] = []
