@@ -94,7 +94,7 @@ def _multiply(
     left = Strided(a.data, 1, a.pitch) if flip else Strided(a.data, a.pitch, 1)
     right, bias = Strided(b.data, b.pitch, 1), pointer_like(a.data, 0)
     c, factor = Matrix(out.data, out.pitch), Matrix(bias, 0)
-    product = cells.Gemm(left, right, c, m, n, k, bias, 1, 1, 1, 0, factor, 0.0, 0, Views(0, 0))
+    product = cells.Gemm(left, right, c, m, n, k, bias, 1, 1, 1, 0, factor, 0.0, 0, Views(0, 0), 0)
     invoke(s.multiply, product, with_items(p, p.number, p.parts, 0, 1))
 
 
