@@ -7,6 +7,8 @@ The two row kernels take a row of A at a time, and visit only the bits that are 
 mask. They load a vector for each multiply-add, so they need B's panel in the L1 cache.
 """
 
+import functools
+from collections.abc import Iterable
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -24,7 +26,7 @@ from fastnn.compiler.cpu.vector_ir import I1, I32, I64, Builder, Value
 VECTORS = UNIT.registers // 8  # across a full panel of B: 6 x 4 tiles with 32 registers, or 6 x 2
 ROW_VECTORS = UNIT.registers // 2  # the most of one row that a row kernel keeps in registers
 DOT_COLUMNS = UNIT.registers // 8  # in a tile of `multiply_dots`
-_DOT_ROWS = 4
+DOT_ROWS = 4
 _MAX_HEIGHT = 8  # each row of A takes a general register
 _IN_FLIGHT = 6  # with fewer independent sums, a tile waits on the latency of the multiply-add
 _PREFETCH_DEPTH = 32  # a shallower tile is done before C could arrive
@@ -37,7 +39,7 @@ def heights(vectors: int) -> list[int]:
     return [tallest] + [height for height in (4, 2) if height * vectors >= _IN_FLIGHT]
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     """The fields of a `cells.Cell`, as values in the IR."""
 
     m: Value
@@ -62,7 +64,7 @@ class _Operands(NamedTuple):
         return ir.VectorType(self.c.type.pointee, v.lanes_of(self.c.type.pointee))
 
 
-def _on_cell(emit: Callable[..., None]) -> Any:
+def on_cell(emit: Callable[..., None]) -> Any:
     """An intrinsic of a `Cell` and any further arguments, from `emit(b, operands, *others)`."""
 
     @intrinsic
@@ -74,7 +76,7 @@ def _on_cell(emit: Callable[..., None]) -> Any:
                 for field, kind in zip(cgutils.unpack_tuple(b, cell), kinds[0])
                 for leaf in (cgutils.unpack_tuple(b, field) if hasattr(kind, "fields") else [field])
             ]
-            emit(b, _Operands(*fields), *others)
+            emit(b, Operands(*fields), *others)
             return ctx.get_dummy_value()
 
         return types.void(types.StarArgTuple.from_types(kinds)), codegen
@@ -82,11 +84,12 @@ def _on_cell(emit: Callable[..., None]) -> Any:
     return routine
 
 
-def _at(b: Builder, base: Value, index: Value, pitch: Value, vector: int = 0) -> Value:
+def at(b: Builder, base: Value, index: Value, pitch: Value, vector: int = 0) -> Value:
+    """`base + index * pitch`, and so many vectors on."""
     return b.gep(base, [b.add(b.mul(index, pitch), I64(vector * v.lanes_of(base.type.pointee)))])
 
 
-def _for_width(b: Builder, o: _Operands, size: Value, most: int) -> Iterator[list[Value | None]]:
+def _for_width(b: Builder, o: Operands, size: Value, most: int) -> Iterator[list[Value | None]]:
     """Opens a branch for each count of vectors that `size` elements may take, up to `most`.
 
     It yields the vectors' `count` arguments: only the last one may be partial.
@@ -100,35 +103,45 @@ def _for_width(b: Builder, o: _Operands, size: Value, most: int) -> Iterator[lis
 
 def _load_row(b: Builder, base: Value, index: Value, pitch: Value, counts: list[Any]) -> list[Any]:
     lanes = v.lanes_of(base.type.pointee)
-    return [v.load(b, _at(b, base, index, pitch, j), lanes, n) for j, n in enumerate(counts)]
+    return [v.load(b, at(b, base, index, pitch, j), lanes, n) for j, n in enumerate(counts)]
 
 
-def _rows(b: Builder, o: _Operands, top: Value, height: int) -> list[Value]:
+def tile_rows(b: Builder, o: Operands, top: Value, height: int) -> list[Value]:
     """A tile's rows. Those past the end repeat the last one, so a tile serves several heights."""
     last = b.sub(o.m, I64(1))
     return [v.call(b, "llvm.smin.i64", I64, b.add(top, I64(i)), last) for i in range(height)]
 
 
-def _zeros(b: Builder, o: _Operands, counts: list[Any]) -> list[Value]:
+def zeros(b: Builder, o: Operands, counts: list[Any]) -> list[Value]:
     return [cgutils.alloca_once_value(b, o.register(None)) for _ in counts]
 
 
+def emit_factor(
+    b: Builder, o: Operands, totals: list[Value], factors: Callable[[], Iterable[Value]]
+) -> None:
+    """Multiplies the sums by any factor, or by the gate where that is not 0."""
+    zero = o.register(None)
+    with (
+        b.if_then(cgutils.is_not_null(b, o.factor)),
+        b.if_else(b.fcmp_ordered(">", o.gate, o.gate.type(0))) as (gates, multiplies),
+    ):
+        with gates:
+            gate = v.splat(b, b.fptrunc(o.gate, o.register.element), o.register.count)
+            for total, factor in zip(totals, factors()):
+                open_ = b.fcmp_unordered("!=", factor, zero)
+                b.store(b.select(open_, b.fmul(b.load(total), gate), zero), total)
+        with multiplies:
+            for total, factor in zip(totals, factors()):
+                b.store(b.fmul(b.load(total), factor), total)
+
+
 def _emit_ending(
-    b: Builder, o: _Operands, top: Value, sums: list[list[Value]], counts: list[Any]
+    b: Builder, o: Operands, top: Value, sums: list[list[Value]], counts: list[Any]
 ) -> None:
     """Writes the sums to C's rows from `top` on, as far as there are any."""
-    zero, done, left = o.register(None), b.append_basic_block(), b.sub(o.m, top)
-    gate = v.splat(b, b.fptrunc(o.gate, o.register.element), o.register.count)
+    done, left = b.append_basic_block(), b.sub(o.m, top)
     pitches = o.c_pitch, o.addend_pitch, o.factor_pitch
-    rows = [_at(b, base, top, pitch) for base, pitch in zip((o.c, o.addend, o.factor), pitches)]
-
-    def apply(row: Value, totals: list[Value], combine: Callable[[Value, Value], Value]) -> None:
-        for total, value in zip(totals, _load_row(b, row, I64(0), I64(0), counts)):
-            b.store(combine(b.load(total), value), total)
-
-    def gated(x: Value, factor: Value) -> Value:
-        return b.select(b.fcmp_unordered("!=", factor, zero), b.fmul(x, gate), zero)
-
+    rows = [at(b, base, top, pitch) for base, pitch in zip((o.c, o.addend, o.factor), pitches)]
     for i, totals in enumerate(sums):
         if i:
             b.cbranch(b.icmp_signed(">", left, I64(i)), more := b.append_basic_block(), done)
@@ -136,15 +149,9 @@ def _emit_ending(
             rows = [b.gep(row, [pitch]) for row, pitch in zip(rows, pitches)]
         c, addend, factor = rows
         with b.if_then(cgutils.is_not_null(b, o.addend)):
-            apply(addend, totals, b.fadd)
-        with (
-            b.if_then(cgutils.is_not_null(b, o.factor)),
-            b.if_else(b.fcmp_ordered(">", o.gate, o.gate.type(0))) as (gates, multiplies),
-        ):
-            with gates:
-                apply(factor, totals, gated)
-            with multiplies:
-                apply(factor, totals, b.fmul)
+            for total, value in zip(totals, _load_row(b, addend, I64(0), I64(0), counts)):
+                b.store(b.fadd(b.load(total), value), total)
+        emit_factor(b, o, totals, functools.partial(_load_row, b, factor, I64(0), I64(0), counts))
         for j, (total, count) in enumerate(zip(totals, counts)):
             v.store(b, b.gep(c, [I64(j * o.register.count)]), b.load(total), count)
     b.branch(done)
@@ -152,27 +159,27 @@ def _emit_ending(
 
 
 def _tile_kernel(multiply_add: Callable[[Builder, Value, Value, Value], Value]) -> Any:
-    def tile(b: Builder, o: _Operands, top: Value, height: int, counts: list[Any]) -> None:
-        rows = _rows(b, o, top, height)
-        a_rows = [_at(b, o.a, row, o.a_down) for row in rows]
-        sums = [_zeros(b, o, counts) for _ in rows]
+    def tile(b: Builder, o: Operands, top: Value, height: int, counts: list[Any]) -> None:
+        rows = tile_rows(b, o, top, height)
+        a_rows = [at(b, o.a, row, o.a_down) for row in rows]
+        sums = [zeros(b, o, counts) for _ in rows]
         with (
             b.if_then(b.icmp_signed(">", o.k, I64(_PREFETCH_DEPTH))),
             cgutils.for_range(b, b.add(rows[-1], I64(1)), top) as row,
         ):
             for j in range(0, len(counts), CACHE_LINE // UNIT.size):
-                v.prefetch(b, _at(b, o.c, row.index, o.c_pitch, j), write=True)
+                v.prefetch(b, at(b, o.c, row.index, o.c_pitch, j), write=True)
                 with b.if_then(cgutils.is_not_null(b, o.factor)):
-                    v.prefetch(b, _at(b, o.factor, row.index, o.factor_pitch, j), write=False)
+                    v.prefetch(b, at(b, o.factor, row.index, o.factor_pitch, j), write=False)
         with cgutils.for_range(b, o.k) as loop:
             right = _load_row(b, o.b, loop.index, o.b_down, counts)
             for a_row, row_sums in zip(a_rows, sums):
-                left = v.splat(b, b.load(_at(b, a_row, loop.index, o.a_across)), o.register.count)
+                left = v.splat(b, b.load(at(b, a_row, loop.index, o.a_across)), o.register.count)
                 for vector, total in zip(right, row_sums):
                     b.store(multiply_add(b, left, vector, b.load(total)), total)
         _emit_ending(b, o, top, sums, counts)
 
-    def shortest(b: Builder, o: _Operands, top: Value, options: list[int], counts: Any) -> None:
+    def shortest(b: Builder, o: Operands, top: Value, options: list[int], counts: Any) -> None:
         """The shortest of the tiles that covers the rows from `top`, or else the tallest."""
         height, *shorter = options
         if not shorter:
@@ -184,13 +191,13 @@ def _tile_kernel(multiply_add: Callable[[Builder, Value, Value, Value], Value]) 
             with short:
                 shortest(b, o, top, shorter, counts)
 
-    def panel(b: Builder, o: _Operands) -> None:
+    def panel(b: Builder, o: Operands) -> None:
         for counts in _for_width(b, o, o.n, VECTORS):
             options = heights(len(counts))
             with cgutils.for_range_slice(b, I64(0), o.m, I64(options[0])) as (top, _count):
                 shortest(b, o, top, options, counts)
 
-    return _on_cell(panel)
+    return on_cell(panel)
 
 
 # These run the tiles down a cell whose B is one panel with contiguous rows. For the second, each
@@ -199,35 +206,35 @@ multiply_panel = _tile_kernel(v.multiply_add)
 multiply_paired_panel = _tile_kernel(v.multiply_add_pairs)
 
 
-def _dot_tile(b: Builder, o: _Operands, top: Value, width: int) -> None:
-    rows, lanes = _rows(b, o, top, _DOT_ROWS), o.register.count
-    a_rows = [_at(b, o.a, row, o.a_down) for row in rows]
-    columns = [_at(b, o.b, I64(j), o.b_across) for j in range(width)]
-    sums = [_zeros(b, o, rows) for _ in columns]
+def _dot_tile(b: Builder, o: Operands, top: Value, width: int) -> None:
+    rows, lanes = tile_rows(b, o, top, DOT_ROWS), o.register.count
+    a_rows = [at(b, o.a, row, o.a_down) for row in rows]
+    columns = [at(b, o.b, I64(j), o.b_across) for j in range(width)]
+    sums = [zeros(b, o, rows) for _ in columns]
     with cgutils.for_range_slice(b, I64(0), o.k, I64(lanes)) as (k, _count):
         values = [v.load(b, b.gep(line, [k]), lanes, b.sub(o.k, k)) for line in a_rows + columns]
-        for right, column_sums in zip(values[_DOT_ROWS:], sums):
+        for right, column_sums in zip(values[DOT_ROWS:], sums):
             for left, total in zip(values, column_sums):
                 b.store(v.multiply_add(b, left, right, b.load(total)), total)
     for j, column_sums in enumerate(sums):
         totals = v.lane_sums(b, [b.load(total) for total in column_sums])
-        results = [b.extract_element(totals, I32(i)) for i in range(_DOT_ROWS)]
+        results = [b.extract_element(totals, I32(i)) for i in range(DOT_ROWS)]
         slots = [cgutils.alloca_once_value(b, result) for result in results]
         with b.if_then(cgutils.is_not_null(b, o.addend)):
             for row, result, slot in zip(rows, results, slots):
-                addend = b.load(b.gep(_at(b, o.addend, row, o.addend_pitch), [I64(j)]))
+                addend = b.load(b.gep(at(b, o.addend, row, o.addend_pitch), [I64(j)]))
                 b.store(b.fadd(result, addend), slot)
         for row, slot in zip(rows, slots):
-            b.store(b.load(slot), b.gep(_at(b, o.c, row, o.c_pitch), [I64(j)]))
+            b.store(b.load(slot), b.gep(at(b, o.c, row, o.c_pitch), [I64(j)]))
 
 
-@_on_cell
-def multiply_dots(b: Builder, o: _Operands) -> None:
+@on_cell
+def multiply_dots(b: Builder, o: Operands) -> None:
     """A cell of a few columns and no factor. A's rows and B's columns are contiguous."""
     for width in range(1, DOT_COLUMNS + 1):
         with (
             b.if_then(b.icmp_signed("==", o.n, I64(width))),
-            cgutils.for_range_slice(b, I64(0), o.m, I64(_DOT_ROWS)) as (top, _count),
+            cgutils.for_range_slice(b, I64(0), o.m, I64(DOT_ROWS)) as (top, _count),
         ):
             _dot_tile(b, o, top, width)
 
@@ -262,18 +269,18 @@ def _fetch(b: Builder, ahead: Value, i: Value) -> None:
             cgutils.for_range(b, last, first) as line,
             cgutils.for_range_slice(b, I64(0), length, step) as (j, _count),
         ):
-            v.prefetch(b, b.gep(_at(b, data, line.index, pitch), [j]), write=False, level=2)
+            v.prefetch(b, b.gep(at(b, data, line.index, pitch), [j]), write=False, level=2)
 
 
-@_on_cell
-def add_rows(b: Builder, o: _Operands, masks: Value, ahead: Value) -> None:
+@on_cell
+def add_rows(b: Builder, o: Operands, masks: Value, ahead: Value) -> None:
     """Row `i` of C from the k's in `masks[i]`. The rows of A and of B are contiguous."""
     for counts in _for_width(b, o, o.n, ROW_VECTORS):
         with cgutils.for_range(b, o.m) as loop:
             i = loop.index
-            a_row = _at(b, o.a, i, o.a_down)
+            a_row = at(b, o.a, i, o.a_down)
             _fetch(b, ahead, i)
-            chains = [_zeros(b, o, counts) for _ in range(-(-4 // len(counts)))]
+            chains = [zeros(b, o, counts) for _ in range(-(-4 // len(counts)))]
             with _bit_loop(b, b.load(b.gep(masks, [i]))) as next_bit:
                 for sums in chains:
                     k = next_bit()
@@ -286,14 +293,14 @@ def add_rows(b: Builder, o: _Operands, masks: Value, ahead: Value) -> None:
             _emit_ending(b, o, i, chains[:1], counts)
 
 
-@_on_cell
-def add_dots(b: Builder, o: _Operands, masks: Value, ahead: Value) -> None:
+@on_cell
+def add_dots(b: Builder, o: Operands, masks: Value, ahead: Value) -> None:
     """Adds to `C[i, j]` for the j's in `masks[i]`. A's rows and B's columns are contiguous."""
     for counts in _for_width(b, o, o.k, ROW_VECTORS):
         with cgutils.for_range(b, o.m) as loop:
             i = loop.index
             _fetch(b, ahead, i)
-            left, c_row = _load_row(b, o.a, i, o.a_down, counts), _at(b, o.c, i, o.c_pitch)
+            left, c_row = _load_row(b, o.a, i, o.a_down, counts), at(b, o.c, i, o.c_pitch)
             with _bit_loop(b, b.load(b.gep(masks, [i]))) as next_bit:
                 j = next_bit()
                 terms = list(zip(left, _load_row(b, o.b, j, o.b_across, counts)))

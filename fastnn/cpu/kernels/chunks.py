@@ -28,6 +28,7 @@ class Chunks(NamedTuple):
     sums: DoubleMatrix
     size: int
     rows: int  # the most in a chunk
+    unit: int  # all chunks but the last have a multiple of this
     term: Annotated[Any, Term]
 
 
@@ -35,14 +36,13 @@ class Chunks(NamedTuple):
 def for_chunks(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     (offset, weight), gradients, sums = s.term[0], row(s.gradients, p.number), row(s.sums, p.number)
-    batch, result, vector = (
-        advance(p.batch, offset),
-        advance(p.result, offset * p.parts),
-        lanes(gradients),
-    )
-    start, order, all_rows = batch[0].start, batch[0].order, max(batch[0].all_rows, batch[0].rows)
-    first, last = span(batch[0].rows, p.parts, p.number)
-    rows, fresh = even_step(last - first, s.rows, 1), offset == 0
+    batch, result = advance(p.batch, offset), advance(p.result, offset * p.parts)
+    start, order, own_rows, all_rows = p.start, p.order, p.rows, p.all_rows
+    if offset:
+        start, order, own_rows = batch[0].start, batch[0].order, batch[0].rows
+        all_rows = max(batch[0].all_rows, own_rows)
+    first, last = span(own_rows, p.parts, p.number)
+    rows, fresh, vector = even_step(last - first, s.rows, s.unit), offset == 0, lanes(gradients)
     if fresh and first == last:
         batch_norm.clear(sums, s.size)
     for top in range(first, last, rows):

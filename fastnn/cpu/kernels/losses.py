@@ -63,6 +63,32 @@ def elementwise(kind: type[ElementwiseLoss]) -> Kernel:
     return run
 
 
+@memoized
+def elementwise_with_lanes(kind: type[ElementwiseLoss]) -> Kernel:
+    """For matrices whose lanes lie along the batch's rows; see `gemm/narrow.py`."""
+    evaluate, each = kind.evaluate, lanewise if kind.vectorizes else lane_by_lane
+
+    @kernel(Score, kind)
+    def run(step: Ref, part: Ref) -> None:
+        s, p = step[0], part[0]
+        vector, share = lanes(s.constants), splat(s.constants, 1.0 / (p.all_rows * s.width))
+        total, weight = widen(splat(s.constants, 0)), splat(s.constants, 1)
+        for i in range(p.last):
+            rows = p.rows - i * vector
+            if present(s.weight.data):
+                weight = load(row(s.weight, i), 0, vector)
+            for j in range(s.width):
+                prediction = load(row(s.prediction, i), j * vector, vector)
+                target = load(row(s.target, i), j * vector, vector)
+                value, slope = each(evaluate, prediction, target, s.constants[j])
+                total += widen(first_lanes(value * weight, rows, 0))
+                slope = first_lanes(slope * (share * weight), rows, 0)
+                store(row(s.gradient, i), j * vector, vector, slope)
+        p.result[0] += lane_sum(total) / s.width
+
+    return run
+
+
 @formula
 def _indicator(label: Real, number: Real) -> Real:
     return type(label)(label == number)

@@ -37,9 +37,11 @@ class Routine:
         """Appends a step whose `count` items the parts share, for `dtype` or the workspace's."""
         self._append(kernel[dtype or self.space.dtype], count, record)
 
-    def add_table(self, kernel: Kernel, records: list[Any], dtype: np.dtype | None = None) -> None:
-        """Appends a step on the batch's rows, whose kernel reads on past its first record."""
-        self._append(kernel[dtype or self.space.dtype], BATCH_ROWS, *records)
+    def add_table(
+        self, kernel: Kernel, records: list[Any], dtype: np.dtype | None = None, rows_per_item: int = 1
+    ) -> None:
+        """Appends a step on the batch's rows, whose kernel may read on past its first record."""
+        self._append(kernel[dtype or self.space.dtype], BATCH_ROWS * rows_per_item, *records)
 
     def add_for_ghosts(self, kernel: Kernel, record: Any, ghost_size: int) -> None:
         """Appends a step that takes each ghost batch as a part. A ghost keeps to one true part."""

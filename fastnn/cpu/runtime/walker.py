@@ -19,7 +19,7 @@ from fastnn.formulas.norms import ghost_count
 from fastnn.formulas.random import IN_ORDER
 
 SCRATCH_BYTES = 384 << 10  # for each thread
-BATCH_ROWS = -1  # as a count: however many rows the batch has
+BATCH_ROWS = -1  # as a count: the batch's rows. A multiple of it takes so many rows to an item
 
 
 class Batch(NamedTuple):
@@ -148,6 +148,8 @@ def run_phase(code: Words, phase: int, p: Part) -> None:
     own_rows, at = span(p.rows, p.parts, p.number), code[phase]
     while at < code[phase + 1]:
         function, count, length = code[at], code[at + 1], code[at + 2]
+        if count < BATCH_ROWS:
+            count = int(np.int64(np.uint32(p.rows - count - 1) // np.uint32(-count)))
         first, last = own_rows if count == BATCH_ROWS else span(count, p.parts, p.number)
         share = with_items(p, p.number, p.parts, first, last)
         cpu.invoke(function, advance(code, at + STEP_HEADER), share)

@@ -1,8 +1,13 @@
 """Lowers a training step to chunks of rows that stay in the cache.
 
-It serves large batches, losses on derivatives, which hold many values for each row, and each `Sum`.
+It serves large batches, narrow layers, each `Sum`, and losses on derivatives, which hold many values
+for each row.
 """
 
+from fastnn.compiler.cpu.pointers import ABSENT, DoubleMatrix
+from fastnn.cpu.schedule import narrow
+from fastnn.cpu.schedule.ports import Ports
+from fastnn.cpu.schedule.general import Compiled
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +24,7 @@ from fastnn.cpu.schedule.general import Schedule
 from fastnn.cpu.schedule.update import add_update
 from fastnn.plan import operations as op
 from fastnn.plan import passes
-from fastnn.plan.backend import Buffers, Feeds
+from fastnn.plan.backend import Buffers, Feed, Feeds
 from fastnn.plan.parameters import ALIGNMENT, padded
 from fastnn.plan.passes import Plan, Sum
 
@@ -52,11 +57,51 @@ def as_sum(plan: Plan, itemsize: int, rows: int, parts: int) -> Sum | None:
         return None
     measures = any(norm.measures for norm in plan.every(op.Normalize))
     is_large = rows >= _LEAST_CHUNKS * chunk_rows(plan, itemsize) * parts
-    if not takes_derivatives(plan) and (measures or plan.ranks or not is_large):
+    is_narrow = narrow.suits(plan, itemsize, -(-rows // parts))
+    if not (takes_derivatives(plan) or is_narrow) and (measures or plan.ranks or not is_large):
         return None
     ending = tuple(plan.every(op.AllReduce | op.Update))
     learning = replace(plan, stages=(plan.stages[0][: -len(ending)],), ranks=None)
     return Sum((learning,), (rows,), replace(plan, stages=(ending,)))
+
+
+class Pieces:
+    """A schedule for each part, which takes up to `rows` rows through a plan a chunk at a time."""
+
+    def __init__(self, plan: Plan, buffers: list[Buffers], rows: int) -> None:
+        itemsize, rows = buffers[0].parameters.itemsize, -(-rows // len(buffers))
+        kind, self._unit, chunk = Schedule, 1, chunk_rows(plan, itemsize)
+        if narrow.suits(plan, itemsize, rows):
+            plan, self._unit = narrow.arranged(plan), narrow.tile_rows(itemsize)
+            kind, chunk = narrow.NarrowSchedule, narrow.chunk_rows(plan, itemsize)
+        self._rows = min(chunk, rows + -rows % self._unit)
+        self._schedules = [kind(plan, each, self._rows, 1) for each in buffers]
+        self._ports = [each.stages[0].ports for each in self._schedules]
+
+    def connect(self, feed: Feed) -> None:
+        for ports in self._ports:
+            ports.connect(feed)
+
+    def places(self, *names: str) -> bytes:
+        return b"".join(ports.places(*names) for ports in self._ports)
+
+    def record(self, space: Workspace, term: np.ndarray) -> chunks.Chunks:
+        """With no gradients yet."""
+        codes = np.array([address(each.stages[0].routine.code) for each in self._schedules])
+        code = space.constant(codes, np.dtype(np.int64))
+        return chunks.Chunks(code, ABSENT, DoubleMatrix(0, 0), 0, self._rows, self._unit, address(term))
+
+
+class ChunkedSweep:
+    """As a `Schedule`, for inference. Each part goes through its share of the rows in chunks."""
+
+    prologue = None
+
+    def __init__(self, plan: Plan, buffers: Buffers, rows: int, parts: int) -> None:
+        self._pieces, self._term = Pieces(plan, [buffers] * parts, rows), np.zeros(1, _TERM)
+        routine = Routine(Workspace(buffers.parameters.dtype, parts), FLUSH_SUBNORMALS)
+        routine.add(chunks.for_chunks, self._pieces.record(routine.space, self._term))
+        self.stages = [(routine.finish(), self._pieces)]
 
 
 class ChunkedSchedule:
@@ -70,20 +115,10 @@ class ChunkedSchedule:
         self._layout: tuple[object, ...] = ()
         private = [replace(buffers, gradients=own) for own in self._gradients]
         (sums,), routine = space.doubles_per_part(size, 1), Routine(space, FLUSH_SUBNORMALS)
-        self._schedules = []
-        for i, (plan, rows) in enumerate(zip(plans.terms, plans.rows)):
-            chunk = min(chunk_rows(plan, dtype.itemsize), -(-rows // parts))
-            self._schedules.append([Schedule(plan, each, chunk, 1) for each in private])
-            codes = np.array([address(each.stages[0].routine.code) for each in self._schedules[-1]])
-            record = chunks.Chunks(
-                codes=space.constant(codes, np.dtype(np.int64)),
-                gradients=Matrix(address(self._gradients), size),
-                sums=sums,
-                size=size,
-                rows=chunk,
-                term=address(self._terms[i:]),
-            )
-            routine.add(chunks.for_chunks, record)
+        self._pieces = [Pieces(plan, private, rows) for plan, rows in zip(plans.terms, plans.rows)]
+        for i, pieces in enumerate(self._pieces):
+            record, own = pieces.record(space, self._terms[i:]), Matrix(address(self._gradients), size)
+            routine.add(chunks.for_chunks, record._replace(gradients=own, sums=sums, size=size))
         routine.barrier()
         gradients: Any = buffers.gradients
         totals = batch_norm.Total(sums, address(gradients), ALIGNMENT)
@@ -97,9 +132,8 @@ class ChunkedSchedule:
 
     def run(self, feeds: Feeds, batches: np.ndarray) -> np.ndarray:
         """As `SumProgram.run`."""
-        for feed, schedules in zip(feeds.feeds, self._schedules):
-            for schedule in schedules:
-                schedule.stages[0].ports.connect(feed)
+        for feed, pieces in zip(feeds.feeds, self._pieces):
+            pieces.connect(feed)
         steps = 1 if self._routine.pauses else batches.shape[1]
         if self._layout != (steps, feeds.weights):
             self._terms[:] = [(i * steps, weight) for i, weight in enumerate(feeds.weights)]

@@ -35,8 +35,11 @@ class Matrices(dict[Tensor, Matrix]):
             self.pinned.add(special)
         elif spare := self._spare[tensor.width, tensor.double]:
             special = spare.pop()
-        self[tensor] = special or self._space.matrix(self._rows, tensor.width, self.dtype(tensor))
+        self[tensor] = special or self.new(tensor)
         return self[tensor]
+
+    def new(self, tensor: Tensor) -> Matrix:
+        return self._space.matrix(self._rows, tensor.width, self.dtype(tensor))
 
     def define_all(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -52,7 +55,7 @@ class Matrices(dict[Tensor, Matrix]):
 
     def release_dying(self, later: bool) -> None:
         """Now, or else with those of the next operation."""
-        self._waiting += self.dying
+        self._waiting += [tensor for tensor in self.dying if tensor in self]
         while self._waiting and not later:
             if self[tensor := self._waiting.pop(0)] not in self.pinned:
                 self._spare[tensor.width, tensor.double].append(self[tensor])

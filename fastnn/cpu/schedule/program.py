@@ -1,5 +1,7 @@
 """Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
 
+from fastnn.cpu.schedule import narrow
+from fastnn.cpu.schedule.chunked import ChunkedSweep
 import itertools
 from typing import Any, NamedTuple
 
@@ -26,7 +28,7 @@ class _Sweep(NamedTuple):
     """The compiled calls that take a number of rows through a plan."""
 
     key: tuple[int, int]  # the rows, and the most threads
-    schedule: Schedule
+    schedule: Schedule | ChunkedSweep
     parts: int
     jobs: list[bytes]
     results: np.ndarray | None
@@ -41,7 +43,8 @@ class Program:
         self.plan = _released(plan)
         self._buffers, self._rows = buffers, rows or 0
         self._schedules: dict[int, Schedule] = {}
-        self._prepared: tuple[Schedule, int] | None = None
+        self._narrow: dict[tuple[int, int], ChunkedSweep | None] = {}
+        self._prepared: tuple[object, int] | None = None
         self._parts, self._threads = 1, 0
         self._last_sweep: _Sweep | None = None
         self._form = b""  # of all that `again` depends on
@@ -77,7 +80,7 @@ class Program:
         _, schedule, parts, jobs, results = last
         self._routine(schedule, feed, 0)
         if feed.out is not None and feed.y is feed.index is results is None:
-            places = schedule.stages[0].ports.places("x", "out")
+            places = schedule.stages[0][1].places("x", "out")
             each = [(job, parts) for job in jobs]
             self._recording = recording(places, each, feed.out)
             self._form = native.describe(feed.x, version, last.key[1]) or b""
@@ -93,11 +96,17 @@ class Program:
 
     def _new_sweep(self, rows: int, threads: int) -> _Sweep:
         parts = sharing.parts_for(self._fixed_work + rows * self._row_work)
+        results = np.zeros(parts) if self._scores else None
+        share = 1 << min(-(-rows // parts) - 1, _MOST_CHUNK_ROWS).bit_length()
+        if lanes := self._with_lanes(share, parts):
+            edges = [*range(0, rows, 1 + parts * _CALL_WORK // self._row_work), rows]
+            routine = lanes.stages[0][0]
+            jobs = [routine.sweeping(a, b, b - a, results) for a, b in itertools.pairwise(edges)]
+            return _Sweep((rows, threads), lanes, parts, jobs, results)
         capacity = parts * self._part_rows if parts <= rows // min(dense.MC, self._part_rows) else 0
         chunks = -(-rows // capacity) if capacity else 1
         # A few rows get a schedule of their own, whose kernels and cuts suit them.
         schedule = self._schedule(capacity or 1 << (rows - 1).bit_length(), parts)
-        results = np.zeros(parts) if self._scores else None
         chunk = -(-rows // (chunks * parts)) * parts if chunks > 1 else rows
         stride = chunk * (1 + parts * _CALL_WORK // (self._fixed_work + chunk * self._row_work))
         whole = rows // chunk * chunk  # a shorter last chunk is a call of its own
@@ -105,13 +114,21 @@ class Program:
         jobs = [schedule.stages[0].routine.sweeping(*call, chunk, results) for call in calls]
         return _Sweep((rows, threads), schedule, parts, jobs, results)
 
+    def _with_lanes(self, share: int, parts: int) -> ChunkedSweep | None:
+        """If the layers are narrow, for parts that each have about `share` rows."""
+        if (share, parts) not in self._narrow:
+            suits = narrow.suits(self.plan, self._buffers.parameters.itemsize, share)
+            sweep = ChunkedSweep(self.plan, self._buffers, share * parts, parts) if suits else None
+            self._narrow[share, parts] = sweep
+        return self._narrow[share, parts]
+
     def _schedule(self, rows: int, parts: int) -> Schedule:
         schedule = self._schedules.get(key := rows << 16 | parts)
         if schedule is None:
             schedule = self._schedules[key] = Schedule(self.plan, self._buffers, rows, parts)
         return schedule
 
-    def _routine(self, schedule: Schedule, feed: Feed, stage: int) -> Routine:
+    def _routine(self, schedule: Schedule | ChunkedSweep, feed: Feed, stage: int) -> Routine:
         """One of the schedule's stages, ready to run on `feed`."""
         if schedule.prologue and self._prepared != (state := (schedule, self._buffers.version)):
             schedule.prologue.sweep(0, 1, 1)

@@ -19,6 +19,7 @@ from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
 
 Arrays = dict[str, np.ndarray]
 _VALUE_WORK = 24  # of one value of the triangle, which comes from beyond a core's own cache
+_REACH_RATE = 1 / 6  # at which its logarithm follows that of the latest step's best length
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:
@@ -35,6 +36,7 @@ def shapes(count: int, pairs: int) -> dict[str, tuple[int, ...]]:
     return {
         "matrix": (BAND * BAND * bands * (bands + 1) // 2,),
         "factor": (1,),
+        "reach": (1,),
         "update": (4, bands * BAND),
         "gradient": (count,),
         "direction": (count,),
@@ -70,6 +72,10 @@ class Broyden:
 
     An update of H waits in `factor` and `update` for the next product, which applies it on its way
     through the matrix. A step thus reads and writes the triangle once.
+
+    The scales keep H on the large side, so that the least loss tends to lie about half way along
+    `-H @ gradient`. A direction is shortened to `reach`, where that least has lately been, and then
+    nine searches in ten end at their first trial.
     """
 
     def __init__(self, arrays: Arrays, count: int) -> None:
@@ -95,7 +101,7 @@ class Broyden:
             array.fill(0)
         band, i = np.divmod(np.arange(self._count), BAND)
         arrays["matrix"][BAND * (band + 1) * (BAND * band // 2 + i) + BAND * band + i] = scale
-        arrays["factor"][0] = 1
+        arrays["factor"][0] = arrays["reach"][0] = 1
 
     def _times(self, x: np.ndarray) -> np.ndarray:
         self._x[: self._count] = x
@@ -104,23 +110,25 @@ class Broyden:
         return np.add.reduce(self._shares)
 
     def direction(self, gradient: np.ndarray) -> np.ndarray:
-        """`-H @ gradient`. After a step on the same rows, it is known already."""
+        """After a step on the same rows, it is known already."""
         arrays = self._arrays
         if not np.array_equal(gradient, arrays["gradient"]):
             arrays["direction"][:], arrays["gradient"][:] = -self._times(gradient), gradient
-        return arrays["direction"].copy()
+        return arrays["direction"] * arrays["reach"]
 
     def learn(self, step: Step) -> None:
         arrays, (s, length, before, gradient), n = self._arrays, step, self._count
         y, turned = gradient - before, self._times(gradient)
         hy = turned + arrays["direction"]
-        ys, yhy, sbs = dot(y, s), dot(y, hy), -length * dot(s, before)
+        reach = arrays["reach"].item()
+        ys, yhy, sbs = dot(y, s), dot(y, hy), -length * reach * dot(s, before)
         if min(ys, yhy, sbs) > 0 and (scales := _scales(sbs / ys, yhy / ys, n)):
             # H = (H - hy hy' / yhy + phi yhy v v') / tau + s s' / ys, with s = ys (v + hy / yhy)
             (phi, tau), v = scales, s / ys - hy / yhy
             on_v = (phi * yhy / tau + ys) * v + ys / yhy * hy
             on_hy = ys / yhy * v + (ys / yhy - 1 / tau) / yhy * hy
             arrays["update"][:, :n], arrays["factor"][0] = (on_v, v, on_hy, hy), 1 / tau
+            arrays["reach"][0] = min(reach * (sbs / ys / reach) ** _REACH_RATE, 1)
             turned = turned / tau + on_v * dot(v, gradient) + on_hy * dot(hy, gradient)
         arrays["direction"][:], arrays["gradient"][:] = -turned, gradient
 
