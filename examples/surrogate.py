@@ -59,16 +59,15 @@ def timed_orbit(accelerate) -> tuple[np.ndarray, float]:
 
 
 def main() -> None:
-    (x, y), (x_test, y_test) = samples(8192), samples(1024)
-    model, epochs, batch = fastnn.mlp([2, 32, 32, 2], activation="tanh", seed=0), 1000, 64
-    optimizer = fastnn.Adam(fastnn.schedules.Cosine(0.01, epochs * len(x) // batch))
-    model.fit(x, y, loss="mse", epochs=epochs, batch_size=batch, optimizer=optimizer)
+    (x, y), (x_test, y_test) = samples(4096), samples(1024)
+    model = fastnn.mlp([2, 24, 24, 2], activation="tanh", seed=0, precision="float64")
+    model.fit(x, y, loss="mse", optimizer=fastnn.BFGS(), epochs=2000)
     error = np.linalg.norm(model.predict(x_test) - y_test) / np.linalg.norm(y_test)
-    print(f"error of the acceleration: {error:.2%}")
+    print(f"error of the acceleration: {error:.4%}")
 
     (exact, slow), (learned, fast) = timed_orbit(gravity), timed_orbit(model.as_njit())
     drift = np.linalg.norm(learned - exact, axis=1).max() / np.linalg.norm(exact, axis=1).max()
-    print(f"largest error of the orbit over {STEPS:,} steps: {drift:.2%} of its radius")
+    print(f"largest error of the orbit over {STEPS:,} steps: {drift:.3%} of its radius")
     print(
         f"a step takes {1e6 * slow / STEPS:.2f} µs exactly and {1e6 * fast / STEPS:.2f} µs", end=""
     )

@@ -49,7 +49,21 @@ def test_batch_norm_wins_on_the_digits(example):
 def test_wider_layers_approximate_better(example):
     errors = numbers(r"error (\S+)", example("approximation.py"))
     assert errors == sorted(errors, reverse=True)
-    assert errors[0] > 0.6 > 0.02 > errors[-1]
+    assert errors[0] > 0.6 > 1e-4 > errors[-1]
+
+
+def test_burgers_equation_is_solved(example):
+    assert numbers(r"error (\S+)", example("burgers.py", "--steps=1200"))[0] < 0.03
+
+
+def test_the_diffusivity_is_recovered(example):
+    found, truth = numbers(r"(0\.\d+)", example("inverse.py"))[:2]
+    assert found == pytest.approx(truth, rel=0.05)
+
+
+def test_forces_teach_more_than_energies_do(example):
+    alone, together = numbers(r"off by (\S+)", example("forces.py"))
+    assert together < min(alone / 10, 1e-3)
 
 
 def test_every_normalization_trains(example):
@@ -76,8 +90,8 @@ def test_the_example_reads_mnist_files(tmp_path, example):
 def test_the_surrogate_follows_the_orbit():
     output = run_python(f"import runpy; runpy.run_path({str(SURROGATE)!r}, None, '__main__')")
     acceleration, orbit = numbers(r"([\d.]+)%", output)
-    assert acceleration < 1
-    assert orbit < 10
+    assert acceleration < 0.2
+    assert orbit < 3
 
 
 def samples(page, language="python"):

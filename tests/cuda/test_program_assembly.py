@@ -56,7 +56,6 @@ def test_float64_fits_in_shared_memory():
 def test_fixed_layers_and_other_norms(target, form):
     kernels = [
         rescale.scale_kernel(DOUBLE, form),
-        rescale.seed_kernel(form),
         weight_norm.weight_norm_kernel(form),
         renorm.forward_kernel(form.real),
         renorm.backward_kernel(form.real),

@@ -47,7 +47,9 @@ def _product_tile(b: Builder, o: Operands, rows: list[Value], left: Value, featu
         return [b.gep(corner, [I64(j * lanes)]) for corner in corners for j in range(features)]
 
     every = [total for totals in sums for total in totals]
-    emit_factor(b, o, every, lambda: (v.load(b, p, lanes) for p in places(o.factor, o.factor_pitch)))
+    emit_factor(
+        b, o, every, lambda: (v.load(b, p, lanes) for p in places(o.factor, o.factor_pitch))
+    )
     for place, total in zip(places(o.c, o.c_pitch), every):
         v.store(b, place, b.load(total))
 

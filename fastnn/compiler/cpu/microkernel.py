@@ -7,10 +7,9 @@ The two row kernels take a row of A at a time, and visit only the bits that are 
 mask. They load a vector for each multiply-add, so they need B's panel in the L1 cache.
 """
 
-import functools
-from collections.abc import Iterable
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir

@@ -38,7 +38,11 @@ class Routine:
         self._append(kernel[dtype or self.space.dtype], count, record)
 
     def add_table(
-        self, kernel: Kernel, records: list[Any], dtype: np.dtype | None = None, rows_per_item: int = 1
+        self,
+        kernel: Kernel,
+        records: list[Any],
+        dtype: np.dtype | None = None,
+        rows_per_item: int = 1,
     ) -> None:
         """Appends a step on the batch's rows, whose kernel may read on past its first record."""
         self._append(kernel[dtype or self.space.dtype], BATCH_ROWS * rows_per_item, *records)

@@ -4,22 +4,19 @@ It serves large batches, narrow layers, each `Sum`, and losses on derivatives, w
 for each row.
 """
 
-from fastnn.compiler.cpu.pointers import ABSENT, DoubleMatrix
-from fastnn.cpu.schedule import narrow
-from fastnn.cpu.schedule.ports import Ports
-from fastnn.cpu.schedule.general import Compiled
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fastnn.compiler.cpu.pointers import Matrix, address, aligned_zeros
+from fastnn.compiler.cpu.pointers import ABSENT, DoubleMatrix, Matrix, address, aligned_zeros
 from fastnn.compiler.cpu.processor import FLUSH_SUBNORMALS
 from fastnn.cpu.kernels import chunks
 from fastnn.cpu.kernels.gemm.dense import MC
 from fastnn.cpu.kernels.norms import batch_norm
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import Workspace
+from fastnn.cpu.schedule import narrow
 from fastnn.cpu.schedule.general import Schedule
 from fastnn.cpu.schedule.update import add_update
 from fastnn.plan import operations as op
@@ -89,7 +86,9 @@ class Pieces:
         """With no gradients yet."""
         codes = np.array([address(each.stages[0].routine.code) for each in self._schedules])
         code = space.constant(codes, np.dtype(np.int64))
-        return chunks.Chunks(code, ABSENT, DoubleMatrix(0, 0), 0, self._rows, self._unit, address(term))
+        return chunks.Chunks(
+            code, ABSENT, DoubleMatrix(0, 0), 0, self._rows, self._unit, address(term)
+        )
 
 
 class ChunkedSweep:
@@ -117,7 +116,10 @@ class ChunkedSchedule:
         (sums,), routine = space.doubles_per_part(size, 1), Routine(space, FLUSH_SUBNORMALS)
         self._pieces = [Pieces(plan, private, rows) for plan, rows in zip(plans.terms, plans.rows)]
         for i, pieces in enumerate(self._pieces):
-            record, own = pieces.record(space, self._terms[i:]), Matrix(address(self._gradients), size)
+            record, own = (
+                pieces.record(space, self._terms[i:]),
+                Matrix(address(self._gradients), size),
+            )
             routine.add(chunks.for_chunks, record._replace(gradients=own, sums=sums, size=size))
         routine.barrier()
         gradients: Any = buffers.gradients

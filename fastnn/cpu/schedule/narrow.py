@@ -5,8 +5,6 @@ width fills its vectors. The products have kernels of their own. The elementwise
 they are, on rows that have a vector for each feature. The ends of a plan keep plain matrices.
 """
 
-from fastnn.formulas.losses import ElementwiseLoss
-from fastnn.cpu.kernels import losses
 from collections import defaultdict
 from typing import Any
 
@@ -15,13 +13,14 @@ import numpy as np
 from fastnn.compiler.cpu.host import UNIT
 from fastnn.compiler.cpu.microkernel import VECTORS
 from fastnn.compiler.cpu.pointers import ABSENT, NO_VIEWS, Matrix, Strided, Views
-from fastnn.cpu.kernels import elementwise, polynomials, transfer
+from fastnn.cpu.kernels import elementwise, losses, polynomials, transfer
 from fastnn.cpu.kernels.gemm import narrow
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import Workspace
 from fastnn.cpu.schedule.general import Schedule
 from fastnn.cpu.schedule.matrices import Matrices, slot_address
 from fastnn.cpu.schedule.ports import Ports
+from fastnn.formulas.losses import ElementwiseLoss
 from fastnn.plan import operations as op
 from fastnn.plan import passes
 from fastnn.plan.backend import Buffers
@@ -61,7 +60,9 @@ def tile_rows(itemsize: int) -> int:
 def chunk_rows(plan: Plan, itemsize: int) -> int:
     """For a released plan."""
     tile = tile_rows(itemsize)
-    return tile * min(max(_CACHED_BYTES // (passes.peak_width(plan) * itemsize * tile), 1), _MOST_TILES)
+    return tile * min(
+        max(_CACHED_BYTES // (passes.peak_width(plan) * itemsize * tile), 1), _MOST_TILES
+    )
 
 
 def suits(plan: Plan, itemsize: int, rows: int) -> bool:
@@ -113,7 +114,9 @@ class _Lanes(Matrices):
 
     def new(self, tensor: Tensor) -> Matrix:
         dtype, lanes, pitch = self._space.dtype, self.pitch(1), self.pitch(tensor.width)
-        return Matrix(self._space.allocate(-(-self._rows // lanes) * pitch + lanes**2, dtype), pitch)
+        return Matrix(
+            self._space.allocate(-(-self._rows // lanes) * pitch + lanes**2, dtype), pitch
+        )
 
 
 class NarrowSchedule(Schedule):
@@ -157,7 +160,9 @@ class NarrowSchedule(Schedule):
         routine.add(narrow.to_lanes, record)
 
     def _to_rows(self, routine: Routine, x: Tensor) -> None:
-        routine.add(narrow.to_rows, narrow.Transpose(self._matrices.define(x), self._lanes[x], x.width))
+        routine.add(
+            narrow.to_rows, narrow.Transpose(self._matrices.define(x), self._lanes[x], x.width)
+        )
 
     def _load(self, routine: Routine, load: op.Load, ports: Ports) -> None:
         """Rows that only go on to lanes are left where they lie, if they are in order."""
@@ -165,7 +170,10 @@ class NarrowSchedule(Schedule):
         if not all(map(_has_lanes, self._readers[x])):
             super()._load(routine, load, ports)
             return
-        source, views = ports.source(load.source, dtype), self._views.setdefault(x, self._space.views())
+        source, views = (
+            ports.source(load.source, dtype),
+            self._views.setdefault(x, self._space.views()),
+        )
         out = self._matrices.define(x, self._space.run(self._rows, dtype) if x.width == 1 else None)
         record = transfer.Gather(source, *self._selected, out, x.width, False)
         same = transfer.gather(dtype)[dtype]
@@ -200,10 +208,19 @@ class NarrowSchedule(Schedule):
                 kernel, (head, *records) = polynomials.evaluate, polynomials.records(members, m)
                 records.insert(0, head._replace(width=width))
             case op.Add(a, b, out) | op.Slope(b, a, out):
-                operands, multiplies = (m[a], m[b], m.overwrite(out, a, b)), type(operation) is op.Slope
-                kernel, records = elementwise.combine, [elementwise.Combine(*operands, width, multiplies)]
+                operands, multiplies = (
+                    (m[a], m[b], m.overwrite(out, a, b)),
+                    type(operation) is op.Slope,
+                )
+                kernel, records = (
+                    elementwise.combine,
+                    [elementwise.Combine(*operands, width, multiplies)],
+                )
             case op.Score(loss=ElementwiseLoss() as loss):
-                kernel, records = losses.elementwise_with_lanes(type(loss)), [self._scored(operation)]
+                kernel, records = (
+                    losses.elementwise_with_lanes(type(loss)),
+                    [self._scored(operation)],
+                )
             case _:
                 raise TypeError(f"narrow layers have no kernel for {operation}")
         routine.add_table(kernel, records, rows_per_item=vector)

@@ -1,7 +1,5 @@
 """Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
 
-from fastnn.cpu.schedule import narrow
-from fastnn.cpu.schedule.chunked import ChunkedSweep
 import itertools
 from typing import Any, NamedTuple
 
@@ -12,7 +10,14 @@ from fastnn.cpu.kernels.gemm import dense
 from fastnn.cpu.runtime import sharing, team
 from fastnn.cpu.runtime.recording import recording
 from fastnn.cpu.runtime.routine import Routine
-from fastnn.cpu.schedule.chunked import ChunkedSchedule, as_sum, chunk_rows, takes_derivatives
+from fastnn.cpu.schedule import narrow
+from fastnn.cpu.schedule.chunked import (
+    ChunkedSchedule,
+    ChunkedSweep,
+    as_sum,
+    chunk_rows,
+    takes_derivatives,
+)
 from fastnn.cpu.schedule.general import FUSIONS, Schedule
 from fastnn.plan import operations, passes
 from fastnn.plan.backend import Buffers, Feed, Feeds

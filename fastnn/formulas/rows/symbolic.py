@@ -94,7 +94,7 @@ def _check_size(expressions: list[Expression]) -> None:
 
     def measure(node: Expression, level: int) -> tuple[int, int]:
         if id(node) not in known and level <= MOST_NESTING:
-            inner = () if isinstance(node, sympy.core.function.AppliedUndef) else node.args
+            inner = () if hasattr(node, "axes") else node.args  # an output counts as one operand
             sizes, depths = zip((1, -1), *(measure(each, level + 1) for each in inner))
             known[id(node)] = sum(sizes), 1 + max(depths)
         if level + known.get(id(node), (0, 0))[1] > MOST_NESTING:

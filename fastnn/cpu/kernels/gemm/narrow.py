@@ -4,8 +4,7 @@ A row of such a matrix has a vector for each feature. Past the batch's last row,
 gradients are 0. Items are those rows, or for a transposition the batch's.
 """
 
-from typing import Annotated, Any
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -123,7 +122,11 @@ def to_rows(step: Ref, part: Ref) -> None:
     if present(s.feed):
         out = Matrix(advance(row(s.feed[0], p.start), s.column), s.feed[0].pitch)
     for top in range(0, p.rows, vector):
-        source, target, count = row(s.lanes, top // vector), row(out, top), min(p.rows - top, vector)
+        source, target, count = (
+            row(s.lanes, top // vector),
+            row(out, top),
+            min(p.rows - top, vector),
+        )
         if out.pitch == 1:
             store(target, 0, count, load(source, 0, vector))
         elif s.width <= _FEW_COLUMNS:
@@ -132,6 +135,8 @@ def to_rows(step: Ref, part: Ref) -> None:
                     target[i * out.pitch + j] = source[j * vector + i]
         else:
             for j in range(0, s.width, vector):
-                transpose_square(advance(source, j * vector), vector, s.width - j, vector, square, vector)
+                transpose_square(
+                    advance(source, j * vector), vector, s.width - j, vector, square, vector
+                )
                 for i in range(count):
                     store(target, i * out.pitch + j, s.width - j, load(square, i * vector, vector))
