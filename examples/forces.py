@@ -1,7 +1,7 @@
 """An energy surface learned from energies and forces, and then dynamics on it in `@njit`.
 
-Each sample's force is the energy's gradient, and so tells as much as two more samples would. A force
-that is a network's own gradient also conserves that network's energy.
+Each sample's force is the energy's gradient, and so tells as much as two more samples would. A
+force that is a network's own gradient also conserves that network's energy.
 """
 
 import argparse

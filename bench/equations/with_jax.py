@@ -80,7 +80,7 @@ def step(case, device):
 
 
 def broyden_steps(look, x):
-    """Yields each new `x`. H is `scale` times the upper triangle of `matrix`, which BLAS updates."""
+    """Yields each new `x`. H is `scale` times `matrix`, of which BLAS keeps a triangle."""
     (value, gradient), matrix, scale = look(x), np.eye(len(x), order="F"), 1.0
     while True:
         direction, (length, low, high) = blas.dsymv(-scale, matrix, gradient), (1.0, 0.0, np.inf)

@@ -146,7 +146,7 @@ def test_bad_terms():
     model, (x, y) = shaken(STACKS["deep"]), rows(9)
     with pytest.raises(ValueError, match="weight must be"):
         nn.Term(x, loss=VALUE, weight=-1)
-    with pytest.raises(TypeError, match="list of fastnn.Term, got one with a tuple"):
+    with pytest.raises(TypeError, match=r"list of fastnn\.Term, got one with a tuple"):
         model.fit(x, y, loss=VALUE, terms=[(x, y)], epochs=1)
     with pytest.raises(ValueError, match=r"terms\[1\].X must have shape \(rows, 3\)"):
         model.evaluate(

@@ -86,6 +86,15 @@ def test_literals_do_not_promote_float32():
     assert layer(0.1) == pytest.approx(function(0.1), rel=1e-15)
 
 
+def test_a_pair_of_numbers_is_indexed_beside_exp():
+    code = """
+        import math, fastnn
+        pair = 2.0, 3.0
+        print(fastnn.Activation(*[lambda x: pair[0] * math.exp(x)] * 2)(0.0))
+    """
+    assert run_python(code) == "2.0"
+
+
 def with_numpy(x):
     kinked = np.where(x > 1, np.sign(x) * np.square(x), np.clip(x, -2, 0.5)) + np.maximum(x, 0)
     whole = np.floor(x) - np.ceil(2 * x) + np.minimum(np.power(np.abs(x), 1.5), 3)

@@ -1,7 +1,7 @@
 """Lowers a training step to chunks of rows that stay in the cache.
 
-It serves large batches, narrow layers, each `Sum`, and losses on derivatives, which hold many values
-for each row.
+It serves large batches, narrow layers, each `Sum`, and losses on derivatives, which hold many
+values for each row.
 """
 
 from dataclasses import replace

@@ -1,8 +1,8 @@
 """Lowers a chunk of rows through narrow layers, with the lanes along the rows.
 
-With the lanes along the features, a width of 20 fills 20 of 32, and a last layer 1 of 16. Here every
-width fills its vectors. The products have kernels of their own. The elementwise kernels serve as
-they are, on rows that have a vector for each feature. The ends of a plan keep plain matrices.
+With the lanes along the features, a width of 20 fills 20 of 32, and a last layer 1 of 16. Here
+every width fills its vectors. The products have kernels of their own. The elementwise kernels serve
+as they are, on rows that have a vector for each feature. The ends of a plan keep plain matrices.
 """
 
 from collections import defaultdict
@@ -96,7 +96,8 @@ def _gain(plan: Plan, itemsize: int, rows: int) -> float:
 
 def arranged(plan: Plan) -> Plan:
     """A fused plan, released, with all of a weight's gradients where the last of them was."""
-    (stage,), waiting, ordered = plan.stages, defaultdict(list), []
+    (stage,), waiting = plan.stages, defaultdict(list)
+    ordered: list[Operation] = []
     last = {each.affine.weight: each for each in plan.every(op.WeightGradient)}
     for operation in stage:
         if isinstance(operation, op.WeightGradient):
@@ -186,8 +187,8 @@ class NarrowSchedule(Schedule):
             case op.Product():
                 kernel, records = narrow.project, [self._project(operation, operation.out)]
             case Fused(op.Product() as product, op.Slope(source=source, dx=dx, kept=kept)):
-                factor = {"factor": m[source], "gate": float(kept is op.Kept.OUTPUT)}
-                kernel, records = narrow.project, [self._project(product, dx)._replace(**factor)]
+                kernel, gate = narrow.project, float(kept is op.Kept.OUTPUT)
+                records = [self._project(product, dx)._replace(factor=m[source], gate=gate)]
             case op.WeightGradient(affine=affine):
                 if operation is not self._gradients[affine.weight][-1]:
                     return

@@ -9,6 +9,7 @@ import contextlib
 import dis
 import hashlib
 import inspect
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -99,10 +100,7 @@ def _function(function: types.FunctionType, single: bool, callers: tuple[Any, ..
     closure = zip(code.co_freevars, function.__closure__ or ())
     cells = [read(name, cell.cell_contents) for name, cell in closure]
     defaults = [capture(value, single, callers) for value in function.__defaults__ or ()]
-    # Numba indexes a tuple of several types only by a plain literal.
-    values = (each.value for each in (*scope.values(), *cells, *defaults))
-    mixed = any(isinstance(value, tuple) and len({*map(type, value)}) > 1 for value in values)
-    body = _code(code, single and not mixed)
+    body = _code(code, single)
     identity = digest([each.digest for each in (body, *scope.values(), *cells, *defaults)])
     # Compiled symbols are named after this, and two functions that share one get mixed up.
     copy = types.FunctionType(
@@ -132,6 +130,17 @@ def _with_all_constants(code: types.CodeType) -> types.CodeType:
     return code.replace(co_code=bytes(raw), co_consts=tuple(constants))
 
 
+def _with_plain_indices(code: types.CodeType, plain: tuple[Any, ...]) -> types.CodeType:
+    """A constant subscript gets its `plain` integer back, which Numba needs to index a tuple."""
+    raw, constants = bytearray(code.co_code), list(code.co_consts)
+    for each, following in itertools.pairwise(dis.get_instructions(code)):
+        subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
+        if subscript and isinstance(each.argval, np.integer) and len(constants) < 256:
+            raw[each.offset + 1] = len(constants)
+            constants.append(plain[each.arg or 0])
+    return code.replace(co_code=bytes(raw), co_consts=tuple(constants))
+
+
 def _code(code: types.CodeType, single: bool) -> Captured:
     code = _with_all_constants(code)
     constants = [
@@ -139,8 +148,9 @@ def _code(code: types.CodeType, single: bool) -> Captured:
         for value in code.co_consts
     ]
     names = code.co_names, code.co_varnames, code.co_argcount
+    narrowed = code.replace(co_consts=tuple(each.value for each in constants))
     return Captured(
-        code.replace(co_consts=tuple(each.value for each in constants)),
+        _with_plain_indices(narrowed, code.co_consts),
         digest(code.co_code, names, [each.digest for each in constants]),
     )
 
