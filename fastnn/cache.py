@@ -1,5 +1,8 @@
 """Where compiled kernels are kept between processes."""
 
+import itertools
+import sys
+import re
 import contextlib
 import functools
 import hashlib
@@ -14,6 +17,11 @@ import platformdirs
 from fastnn import atomic
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+MOST_BYTES = 256 << 20
+_LEAST_BYTES = 32 << 10  # that an entry counts as, which bounds their number too
+_TRIM_EVERY = 256  # of a process's writes, starting with its first
+_writes = itertools.count()
 
 
 def memoized(function: F) -> F:
@@ -50,12 +58,27 @@ def folder(backend: str, *toolchain: object) -> Path:
     return root() / f"{backend}-{digest.hexdigest()[:16]}"
 
 
+def on_a_terminal() -> bool:
+    """Or in a notebook."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@functools.cache
+def announce() -> None:
+    """Explains the wait, once."""
+    if on_a_terminal():
+        print(f"fastnn is compiling kernels, which it keeps in {root()}", file=sys.stderr)
+
+
 def read(path: Path) -> bytes | None:
     """What `write` left at `path`, unless it is missing or damaged."""
     try:
-        return zlib.decompress(path.read_bytes())  # zlib has a checksum
+        content = zlib.decompress(path.read_bytes())  # zlib has a checksum
     except (OSError, zlib.error):
         return None
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        os.utime(path)
+    return content
 
 
 def write(path: Path, content: bytes) -> None:
@@ -63,3 +86,17 @@ def write(path: Path, content: bytes) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         atomic.write(path, zlib.compress(content))
+        if next(_writes) % _TRIM_EVERY == 0:
+            trim()
+
+
+def trim() -> None:
+    """Removes the entries that were used longest ago, until the rest fit in `MOST_BYTES`."""
+    folders = [each for each in root().iterdir() if re.fullmatch(r"c(pu|uda)-[0-9a-f]{16}", each.name)]
+    entries = [(path.stat(), path) for each in folders for path in each.iterdir()]
+    total = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        if (total := total + max(status.st_size, _LEAST_BYTES)) > MOST_BYTES:
+            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # unless it was the last
+                path.parent.rmdir()

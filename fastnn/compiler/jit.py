@@ -20,7 +20,8 @@ def formula(function: F) -> F:
     It may contract a multiply and an add, and nothing else: the other fast-math flags drop NaN
     checks or undo the rounding tricks of `formulas.elementary`.
     """
-    register_jitable(error_model="numpy", fastmath={"contract"}, forceinline=True)(function)
+    options = {"error_model": "numpy", "fastmath": {"contract"}, "forceinline": True}
+    register_jitable(**options, no_cfunc_wrapper=True)(function)
     return function
 
 

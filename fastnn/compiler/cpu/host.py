@@ -10,18 +10,29 @@ class VectorUnit(NamedTuple):
     size: int  # bytes in a register
     registers: int
     masks: bool  # whether a masked load or store costs no more than a plain one
+    features: str = ""  # all that a kernel may use
+    model: str = "generic"  # whose timings order the instructions
+
+
+_AVX2 = "+avx2,+fma,+bmi,+bmi2,+lzcnt,+popcnt"
+_AVX512 = f"{_AVX2},+prfchw,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512cd"
+# Widest first. Kernels depend on the unit alone, so one cache serves all processors that have it.
+X86_UNITS = (
+    VectorUnit("AVX-512", 64, 32, True, _AVX512, "x86-64-v4"),
+    VectorUnit("AVX2", 32, 16, False, _AVX2, "x86-64-v3"),
+    VectorUnit("baseline", 16, 16, False, "", "x86-64"),
+)
 
 
 def vector_unit(triple: str, features: str) -> VectorUnit:
     """The widest vector unit of an LLVM target."""
-    enabled = set(features.split(","))
-    if "+avx512f" in enabled:
-        return VectorUnit("AVX-512", 64, 32, masks=True)
-    if "+avx2" in enabled:
-        return VectorUnit("AVX2", 32, 16, masks=False)
     if triple.startswith(("aarch64", "arm64")):
-        return VectorUnit("NEON", 16, 32, masks=False)
-    return VectorUnit("baseline", 16, 16, masks=False)
+        return VectorUnit("NEON", 16, 32, False, "+neon")
+    if not triple.startswith("x86_64"):
+        return VectorUnit("baseline", 16, 16, False)
+    enabled = set(features.split(","))
+    wanted = ({"+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"}, {"+avx2", "+fma", "+bmi2"}, set())
+    return next(unit for unit, needs in zip(X86_UNITS, wanted) if needs <= enabled)
 
 
 CODEGEN = cpu_target.target_context.codegen()

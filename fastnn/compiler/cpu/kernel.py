@@ -5,6 +5,11 @@ object code is stored here instead, under a name that covers all that went into 
 """
 
 import contextlib
+import contextvars
+from collections.abc import Iterator
+from fastnn.compiler.cpu import machine_code
+import hashlib
+import contextlib
 import os
 import pickle
 import struct
@@ -72,51 +77,60 @@ class Kernel(dict[np.dtype, int]):
     def __init__(self, function: Any, records: tuple[type, ...], variant: tuple[Any, ...]) -> None:
         self.function, self.records = function, records
         self.name = "-".join(map(_name, (function, *variant)))
-        self._libraries: list[Any] = []
 
     @global_compiler_lock
     def __missing__(self, dtype: np.dtype) -> int:
         if dtype not in self:
-            path = folder() / f"{self.name}-{dtype}"
-            if entry := cache.read(path):
-                symbol, code = pickle.loads(entry)
-                library = host.CODEGEN.unserialize_library(code)
-            else:
-                symbol, library = self.compile(dtype)
-                cache.write(path, pickle.dumps((symbol, library.serialize_using_object_code())))
-            self._libraries.append(library)
-            self[dtype] = library.get_pointer_to_function(symbol)
+            code, wanted = self.cached(dtype), _postponed.get()
+            if code is None and wanted is not None:
+                wanted.append((self, dtype))
+                return _NOT_YET
+            self.load(dtype, code or self.compile(dtype))
         return self[dtype]
 
-    def compile(self, dtype: np.dtype) -> tuple[str, Any]:
-        """The kernel's symbol, and the Numba library that holds it."""
-        # Symbols are named after __qualname__, and two kernels that share one get mixed up.
+    def cached(self, dtype: np.dtype) -> bytes | None:
+        return cache.read(self.path(dtype))
+
+    def load(self, dtype: np.dtype, code: bytes) -> None:
+        self[dtype] = machine_code.loaded(code, self.symbol(dtype))
+
+    def path(self, dtype: np.dtype) -> Path:
+        return folder() / f"{self.name}-{dtype}"
+
+    def symbol(self, dtype: np.dtype) -> str:
+        return f"fastnn.{self.name}-{dtype}"
+
+    def optimized(self, dtype: np.dtype) -> Any:
+        """Its LLVM module."""
+        # Numba names symbols after __qualname__, and two kernels that share one get mixed up.
         self.function.__qualname__ = f"{self.name}-{dtype}".replace("-", "_")
-        with _loops_as_written():
-            compiled = numba.cfunc(self.signature(dtype), **OPTIONS)(self.function)
-        return compiled.native_name, compiled._library
+        signature = self.signature(dtype)
+        return machine_code.optimized(self.function, signature, self.symbol(dtype), **OPTIONS)
+
+    def compile(self, dtype: np.dtype) -> bytes:
+        """Its object code, which the disk cache gets too."""
+        cache.announce()
+        code = machine_code.assembled(self.optimized(dtype))
+        cache.write(self.path(dtype), code)
+        return code
 
     def signature(self, dtype: np.dtype) -> Any:
         return types.void(*(types.CPointer(numba_type(record, dtype)) for record in self.records))
 
 
-@contextlib.contextmanager
-def _loops_as_written() -> Iterator[None]:
-    """Keeps LLVM from unrolling loops of unknown length. That slows small steps by up to a fifth.
+Job = tuple[Kernel, np.dtype]
+_postponed = contextvars.ContextVar[list[Job] | None]("kernels to compile later", default=None)
+_NOT_YET = 1
 
-    Its option for that is global and final, but it does so only for cores with a loop buffer. So
-    the optimizer gets the host's instructions on a core with none. The host's own model still
-    picks the machine code.
-    """
-    with compiling():
-        machine = host.CODEGEN._tm
-        if host.X86:
-            target = llvm.Target.from_triple(host.TRIPLE)
-            host.CODEGEN._tm = target.create_target_machine("k8", host.FEATURES)
-        try:
-            yield
-        finally:
-            host.CODEGEN._tm = machine
+
+@contextlib.contextmanager
+def postponed() -> Iterator[list[Job]]:
+    """Lists the kernels that would have to be compiled. Their addresses mean nothing so far."""
+    token = _postponed.set(wanted := list[Job]())
+    try:
+        yield wanted
+    finally:
+        _postponed.reset(token)
 
 
 def _name(thing: Any) -> str:
@@ -126,8 +140,8 @@ def _name(thing: Any) -> str:
 
 
 def folder() -> Path:
-    versions = (numba.__version__, llvmlite.__version__, sys.version, int(numba.config.OPT))
-    return cache.folder("cpu", host.TRIPLE, host.MODEL, host.FEATURES, *versions)
+    versions = numba.__version__, llvmlite.__version__, sys.version_info[:2]
+    return cache.folder("cpu", host.TRIPLE, host.UNIT, *versions)
 
 
 if sys.platform != "win32":  # a child that was forked in mid-compilation could never compile

@@ -197,16 +197,19 @@ class _Builtin(Kernel):
         return _WORD(_WORD, types.CPointer(_WORD), _WORD)
 
 
-def _builtin(function: Any, self: object) -> Callable[..., Any]:
-    kernel = _Builtin(function, (), ())
-    definition = _Definition(function.__name__.encode(), kernel[np.dtype(np.int64)], _FASTCALL)
-    _keep_forever((kernel, definition))  # the function reads its definition even as it is freed
+DESCRIBE, BIND, CALL = (_Builtin(function, (), ()) for function in (_describe, _bind, _call))
+
+
+def _builtin(kernel: Kernel, self: object) -> Callable[..., Any]:
+    name = kernel.function.__name__.encode()
+    definition = _Definition(name, kernel[np.dtype(np.int64)], _FASTCALL)
+    _keep_forever(definition)  # the function reads its definition even as it is freed
     return _new_function(ctypes.addressof(definition), self, __name__)
 
 
 def without_gil(function: int) -> Callable[[Any, Any], object]:
     """The kernel at an address, as a function of the two buffers that hold its records."""
-    return _builtin(_call, function)
+    return _builtin(CALL, function)
 
 
 def packed(places: Iterable[tuple[int, int, int]]) -> bytes:
@@ -222,12 +225,12 @@ def describe(*values: object) -> bytes | None:
     tuple by its items. The answer is None for anything else, or for too many axes or items.
     """
     known = np.array([id(thing) for thing in _KNOWN], np.int64).tobytes()
-    return _replace("describe", _builtin(_describe, known))(*values)
+    return _replace("describe", _builtin(DESCRIBE, known))(*values)
 
 
 def bind(places: bytes, *values: object) -> None:
     """Writes the addresses of arrays among `values` to the `packed` places."""
-    _replace("bind", _builtin(_bind, None))(places, *values)
+    _replace("bind", _builtin(BIND, None))(places, *values)
 
 
 def _replace(name: str, builtin: Callable[..., Any]) -> Callable[..., Any]:

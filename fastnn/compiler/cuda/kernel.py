@@ -89,6 +89,7 @@ class Kernel:
         path = cache.folder("cuda", *toolchain.versions()) / name
         code = cache.read(path)
         if code is None:
+            cache.announce()
             code, _ = toolchain.assemble(self.ptx(capability), capability)
             cache.write(path, code)
         return code

@@ -113,12 +113,12 @@ def _is_thin(x: _Shape, lanes: int, in_place: bool) -> bool:
 
 def _rows_density(x: _Shape, lanes: int, transposes: bool, budget: float) -> float:
     width = sparse.panel_vectors(x.across)
-    fixed = _VISIT / (width * min(x.k, sparse.lines_of_panel(width)))
+    fixed = _VISIT / (width * min(x.k, sparse.lines_of_panel(width, sparse.PANEL_BYTES)))
     fixed += _TRANSPOSE / (lanes * x.across) if transposes else 0
     return (budget - fixed) * width / max(width + 1, 5)  # it also loads A's value
 
 
 def _dots_density(x: _Shape, budget: float) -> float:
     depth = x.deep / -(-x.deep // ROW_VECTORS)
-    fixed = _VISIT / (2 * depth * min(x.n, sparse.lines_of_panel(ROW_VECTORS)))
+    fixed = _VISIT / (2 * depth * min(x.n, sparse.lines_of_panel(ROW_VECTORS, sparse.PANEL_BYTES)))
     return (budget - fixed) * depth / (depth + _LONE_LANE_SUM)

@@ -43,7 +43,7 @@ from fastnn.cpu.kernels.gemm.packing import LARGE_BYTES, MEDIUM_AT, SMALL_AT, pa
 from fastnn.cpu.runtime.walker import kernel, with_items
 from fastnn.formulas.elementary import formula
 
-_PANEL_BYTES = (L1_BYTES + (16 << 10)) // 2  # the rest is for the rows of A and C that stream past
+PANEL_BYTES = (L1_BYTES + (16 << 10)) // 2  # the rest is for the rows of A and C that stream past
 _ROWS = 256  # of A, for each panel that is packed
 _ROWS_AHEAD = 4
 _MASK_BITS = 64
@@ -54,17 +54,14 @@ _SAMPLED_LINES, _SAMPLED_LENGTH = 8, 256
 
 
 @formula
-def lines_of_panel(vectors: int) -> int:
-    return min(_MASK_BITS, _PANEL_BYTES // (vectors * UNIT.size) // 8 * 8)
+def lines_of_panel(vectors: int, panel_bytes: int) -> int:
+    return min(_MASK_BITS, panel_bytes // (vectors * UNIT.size) // 8 * 8)
 
 
 @formula
 def panel_vectors(vectors: int) -> int:
     """How wide the panels of `by_rows` are. One for all needs no packing, or else deep ones pay."""
     return vectors if vectors <= ROW_VECTORS else even_step(vectors, _PANEL_VECTORS, 1)
-
-
-_COLUMNS = lines_of_panel(ROW_VECTORS)
 
 
 class Sparse(NamedTuple):
@@ -77,6 +74,7 @@ class Sparse(NamedTuple):
     dense: int
     density: float
     skips: int
+    panel_bytes: int = PANEL_BYTES  # no constant, so that other processors can share the code
 
 
 class Ahead(NamedTuple):
@@ -139,7 +137,7 @@ def _mark(x: Strided, rows: int, columns: int, run: int, skips: bool, masks: Wor
 
 
 @formula
-def _add_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
+def _add_block(x: Cell, skips: bool, far: bool, panel_bytes: int, scratch: int) -> None:
     """A cell whose A is one block."""
     vector = lanes(x.c.data)
     copy, masks = pointer_like(x.c.data, scratch), pointer_to(np.int64, scratch + SMALL_AT)
@@ -148,7 +146,7 @@ def _add_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
         a = Strided(copy, (x.k + vector - 1) // vector * vector, 1)
         pack(x.a, x.m, x.k, Matrix(copy, a.down), 0)
     x, vectors = with_operands(x, x.k, a, x.b), panel_vectors((x.n + vector - 1) // vector)
-    width, depth = vectors * vector, lines_of_panel(vectors)
+    width, depth = vectors * vector, lines_of_panel(vectors, panel_bytes)
     _mark(a, x.m, x.k, depth, skips, masks)
     panel = Matrix(pointer_like(copy, scratch + MEDIUM_AT), width)
     for j in range(0, x.n, width):
@@ -177,15 +175,15 @@ def by_rows(step: Ref, part: Ref) -> None:
         for i in range(0, x.m, rows):
             for near in range(0, x.k, depth):
                 block = layer(piece(x, i, 0, rows, x.n), near, depth)
-                _add_block(block, s.skips != 0, _is_far(x), p.scratch)
+                _add_block(block, s.skips != 0, _is_far(x), s.panel_bytes, p.scratch)
 
 
 @formula
-def _dot_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
+def _dot_block(x: Cell, skips: bool, far: bool, width: int, scratch: int) -> None:
     """A cell of at most `_ROWS` rows, whose columns' masks fit the scratch."""
     vector, masks = lanes(x.c.data), pointer_to(np.int64, scratch + SMALL_AT)
     factor = Strided(x.factor.data, x.factor.pitch, 1)
-    _mark(factor, x.m, x.n, _COLUMNS, skips, masks)
+    _mark(factor, x.m, x.n, width, skips, masks)
     for i in range(x.m):
         for j in range(0, x.n, vector):
             bias = load(row(x.addend, i), j, x.n - j if present(x.addend.data) else 0)
@@ -193,14 +191,14 @@ def _dot_block(x: Cell, skips: bool, far: bool, scratch: int) -> None:
     depth = even_step(x.k, ROW_VECTORS * vector, vector)
     panel = Matrix(pointer_like(x.c.data, scratch + MEDIUM_AT), depth)
     for near in range(0, x.k, depth):
-        for j in range(0, x.n, _COLUMNS):
-            y = layer(piece(x, 0, j, x.m, _COLUMNS), near, depth)
-            top, left = (near, j + _COLUMNS) if j + _COLUMNS < x.n else (near + depth, 0)
-            following = _ahead(x, top, left, depth, _COLUMNS, far)
+        for j in range(0, x.n, width):
+            y = layer(piece(x, 0, j, x.m, width), near, depth)
+            top, left = (near, j + width) if j + width < x.n else (near + depth, 0)
+            following = _ahead(x, top, left, depth, width, far)
             if y.m >= _PACKING_ROWS and y.b.across > depth:
                 pack(transposed(y.b), y.n, y.k, panel, 0)
                 y = with_operands(y, y.k, y.a, Strided(panel.data, 1, depth))
-            add_dots(y, advance(masks, j // _COLUMNS * _ROWS), following)
+            add_dots(y, advance(masks, j // width * _ROWS), following)
     if present(factor.data) and x.gate != 1:
         for i in range(x.m):
             for j in range(0, x.n, vector):
@@ -221,7 +219,8 @@ def by_dots(step: Ref, part: Ref) -> None:
         if _is_dense(s, Strided(x.factor.data, x.factor.pitch, 1), x.m, x.n):
             invoke(s.dense, step, with_items(p, p.number, p.parts, number, number + 1))
             continue
-        rows, columns = even_step(x.m, _ROWS, 1), 8 * _COLUMNS
+        rows, width = even_step(x.m, _ROWS, 1), lines_of_panel(ROW_VECTORS, s.panel_bytes)
+        columns = 8 * width
         for i in range(0, x.m, rows):
             for j in range(0, x.n, columns):
-                _dot_block(piece(x, i, j, rows, columns), s.skips != 0, _is_far(x), p.scratch)
+                _dot_block(piece(x, i, j, rows, columns), s.skips != 0, _is_far(x), width, p.scratch)
