@@ -12,6 +12,7 @@ import numpy as np
 
 from fastnn.formulas import norms
 from fastnn.layers.fixed import FirstLayer, LastLayer
+from fastnn.layers.inputs import Scale
 from fastnn.layers.linear import Dropout, Layer, Linear, Residual
 from fastnn.layers.norms import BatchLayer, BatchNorm, BatchWhitening, RowLayer
 from fastnn.plan.lowering import goes_forward
@@ -69,6 +70,8 @@ def _as_affine(item: _Item) -> AffineMap | None:
         return AffineMap(layer.mean, layer.factor, 0.0, layer.std)
     if isinstance(layer, LastLayer) and not layer.double:
         return AffineMap(np.zeros(layer.width), layer.std, layer.mean)
+    if isinstance(layer, Scale):
+        return AffineMap(np.zeros(layer.features), own["weight"], 0.0)
     if not isinstance(layer, BatchLayer):
         return None
     weight = own.get("weight", np.ones(layer.width))

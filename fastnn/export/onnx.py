@@ -19,6 +19,7 @@ from fastnn.plan.operations import (
     Normalize,
     Operation,
     Parameter,
+    Polynomial,
     Product,
     Rescale,
     Tensor,
@@ -81,7 +82,7 @@ class _Graph:
         return self.constants[-1].name
 
     def row(self, values: np.ndarray) -> str:
-        """One row of parameters, which an `Add` repeats."""
+        """One row of parameters, which an `Add` or a `Mul` repeats."""
         self.dtype = self._model.dtype
         return self.op("Identity", values[None])
 
@@ -104,6 +105,8 @@ class _Graph:
                 return self.op("MatMul", x, operation.matrix)
             case Add():
                 return self.op("Add", x, *others)
+            case Polynomial(((1.0, (_, _)),)):
+                return self.op("Mul", x, *others)
             case Product():
                 return self.op("Gemm", x, *self._model.linear(operation.affine))
             case Normalize(norm=RowNorm() as norm):

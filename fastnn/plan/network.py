@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.layers import norms
 from fastnn.layers.fixed import FirstLayer, FixedLayer, LastLayer
+from fastnn.layers.inputs import Scale
 from fastnn.layers.linear import Constants, Dropout, Layer, Linear, Residual
 from fastnn.layers.norms import BatchLayer, NormLayer, RowLayer
 from fastnn.plan.parameters import DIRECTION, MAGNITUDE, PROJECTION, Segment, Slot, padded
@@ -107,6 +108,13 @@ class Neuron(NamedTuple):
         return bool(self.activation and self.activation.gates)
 
 
+class Scaling(NamedTuple):
+    """A placed `Scale`."""
+
+    key: str
+    weight: Slot
+
+
 class Skip(NamedTuple):
     """`y = x + nodes(x)`."""
 
@@ -114,7 +122,7 @@ class Skip(NamedTuple):
     nodes: tuple["Node", ...]
 
 
-Node = Affine | BatchNorm | RowNorm | Whitening | Neuron | Skip
+Node = Affine | BatchNorm | RowNorm | Whitening | Neuron | Scaling | Skip
 
 
 class LayerInfo(NamedTuple):
@@ -132,20 +140,22 @@ class Network:
 
     Parameters, gradients and optimizer moments share one layout, which `segments` lists. `first`
     and `last` are the fixed layers, which have no nodes. `norms` are those that store statistics.
-    Of its `outputs`, those past the first `scored` are its `constants`.
+    Of its `outputs`, those past the first `scored` are its `constants`. `penalties` has the
+    factor of each L1 penalty.
     """
 
     def __init__(self, layers: tuple[Layer, ...], dtype: DTypeLike = np.float32) -> None:
         appended = layers[-1] if isinstance(layers[-1], Constants) else None
         layers = layers[: len(layers) - bool(appended)]
         leaves = list(_leaves(layers, 0))
-        if not any(isinstance(leaf, Linear | NormLayer) for leaf in leaves):
+        if not any(isinstance(leaf, Linear | NormLayer | Scale) for leaf in leaves):
             raise ValueError("a model needs a Linear or a normalization layer")
         linears = [layer for layer in leaves if isinstance(layer, Linear)]
         self.size = sum(layer.in_features * padded(layer.out_features) for layer in linears)
         self.statistics_size, self._next_weight, self._runs = 0, 0, 0
         self.parameters: dict[str, Slot] = {}
         self.statistics: dict[str, Slot] = {}
+        self.penalties: dict[Slot, float] = {}
         self.layers: list[LayerInfo] = []
         self.first = layers[0] if isinstance(layers[0], FirstLayer) else None
         self.last = layers[-1] if isinstance(layers[-1], LastLayer) else None
@@ -201,6 +211,10 @@ class Network:
                     )
                 nodes.append(Skip(key, inner))
                 reached = len(_USUAL_ORDER)
+            elif isinstance(layer, Scale):
+                nodes.append(self._scaling(layer, key))
+                self.layers.append(LayerInfo(key, layer, width, width, nodes[-1]))
+                reached = len(_USUAL_ORDER)
             else:
                 rank = next(i for i, kind in enumerate(_USUAL_ORDER) if isinstance(layer, kind))
                 self._runs, reached = self._runs + (rank <= reached), rank
@@ -230,6 +244,12 @@ class Network:
         if layer.weight_norm:
             self.parameters[f"{key}.{DIRECTION}"] = weight
         return Affine(key, weight, bias, magnitude)
+
+    def _scaling(self, layer: Scale, key: str) -> Scaling:
+        weight = self._vector(f"{key}.weight", layer.features, True)
+        assert weight
+        self.penalties |= {weight: layer.l1} if layer.l1 else {}
+        return Scaling(key, weight)
 
     def _row_norm(self, layer: RowLayer, key: str) -> RowNorm:
         match layer:
@@ -277,6 +297,8 @@ class Network:
 def _input_width(layer: Layer) -> int | None:
     if isinstance(layer, Linear):
         return layer.in_features
+    if isinstance(layer, Scale):
+        return layer.features
     return layer.width if isinstance(layer, NormLayer | FixedLayer) else None
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from fastnn.plan import operations as op
 from fastnn.plan import rules
-from fastnn.plan.network import Affine, Network, Neuron, Node, Skip
+from fastnn.plan.network import Affine, Network, Neuron, Node, Scaling, Skip
 from fastnn.plan.operations import Operation, Statistics, Tensor
 from fastnn.plan.passes import Plan, prune
+from fastnn.plan.polynomials import of
 from fastnn.plan.ranks import Ranks
 from fastnn.plan.smooth import Smooth
 
@@ -56,6 +57,9 @@ class Trace:
                     self.add(op.Add(x, self._apply(node.nodes, x), out))
                 case Affine():
                     self.add(op.Product(x, out := Tensor(node.weight.width), node))
+                case Scaling(weight=slot):
+                    self.add(op.Parameter(slot, factors := x.like()))
+                    self.add(op.Polynomial(of(x, factors), out))
                 case Neuron(activation=None) if not (self._drops and node.dropout):
                     out = x
                 case Neuron() if self._smooth:

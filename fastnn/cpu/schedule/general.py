@@ -16,11 +16,11 @@ from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.walker import BATCH_ROWS
 from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
 from fastnn.cpu.schedule import norms
+from fastnn.cpu.schedule.learning import Learner
 from fastnn.cpu.schedule.linear import Factor, LinearSteps, add_column_sums
 from fastnn.cpu.schedule.matrices import Matrices, slot_address
 from fastnn.cpu.schedule.normalizer import UNSCALED, Context, Normalizer, Scaling
 from fastnn.cpu.schedule.ports import Ports
-from fastnn.cpu.schedule.update import add_update
 from fastnn.formulas import random
 from fastnn.formulas.losses import CrossEntropy, ElementwiseLoss
 from fastnn.plan import operations as op
@@ -56,6 +56,7 @@ class Schedule:
         self._space = Workspace(buffers.parameters.dtype, parts)
         self._matrices, self.prologue = Matrices(self._space, rows), Routine(self._space)
         (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
+        self._learner = Learner(self._space, buffers, plan.network)
         self._norms: dict[tuple[Tensor, object], Normalizer] = {}
         learners = plan.every(op.WeightGradient | op.NormGradient | op.ParameterGradient)
         self._learns = any(getattr(each, "learns", True) for each in learners)
@@ -174,7 +175,7 @@ class Schedule:
             case op.Update():
                 if not self._plan.ranks:
                     self._finish_gradients(routine)
-                add_update(routine, operation, self._buffers, self._learning)
+                self._learner.update(routine, operation, self._learning)
             case _:
                 raise TypeError(f"the CPU has no kernel for {operation}")
 

@@ -22,10 +22,10 @@ from fastnn.cuda.kernels.matrices import ABSENT, address_of, below, flat, shape_
 from fastnn.cuda.kernels.norms import neurons
 from fastnn.cuda.kernels.norms.weight_norm import Weights
 from fastnn.cuda.kernels.table import Window
-from fastnn.cuda.kernels.update import Updater
 from fastnn.cuda.kernels.within_block import power_of_two
 from fastnn.cuda.runtime.array import Card
 from fastnn.cuda.schedule import matrices, norms, order
+from fastnn.cuda.schedule.learning import Learner
 from fastnn.cuda.schedule.pointwise import Pointwise, StepContext
 from fastnn.plan import operations as op
 from fastnn.plan.backend import Buffers
@@ -108,7 +108,7 @@ class GeneralSchedule:
                     self._constants[operation] = losses.constants(card, loss, y.width, real)
                 case (op.Update() as update,):
                     planes = self._weights.planes
-                    self._updater = Updater(device, buffers, update, planes, self._early)
+                    self._learner = Learner(card, buffers, network, update, planes, self._early)
 
     def refresh(self) -> None:
         self._weights.refresh()
@@ -167,7 +167,7 @@ class GeneralSchedule:
                 self._add_gradients()
             case op.Update():
                 device.join()
-                self._updater.enqueue(window.batches, window.results)
+                self._learner.enqueue(window.batches, window.results)
                 self._weights.normalize(step.summer)
             case op.Add(a, b, out):
                 kernel = addition.add_kernel(m[a].form, m[b].form, m[out].form)
@@ -242,7 +242,8 @@ class GeneralSchedule:
         if affine.bias:
             self._sum_columns(dy, affine.bias)
         if affine.weight in self._early:
-            self._updater.learn(affine.weight, x, dy, step.window.batches, step.window.results)
+            updater, window = self._learner.plain, step.window
+            updater.learn(affine.weight, x, dy, window.batches, window.results)
             return
         dw = within(flat(gradients), affine.weight)
         stays = order.fills_card(affine) or affine.magnitude

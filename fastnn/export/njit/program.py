@@ -113,12 +113,13 @@ class RowProgram:
                 self._fill(out, operation.values)
             case op.Parameter(slot):
                 self._fill(out, self._model.parameter(slot))
-            case op.Derive() | op.Polynomials():
+            case op.Derive() | op.Polynomial() | op.Polynomials():
                 matrices = {t: self._rows[t].matrix for t in operation.reads + operation.writes}
                 if isinstance(operation, op.Derive):
                     self._step(*elementwise.derive(operation, matrices), x.dtype)
                 else:
-                    records = tuple(polynomials.records(operation.members, matrices))
+                    members: Any = operation.parts
+                    records = tuple(polynomials.records(members, matrices))
                     self._step(polynomials.evaluate, records, x.dtype)
             case op.Mix():
                 self._product(x, out, operation.matrix, 0.0)

@@ -1,0 +1,1 @@
+"""Kernels for the layers that learn how to read the inputs."""

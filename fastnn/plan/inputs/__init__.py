@@ -1,0 +1,1 @@
+"""What plans need for the layers that learn how to read the inputs."""
