@@ -16,7 +16,7 @@ from fastnn.cpu.kernels.norms import batch_norm
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import Workspace
 from fastnn.cpu.schedule.general import Schedule
-from fastnn.cpu.schedule.update import add_update
+from fastnn.cpu.schedule.learning import Learner
 from fastnn.plan import operations as op
 from fastnn.plan import passes
 from fastnn.plan.backend import Buffers, Feeds
@@ -70,7 +70,7 @@ class ChunkedSchedule:
         self._layout: tuple[object, ...] = ()
         private = [replace(buffers, gradients=own) for own in self._gradients]
         (sums,), routine = space.doubles_per_part(size, 1), Routine(space, FLUSH_SUBNORMALS)
-        self._schedules = []
+        self._schedules, self._learner = [], Learner(space, buffers, network)
         for i, (plan, rows) in enumerate(zip(plans.terms, plans.rows)):
             chunk = min(chunk_rows(plan, dtype.itemsize), -(-rows // parts))
             self._schedules.append([Schedule(plan, each, chunk, 1) for each in private])
@@ -92,7 +92,7 @@ class ChunkedSchedule:
             routine.pause(lambda rows: ranks.add_gradients(network, gradients))
         for update in plans.ending.every(op.Update):
             routine.barrier()
-            add_update(routine, update, buffers, {})
+            self._learner.update(routine, update, {})
         self._routine = routine.finish()
 
     def run(self, feeds: Feeds, batches: np.ndarray) -> np.ndarray:
