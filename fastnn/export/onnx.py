@@ -6,10 +6,12 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from fastnn import arguments
+from fastnn.export import onnx_lookups
 from fastnn.export.folding import AffineMap, Folded
 from fastnn.formulas import activations
 from fastnn.formulas.activations import SELU_ALPHA, SELU_SCALE, ActivationLayer
 from fastnn.formulas.elementary import NORMAL_TAIL
+from fastnn.plan.inputs.lookups import Gather
 from fastnn.plan.lowering import prediction
 from fastnn.plan.network import RowNorm
 from fastnn.plan.operations import (
@@ -107,6 +109,11 @@ class _Graph:
                 return self.op("Add", x, *others)
             case Polynomial(((1.0, (_, _)),)):
                 return self.op("Mul", x, *others)
+            case Gather(table=table):
+                values = self._constant(self._model.parameter(table.weight))
+                real = helper.np_dtype_to_tensor_dtype(self.dtype)
+                write = onnx_lookups.grid if table.axes else onnx_lookups.embedding
+                return write(self.op, x, table, values, real)
             case Product():
                 return self.op("Gemm", x, *self._model.linear(operation.affine))
             case Normalize(norm=RowNorm() as norm):

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from fastnn import arguments
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.layers.fixed import FixedLayer
-from fastnn.layers.inputs import Scale
+from fastnn.layers.inputs import Scale, TableLayer
 from fastnn.layers.norms import NormLayer
 from fastnn.pickles import Picklable
 
@@ -69,7 +69,17 @@ class Constants(Picklable):
         return np.size(self.values)
 
 
-Layer = Linear | NormLayer | ActivationLayer | Dropout | Residual | FixedLayer | Constants | Scale
+Layer = (
+    Linear
+    | NormLayer
+    | ActivationLayer
+    | Dropout
+    | Residual
+    | FixedLayer
+    | Constants
+    | Scale
+    | TableLayer
+)
 
 
 def checked(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:

@@ -5,7 +5,7 @@ import numpy as np
 from fastnn.formulas.activations import Sine
 from fastnn.layers.linear import Constants
 from fastnn.nn.state import Counters, Snapshot
-from fastnn.plan.network import Affine, BatchNorm, Network
+from fastnn.plan.network import Affine, BatchNorm, Network, Table
 
 
 def blank(network: Network, dtype: np.dtype) -> Snapshot:
@@ -28,6 +28,9 @@ def initial(network: Network, dtype: np.dtype, seed: int | None) -> Snapshot:
                     slot.view(parameters)[:] = rng.uniform(-bound, bound, (slot.rows, slot.width))
             if magnitude:
                 magnitude.view(parameters)[:] = np.linalg.norm(weight.view(parameters), axis=0)
+        elif isinstance(node, Table):
+            values, count = node.weight.view(parameters), node.weight.width
+            values[:] = rng.uniform(-1e-4, 1e-4, count) if node.axes else rng.standard_normal(count)
         elif scale := getattr(node, "weight", None):
             scale.view(parameters)[:] = 1
         elif isinstance(info.layer, Constants) and network.constants:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastnn import devices
 from fastnn.layers.fixed import FixedLayer
+from fastnn.layers.inputs import Embedding
 from fastnn.layers.linear import Layer, Residual
 from fastnn.nn.state import SAMPLE_ROWS, Snapshot, State, worth
 from fastnn.plan.network import Network, Whitening
@@ -28,16 +29,25 @@ def _matrices(network: Network, slots: Mapping[str, Slot]) -> set[str]:
     }
 
 
+def _table_shape(network: Network, slots: Mapping[str, Slot]) -> dict[str, tuple[int, ...]]:
+    """A table's tensor has a row for each entry."""
+    if not (table := network.table) or (key := f"{table.key}.weight") not in slots:
+        return {}
+    return {key: (table.weight.width // table.width, table.width)}
+
+
 def views(network: Network, slots: Mapping[str, Slot], flat: np.ndarray) -> dict[str, np.ndarray]:
     """Each slot of a host buffer, under its key."""
-    matrices = _matrices(network, slots)
-    return {k: s.view(flat).T if k in matrices else s.view(flat)[0] for k, s in slots.items()}
+    matrices, table = _matrices(network, slots), _table_shape(network, slots)
+    found = {k: s.view(flat).T if k in matrices else s.view(flat)[0] for k, s in slots.items()}
+    return found | {key: found[key].reshape(shape) for key, shape in table.items()}
 
 
 def shapes(network: Network, slots: Mapping[str, Slot]) -> dict[str, tuple[int, ...]]:
     """The shapes of `views`, with no buffer."""
     matrices = _matrices(network, slots)
-    return {k: (s.width, s.rows) if k in matrices else (s.width,) for k, s in slots.items()}
+    found = {k: (s.width, s.rows) if k in matrices else (s.width,) for k, s in slots.items()}
+    return found | _table_shape(network, slots)
 
 
 def positions(network: Network) -> np.ndarray:
@@ -111,6 +121,8 @@ def _brief(layer: Layer) -> str:
     if isinstance(layer, Residual | FixedLayer):
         return type(layer).__name__
     values = ((field, getattr(layer, field.name)) for field in dataclasses.fields(layer))
+    if isinstance(layer, Embedding):
+        values = ((f, dict(v) if f.name == "columns" else v) for f, v in list(values))
     shown = (
         repr(value) if field.default is dataclasses.MISSING else f"{field.name}={value!r}"
         for field, value in values

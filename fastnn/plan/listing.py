@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from fastnn.plan import operations as op
+from fastnn.plan.inputs.lookups import Gather, Scatter
 from fastnn.plan.operations import Operation, Tensor
 
 
@@ -35,6 +36,8 @@ def _options(operation: Operation) -> list[object]:
             return [f"W{affine.key}" + ".T" * transposed]
         case op.WeightGradient():
             return [f"W{operation.affine.key}", *["adds"] * operation.adds]
+        case Gather() | Scatter():
+            return [f"layer {operation.table.key}"]
         case op.Normalize():
             return [f"layer {operation.norm.key}", operation.kind.name.lower()]
         case op.NormGradient():

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnn.formulas.activations import ActivationLayer
+from fastnn.formulas.inputs import Group
 from fastnn.layers import norms
 from fastnn.layers.fixed import FirstLayer, FixedLayer, LastLayer
-from fastnn.layers.inputs import Scale
+from fastnn.layers.inputs import Scale, TableLayer
 from fastnn.layers.linear import Constants, Dropout, Layer, Linear, Residual
 from fastnn.layers.norms import BatchLayer, NormLayer, RowLayer
 from fastnn.plan.parameters import DIRECTION, MAGNITUDE, PROJECTION, Segment, Slot, padded
@@ -115,6 +116,23 @@ class Scaling(NamedTuple):
     weight: Slot
 
 
+class Table(NamedTuple):
+    """A placed `Embedding`, which has no `axes`, or `HashGrid`.
+
+    `weight` is one row, which holds entries of `width` values with no padding between them.
+    """
+
+    key: str
+    weight: Slot
+    axes: int
+    width: int
+    groups: tuple[Group, ...]
+
+    def words(self, passing: bool) -> np.ndarray:
+        """A row for each group, with or without those that are only `passing` inputs on."""
+        return np.array([[*g[:-1], *g.strides] for g in self.groups if g.size or passing], np.int64)
+
+
 class Skip(NamedTuple):
     """`y = x + nodes(x)`."""
 
@@ -122,7 +140,7 @@ class Skip(NamedTuple):
     nodes: tuple["Node", ...]
 
 
-Node = Affine | BatchNorm | RowNorm | Whitening | Neuron | Scaling | Skip
+Node = Affine | BatchNorm | RowNorm | Whitening | Neuron | Scaling | Table | Skip
 
 
 class LayerInfo(NamedTuple):
@@ -141,14 +159,14 @@ class Network:
     Parameters, gradients and optimizer moments share one layout, which `segments` lists. `first`
     and `last` are the fixed layers, which have no nodes. `norms` are those that store statistics.
     Of its `outputs`, those past the first `scored` are its `constants`. `penalties` has the
-    factor of each L1 penalty.
+    factor of each L1 penalty. Any `table` lies last, past `dense_size`.
     """
 
     def __init__(self, layers: tuple[Layer, ...], dtype: DTypeLike = np.float32) -> None:
         appended = layers[-1] if isinstance(layers[-1], Constants) else None
         layers = layers[: len(layers) - bool(appended)]
         leaves = list(_leaves(layers, 0))
-        if not any(isinstance(leaf, Linear | NormLayer | Scale) for leaf in leaves):
+        if not any(isinstance(leaf, Linear | NormLayer | Scale | TableLayer) for leaf in leaves):
             raise ValueError("a model needs a Linear or a normalization layer")
         linears = [layer for layer in leaves if isinstance(layer, Linear)]
         self.size = sum(layer.in_features * padded(layer.out_features) for layer in linears)
@@ -170,6 +188,8 @@ class Network:
             self._vector(f"{key}.values", count, count > 0),
         )
         self.layers += [LayerInfo(key, appended, self.scored, self.outputs)] if appended else []
+        self.dense_size = self.size
+        self.table = self._table(layers[0]) if isinstance(layers[0], TableLayer) else None
         self.widest = padded(max(self.inputs, *(info.outputs for info in self.layers)))
         nodes = [info.node for info in self.layers]
         self.affines = [node for node in nodes if isinstance(node, Affine)]
@@ -211,6 +231,10 @@ class Network:
                     )
                 nodes.append(Skip(key, inner))
                 reached = len(_USUAL_ORDER)
+            elif isinstance(layer, TableLayer):
+                if key != "0":
+                    raise ValueError(f"layer {key}, {layer}, must be the model's first layer")
+                self.layers.append(LayerInfo(key, layer, width, width := layer.out_features))
             elif isinstance(layer, Scale):
                 nodes.append(self._scaling(layer, key))
                 self.layers.append(LayerInfo(key, layer, width, width, nodes[-1]))
@@ -244,6 +268,16 @@ class Network:
         if layer.weight_norm:
             self.parameters[f"{key}.{DIRECTION}"] = weight
         return Affine(key, weight, bias, magnitude)
+
+    def _table(self, layer: TableLayer) -> Table:
+        """It comes first among the nodes and the keys, once all else has its place."""
+        groups = tuple(layer.groups())
+        last = next(group for group in reversed(groups) if group.size)
+        weight = Slot(self.size, 1, last.start + last.size * last.width)
+        table = Table("0", weight, layer.axes, last.width, groups)
+        self.size, self.parameters = self.size + weight.size, {"0.weight": weight} | self.parameters
+        self.nodes, self.layers[0] = (table, *self.nodes), self.layers[0]._replace(node=table)
+        return table
 
     def _scaling(self, layer: Scale, key: str) -> Scaling:
         weight = self._vector(f"{key}.weight", layer.features, True)
@@ -295,7 +329,7 @@ class Network:
 
 
 def _input_width(layer: Layer) -> int | None:
-    if isinstance(layer, Linear):
+    if isinstance(layer, Linear | TableLayer):
         return layer.in_features
     if isinstance(layer, Scale):
         return layer.features

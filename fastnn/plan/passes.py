@@ -8,6 +8,7 @@ from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from fastnn.plan import listing
+from fastnn.plan.inputs.lookups import Scatter
 from fastnn.plan.network import BatchNorm, Network
 from fastnn.plan.operations import (
     Activate,
@@ -94,6 +95,8 @@ def prune(plan: Plan, learned: Iterable[Segment] = (), wanted: Collection[Tensor
                 return None if slots.isdisjoint(parameters) else op
             case ParameterGradient():
                 return op if op.slot in slots else None
+            case Scatter():
+                return op if op.table.weight in slots else None
             case Evaluate(scores=True):
                 return op
             case Derive():

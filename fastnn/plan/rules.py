@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastnn.plan import polynomials
+from fastnn.plan.inputs import lookups
 from fastnn.plan.network import Whitening
 from fastnn.plan.operations import (
     Activate,
@@ -45,6 +46,8 @@ def _linear_rule(operation: Operation, change: Tensor, out: Tensor) -> Operation
             return Mix(change, out, operation.matrix)
         case Product():
             return replace(operation, x=change, out=out, affine=operation.affine.without_bias())
+        case lookups.Gather():
+            return lookups.forward_rule(operation, change, out)
         case Activate(slope=Tensor() as slope):
             return Slope(change, slope, out, operation.neuron)
         # Norms are as `folding.separate` leaves them: linear, or with a symmetric Jacobian.
@@ -60,6 +63,8 @@ def _reverse_rule(operation: Operation, dy: Tensor) -> list[Operation]:
     match operation:
         case Parameter(slot=slot):
             return [ParameterGradient(dy, slot)]
+        case lookups.Gather():
+            return lookups.reverse_rule(operation, dy)
         case Load() | Constant() | Activate(slope=None):
             return []
     dx = operation.reads[0].like()
@@ -176,7 +181,7 @@ def reverse(
                 terms[x] += product(slope, of(gradients[out]))
         if not values and operation.writes and operation.writes[0] in gradients:
             derived += (found := _reverse_rule(operation, gradients[operation.writes[0]]))
-            if found and operation.reads:
+            if found and found[-1].writes:
                 terms[operation.reads[0]] += of(found[-1].writes[0])
         readers.subtract(operation.reads)
         for x in operation.reads:

@@ -40,6 +40,11 @@ class InverseRoot(ActivationLayer):
 
 def check(network: Network, order: int, learns: bool) -> None:
     """Raises unless the network has derivatives up to `order`, and can learn from them."""
+    if order > 1 and network.table and network.table.axes:
+        raise ValueError(
+            "HashGrid has only first derivatives, since its slopes jump from cell to cell; write "
+            "the equation as a system of first order, or leave the layer out"
+        )
     neurons = [info for info in network.layers if isinstance(info.layer, ActivationLayer)]
     curved = [info for info in neurons if not getattr(info.layer, "straight", False)]
     for key, layer, *_ in curved if order + learns > 1 else ():

@@ -7,7 +7,8 @@ import numpy as np
 
 from fastnn.plan import operations as op
 from fastnn.plan import rules
-from fastnn.plan.network import Affine, Network, Neuron, Node, Scaling, Skip
+from fastnn.plan.inputs.lookups import Gather
+from fastnn.plan.network import Affine, Network, Neuron, Node, Scaling, Skip, Table
 from fastnn.plan.operations import Operation, Statistics, Tensor
 from fastnn.plan.passes import Plan, prune
 from fastnn.plan.polynomials import of
@@ -57,6 +58,9 @@ class Trace:
                     self.add(op.Add(x, self._apply(node.nodes, x), out))
                 case Affine():
                     self.add(op.Product(x, out := Tensor(node.weight.width), node))
+                case Table():
+                    last = node.groups[-1]
+                    self.add(Gather(x, None, out := Tensor(last.out + last.width), node))
                 case Scaling(weight=slot):
                     self.add(op.Parameter(slot, factors := x.like()))
                     self.add(op.Polynomial(of(x, factors), out))

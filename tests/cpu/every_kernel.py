@@ -29,6 +29,7 @@ def variants():
     """The arguments of each function that makes kernels."""
     import fastnn
     from fastnn.cpu.kernels import copies, elementwise, losses, transfer, update
+    from fastnn.cpu.kernels.inputs import lookups, scattering
     from fastnn.cpu.kernels.norms import channel_norm
     from fastnn.formulas.activations import ACTIVATIONS
     from fastnn.formulas.losses import ElementwiseLoss
@@ -45,6 +46,10 @@ def variants():
         losses.elementwise: [(kind,) for kind in kinds if kind is not fastnn.Loss],
         update.update: [(each.rule, outer) for each in optimizers for outer in (False, True)],
         channel_norm.passes: [(a, b) for a in (False, True) for b in (False, True)],
+        lookups.gather: [(1, 0), (4, 2)],
+        scattering.keep: [(1, 0), (4, 2)],
+        scattering.scatter: [(1, 0), (4, 2)],
+        scattering.learn: [(fastnn.Adam().rule,)],
         copies.convert: sources[-2:],
         transfer.gather: sources,
         transfer.scan: sources,

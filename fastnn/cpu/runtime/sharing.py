@@ -7,6 +7,7 @@ import math
 
 from fastnn.cpu.runtime.team import get_num_threads
 from fastnn.plan import operations as op
+from fastnn.plan.inputs.lookups import Gather, Scatter
 from fastnn.plan.parameters import ALIGNMENT, padded
 from fastnn.plan.passes import Plan
 
@@ -39,7 +40,7 @@ def plan_meetings(plan: Plan, rows: int) -> float:
 
 def plan_work(plan: Plan, itemsize: int) -> tuple[int, int]:
     """The work of a batch, and that of each of its rows."""
-    size, updates = plan.network.size, plan.every(op.Update)
+    size, updates = plan.network.dense_size, plan.every(op.Update)
     weights = sum(each.affine.weight.size for each in plan.every(op.Product | op.WeightGradient))
     fixed = weights * (_FETCH_ROWS if size * itemsize > _CACHED_BYTES else _FETCH_ROWS // 4)
     fixed += sum(size * _PASS_WORK * (1 + each.kind.rule.moments) * 3 // 4 for each in updates)
@@ -60,6 +61,8 @@ def _values(operation: op.Operation) -> int:
             return 4 * padded(tensor.width)
         case op.Polynomial(terms, tensor):
             return len(terms) * padded(tensor.width)
+        case Gather(out=tensor) | Scatter(dy=tensor):  # each far from the last, in several passes
+            return (tensor.width << operation.table.axes) * (4 if operation.writes else 16)
         case op.Evaluate(table=table):
             return len(table)
     return 0

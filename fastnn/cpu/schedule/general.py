@@ -12,11 +12,12 @@ from fastnn.compiler.cpu.pointers import ABSENT, Matrix, Strided
 from fastnn.compiler.cpu.processor import FLUSH_SUBNORMALS
 from fastnn.cpu.kernels import elementwise, losses, polynomials, row_formulas, transfer
 from fastnn.cpu.kernels.gemm import cells, dense
+from fastnn.cpu.kernels.inputs import lookups
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.walker import BATCH_ROWS
 from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
 from fastnn.cpu.schedule import norms
-from fastnn.cpu.schedule.learning import Learner
+from fastnn.cpu.schedule.learning import Learner, layout
 from fastnn.cpu.schedule.linear import Factor, LinearSteps, add_column_sums
 from fastnn.cpu.schedule.matrices import Matrices, slot_address
 from fastnn.cpu.schedule.normalizer import UNSCALED, Context, Normalizer, Scaling
@@ -25,6 +26,7 @@ from fastnn.formulas import random
 from fastnn.formulas.losses import CrossEntropy, ElementwiseLoss
 from fastnn.plan import operations as op
 from fastnn.plan.backend import Buffers
+from fastnn.plan.inputs.lookups import Gather, Scatter
 from fastnn.plan.network import Neuron
 from fastnn.plan.operations import Fused, Operation, Tensor
 from fastnn.plan.parameters import ALIGNMENT, padded
@@ -48,17 +50,23 @@ def _leaves_zeros(neuron: Neuron) -> bool:
 class Schedule:
     """A routine for each stage of a released plan, for up to `rows` rows in `parts` parts.
 
-    For inference, `prologue` must run whenever the parameters or statistics have changed.
+    For inference, `prologue` must run whenever the parameters or statistics have changed. If its
+    rows are a chunk of a step's, that step's `learner` gets those for any table's gradient.
     """
 
-    def __init__(self, plan: Plan, buffers: Buffers, rows: int, parts: int) -> None:
+    def __init__(
+        self, plan: Plan, buffers: Buffers, rows: int, parts: int, learner: Learner | None = None
+    ) -> None:
         self._plan, self._buffers, self._rows = plan, buffers, rows
         self._space = Workspace(buffers.parameters.dtype, parts)
         self._matrices, self.prologue = Matrices(self._space, rows), Routine(self._space)
         (self._selected,) = self._space.doubles_per_part(rows, 1)  # as large as int64
         self._learner = Learner(self._space, buffers, plan.network)
+        self._keeper = learner or self._learner
+        if not learner:
+            self._learner.expect(plan, rows)
         self._norms: dict[tuple[Tensor, object], Normalizer] = {}
-        learners = plan.every(op.WeightGradient | op.NormGradient | op.ParameterGradient)
+        learners = plan.every(op.WeightGradient | op.NormGradient | op.ParameterGradient | Scatter)
         self._learns = any(getattr(each, "learns", True) for each in learners)
         self._readers: dict[Tensor, list[Operation]] = {}
         for operation in plan.operations:
@@ -109,6 +117,7 @@ class Schedule:
             self._matrices.release_dying(later=isinstance(operation, op.WeightGradient))
         if self._learns and stage is self._plan.stages[-1] and not self._plan.every(op.Update):
             self._finish_gradients(routine)
+            self._learner.write_gradient(routine)
         return Compiled(routine, ports)
 
     def _add(self, routine: Routine, operation: Operation, ports: Ports) -> None:
@@ -127,6 +136,10 @@ class Schedule:
             case op.ParameterGradient(dy, slot):
                 total = slot_address(self._buffers.gradients, slot)
                 add_column_sums(routine, matrices[dy], dy.width, total)
+            case Gather():
+                self._gather(routine, operation)
+            case Scatter():
+                self._keeper.keep(routine, operation, matrices)
             case op.Polynomials(members):
                 matrices.define_all(operation.writes)
                 routine.add_table(polynomials.evaluate, polynomials.records(members, matrices))
@@ -193,6 +206,17 @@ class Schedule:
             same = transfer.gather(dtype)[dtype]
             record = record._replace(views=layer.borrow_input(), same=same, rows=ports.rows)
         routine.add(transfer.dispatch, record, width if by_columns else BATCH_ROWS)
+
+    def _gather(self, routine: Routine, gather: Gather) -> None:
+        table, matrices = gather.table, self._matrices
+        record = lookups.Gather(
+            layout=layout(self._space, table, passing=True),
+            table=slot_address(self._buffers.parameters, table.weight),
+            x=matrices[gather.x],
+            direction=matrices[gather.direction] if gather.direction else ABSENT,
+            out=matrices.define(gather.out),
+        )
+        routine.add(lookups.gather(*lookups.variant(table.axes, table.width)), record)
 
     def _mix(self, routine: Routine, mix: op.Mix) -> None:
         (k, n), parts, dtype = mix.matrix.shape, self._space.parts, self._matrices.dtype(mix.x)
@@ -295,4 +319,5 @@ class Schedule:
         ranks, network, gradients = self._plan.ranks, self._plan.network, self._buffers.gradients
         assert ranks and gradients is not None
         self._finish_gradients(routine)
+        self._learner.write_gradient(routine)
         routine.pause(lambda rows: ranks.add_gradients(network, gradients))

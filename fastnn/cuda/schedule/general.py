@@ -26,9 +26,11 @@ from fastnn.cuda.kernels.within_block import power_of_two
 from fastnn.cuda.runtime.array import Card
 from fastnn.cuda.schedule import matrices, norms, order
 from fastnn.cuda.schedule.learning import Learner
+from fastnn.cuda.schedule.lookups import Lookups
 from fastnn.cuda.schedule.pointwise import Pointwise, StepContext
 from fastnn.plan import operations as op
 from fastnn.plan.backend import Buffers
+from fastnn.plan.inputs.lookups import Gather, Scatter
 from fastnn.plan.operations import Fused, Operation, Tensor
 from fastnn.plan.parameters import Slot, padded
 from fastnn.plan.passes import Plan
@@ -74,6 +76,7 @@ class GeneralSchedule:
         self._lanes = dict(zip(self._last_gradients, itertools.cycle(range(_BIAS_LANE))))
         loads = {load.out for load in plan.every(op.Load)}
         self._norms: dict[tuple[Tensor, object], norms.Normalizer] = {}
+        self._lookups = network.table and Lookups(card, plan, buffers, network.table, rows)
         self._constants: dict[object, Any] = {}
         for operation in plan.operations:
             match operation.parts:
@@ -107,8 +110,8 @@ class GeneralSchedule:
                     real = self._matrices[y].form.real
                     self._constants[operation] = losses.constants(card, loss, y.width, real)
                 case (op.Update() as update,):
-                    planes = self._weights.planes
-                    self._learner = Learner(card, buffers, network, update, planes, self._early)
+                    others = self._weights.planes, self._early, self._lookups
+                    self._learner = Learner(card, buffers, network, update, *others)
 
     def refresh(self) -> None:
         self._weights.refresh()
@@ -167,7 +170,7 @@ class GeneralSchedule:
                 self._add_gradients()
             case op.Update():
                 device.join()
-                self._learner.enqueue(window.batches, window.results)
+                self._learner.enqueue(window.batches, window.results, m)
                 self._weights.normalize(step.summer)
             case op.Add(a, b, out):
                 kernel = addition.add_kernel(m[a].form, m[b].form, m[out].form)
@@ -183,6 +186,10 @@ class GeneralSchedule:
                 rescale.repeat(device, row, self._constants[operation], m[out])
             case op.ParameterGradient(dy, slot):
                 self._sum_columns(m[dy], slot)
+            case Gather() if self._lookups:
+                self._lookups.gather(operation, m)
+            case Scatter() if self._lookups:
+                self._lookups.scatter(operation, m)
             case op.Derive():
                 polynomials.derive(device, operation, m)
             case op.Polynomials((first, *_)):

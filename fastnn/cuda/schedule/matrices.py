@@ -9,6 +9,7 @@ from fastnn.cuda.kernels.rescale import DOUBLE
 from fastnn.cuda.runtime.device import Device
 from fastnn.cuda.schedule.order import is_plain
 from fastnn.plan import operations as op
+from fastnn.plan.inputs.lookups import Scatter
 from fastnn.plan.operations import Operation, Tensor
 from fastnn.plan.passes import Plan
 
@@ -50,8 +51,8 @@ def allocate(
     A matrix is used again as soon as it is free, since it is then likely to be in the cache.
     """
     forms = _choose_forms(plan, product)
-    # A weight's gradient may run beside all that follows it, and a `Load` runs steps ahead.
-    beside = plan.every(op.WeightGradient | op.ParameterGradient | op.Load)
+    # A parameter's gradient may run beside all that follows it, and a `Load` runs steps ahead.
+    beside = plan.every(op.WeightGradient | op.ParameterGradient | Scatter | op.Load)
     kept = {t for each in beside for t in each.reads + each.writes}
     matrices: dict[Tensor, Operand] = {}
     spare: dict[tuple[Form, int], list[Operand]] = defaultdict(list)

@@ -10,12 +10,14 @@ from fastnn.compiler.cpu.host import CACHE_LINE, UNIT
 from fastnn.compiler.cpu.kernel import Kernel, encoder, leaves
 from fastnn.compiler.cpu.pointers import ABSENT, Matrix, address, aligned_zeros
 from fastnn.cpu.kernels import elementwise, polynomials
+from fastnn.cpu.kernels.inputs import lookups
 from fastnn.cpu.kernels.norms import row_norm
 from fastnn.cpu.runtime.walker import Part
 from fastnn.export.folding import Folded
 from fastnn.export.njit import kernels
 from fastnn.plan import lowering, passes
 from fastnn.plan import operations as op
+from fastnn.plan.inputs.lookups import Gather
 from fastnn.plan.network import RowNorm
 from fastnn.plan.operations import Operation, Tensor
 from fastnn.plan.parameters import padded
@@ -60,6 +62,7 @@ class RowProgram:
         self._plan, self._used = passes.release(plan), _SCRATCH
         self._stored = {store.x for store in plan.every(op.Store)}
         self._arrays: list[np.ndarray] = []
+        self._table = 0  # the address of any table's one copy
         self._rows: dict[Tensor, Row] = {}
         self._moments: dict[Tensor, list[Row]] = {}  # a row norm's mean and variance, by its input
         self._spare: dict[int, list[int]] = defaultdict(list)
@@ -121,6 +124,8 @@ class RowProgram:
                     members: Any = operation.parts
                     records = tuple(polynomials.records(members, matrices))
                     self._step(polynomials.evaluate, records, x.dtype)
+            case Gather():
+                self._gather(operation, x, rows[1].matrix if operation.direction else ABSENT, out)
             case op.Mix():
                 self._product(x, out, operation.matrix, 0.0)
             case op.Product(affine=affine, transposed=transposed):
@@ -160,6 +165,17 @@ class RowProgram:
             last_top=x.width - inputs,
         )
         self._step(kernels.product, record, x.dtype)
+
+    def _gather(self, gather: Gather, x: Row, direction: Matrix, out: Row) -> None:
+        table, words, block = gather.table, gather.table.words(passing=True), padded(1)
+        self._table = self._table or self._keep(self._model.parameter(table.weight), x.dtype)
+        groups, locate = self._keep(words, words.dtype), lookups.locate[x.dtype]
+        layout = lookups.Layout(groups, len(words), table.axes, locate, block)
+        scratch = self._take(lookups.scratch_bytes(block) // _DOUBLE.itemsize, _DOUBLE)
+        ends = x.matrix, direction, out.matrix, scratch.matrix.data
+        kernel = lookups.gather(*lookups.variant(table.axes, table.width))
+        self._step(kernel, lookups.Gather(layout, self._table, *ends), x.dtype)
+        self._spare[lookups.scratch_bytes(block)].append(scratch.offset)
 
     def _fill(self, out: Row, values: np.ndarray) -> None:
         source = Matrix(self._vector(values, out.width, out.dtype), 0)

@@ -14,6 +14,7 @@ from fastnn.nn.data.group import ALONE, Group
 from fastnn.nn.state import State
 from fastnn.plan.backend import DTYPES, Array, Feed
 from fastnn.plan.lowering import Objective
+from fastnn.plan.network import Table
 
 _ANY = (-np.inf, np.inf)
 _DOUBLE = DTYPES["float64"]
@@ -93,6 +94,24 @@ def check_values(
 
 def check_inputs(name: str, x: Array, state: State) -> None:
     check_values(name, x, _DOUBLE if state.network.first else state.dtype)
+    if table := state.network.table:
+        _check_lookups(name, x, table)
+
+
+def _check_lookups(name: str, x: Array, table: Table) -> None:
+    codes = [(slice(g.column, g.column + 1), g.size - 1) for g in table.groups if g.size]
+    for start, piece in streams.pieces(x):
+        for columns, high in [(slice(0, None), 1)] if table.axes else codes:
+            values = piece[:, columns]
+            position = devices.backend_of(piece).find_invalid(values, 0, high, not table.axes)
+            if position >= 0:
+                row, column = divmod(position, values.shape[1])
+                rule = f"codes from 0 to {high} for Embedding"
+                raise ValueError(
+                    f"{name} must hold {'numbers in [0, 1] for HashGrid' if table.axes else rule}, "
+                    f"got {devices.to_host(values)[row, column]} at row {start + row}, "
+                    f"column {columns.start + column}"
+                )
 
 
 def loss_function(loss: object) -> LossFunction:

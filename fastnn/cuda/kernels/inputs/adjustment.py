@@ -6,12 +6,19 @@ from typing import Any, NamedTuple
 from fastnn.compiler.cuda.kernel import Kernel, device_function, kernel
 from fastnn.compiler.cuda.toolchain import cuda, pointer
 from fastnn.cuda.kernels import table, within_block
+from fastnn.cuda.runtime.device import Device
 from fastnn.formulas.inputs import penalized
 from fastnn.formulas.optimizers import clip_factor
 
 THREADS = 256
+_BLOCKS_PER_PROCESSOR = 8
 
 _total = within_block.total_of(THREADS)
+
+
+def blocks_for(device: Device, items: int) -> int:
+    """For a kernel whose threads take items in turn."""
+    return max(1, min(-(-items // THREADS), _BLOCKS_PER_PROCESSOR * device.processors))
 
 
 class Clipping(NamedTuple):
@@ -26,7 +33,8 @@ def factor_of(clipping: Clipping, batch: int) -> float:
     """The whole block must call it."""
     if not clipping.sums:
         return 1.0
-    return clip_factor(_total(clipping.squares, clipping.sums), table.clip_norm_of(batch))
+    squares = _total(clipping.squares, clipping.sums)  # rounding may leave a table's below 0
+    return clip_factor(abs(squares), table.clip_norm_of(batch))
 
 
 @functools.cache

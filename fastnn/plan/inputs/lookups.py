@@ -1,0 +1,69 @@
+"""The two operations on a table, and their rules. All its other derivatives are made of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastnn.plan.network import Table
+from fastnn.plan.operations import Add, Constant, Mix, Operation, Polynomial, Tensor
+from fastnn.plan.polynomials import of
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Operation):
+    """`out = layer(x)`; or for a grid, with a `direction`, its derivative as `x` moves that way."""
+
+    x: Tensor
+    direction: Tensor | None
+    out: Tensor
+    table: Table
+    inputs = ("x", "direction")
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Operation):
+    """The table's gradient is the sum of these, one for each `Gather`. All have the same `x`.
+
+    Where an `Update` follows at once, the gradient buffer may hold anything for the table.
+    """
+
+    x: Tensor
+    direction: Tensor | None
+    dy: Tensor
+    table: Table
+    inputs, outputs = ("x", "direction", "dy"), ()
+
+
+def forward_rule(gather: Gather, change: Tensor, out: Tensor) -> Operation:
+    assert not gather.direction, "`smooth.check` refuses a second derivative"
+    if gather.table.axes:
+        return Gather(gather.x, change, out, gather.table)
+    return Mix(change, out, _passed(gather))
+
+
+def reverse_rule(gather: Gather, dy: Tensor) -> list[Operation]:
+    """With a direction there is no gradient of `x`: nothing before a first layer learns."""
+    x, table = gather.x, gather.table
+    derived: list[Operation] = [Scatter(x, gather.direction, dy, table)]
+    if not table.axes:
+        return [*derived, Mix(dy, x.like(), _passed(gather).T)]
+    total = None
+    for unit in () if gather.direction else np.eye(table.axes):
+        derived += [
+            Constant(unit, direction := x.like()),
+            Gather(x, direction, slopes := dy.like(), table),
+            Polynomial(of(slopes, dy), terms := dy.like()),
+            Mix(terms, column := x.like(), np.tile(unit, (dy.width, 1))),
+        ]
+        derived += [Add(total, column, x.like())] if total else []
+        (total,) = derived[-1].writes
+    return derived
+
+
+def _passed(gather: Gather) -> np.ndarray:
+    """An embedding's Jacobian, as `(inputs, outputs)`. A code has no slope."""
+    matrix = np.zeros((gather.x.width, gather.out.width))
+    for group in (group for group in gather.table.groups if not group.size):
+        run = np.arange(group.width)
+        matrix[group.column + run, group.out + run] = 1
+    return matrix
