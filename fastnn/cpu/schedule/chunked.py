@@ -64,7 +64,7 @@ class ChunkedSchedule:
 
     def __init__(self, plans: Sum, buffers: Buffers, parts: int) -> None:
         network, dtype, ranks = plans.ending.network, buffers.parameters.dtype, plans.ending.ranks
-        space, size = Workspace(dtype, parts), network.size
+        space, size = Workspace(dtype, parts), network.dense_size
         self._gradients = aligned_zeros(parts * size, dtype).reshape(parts, size)
         self._terms = np.zeros(len(plans.terms), _TERM)
         self._layout: tuple[object, ...] = ()
@@ -73,7 +73,10 @@ class ChunkedSchedule:
         self._schedules, self._learner = [], Learner(space, buffers, network)
         for i, (plan, rows) in enumerate(zip(plans.terms, plans.rows)):
             chunk = min(chunk_rows(plan, dtype.itemsize), -(-rows // parts))
-            self._schedules.append([Schedule(plan, each, chunk, 1) for each in private])
+            self._learner.expect(plan, rows, address(self._terms[i:]))
+            self._schedules.append(
+                [Schedule(plan, own, chunk, 1, self._learner) for own in private]
+            )
             codes = np.array([address(each.stages[0].routine.code) for each in self._schedules[-1]])
             record = chunks.Chunks(
                 codes=space.constant(codes, np.dtype(np.int64)),
@@ -88,6 +91,8 @@ class ChunkedSchedule:
         gradients: Any = buffers.gradients
         totals = batch_norm.Total(sums, address(gradients), ALIGNMENT)
         routine.add(batch_norm.sum_parts, totals, size // ALIGNMENT)
+        if ranks or not plans.ending.every(op.Update):
+            self._learner.write_gradient(routine)
         if ranks:
             routine.pause(lambda rows: ranks.add_gradients(network, gradients))
         for update in plans.ending.every(op.Update):
