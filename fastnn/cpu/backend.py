@@ -46,6 +46,9 @@ class CpuBackend:
         else:  # by the threads that will read it, and in a way that can be replayed
             run(routines.convert, (source.ravel(), out.ravel()) if flat else (source, out))
 
+    def blend(self, source: ndarray, out: ndarray, factor: float, fades: bool = True) -> None:
+        run(routines.blend, (source, out, np.array(factor)), fades)
+
     def find_invalid(self, x: ndarray, low: float, high: float, whole: bool) -> int:
         size = x.size
         if size < _SHORT_SCAN:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fastnn.cuda.eager import routines
-from fastnn.cuda.kernels import gemm, strided
+from fastnn.cuda.kernels import gemm, strided, update
 from fastnn.cuda.runtime.array import DeviceArray, host_view
 from fastnn.cuda.runtime.device import Device
 from fastnn.cuda.schedule import program, streaming, sums
@@ -64,6 +64,11 @@ class CudaBackend:
 
     def copy(self, source: DeviceArray, out: DeviceArray) -> None:
         strided.copy(self.device, source, out)
+
+    def blend(
+        self, source: DeviceArray, out: DeviceArray, factor: float, fades: bool = True
+    ) -> None:
+        update.blend(source, out, factor, fades)
 
     def overlap(self, a: DeviceArray, b: DeviceArray) -> bool:
         return np.may_share_memory(host_view(a), host_view(b))

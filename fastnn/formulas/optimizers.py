@@ -1,5 +1,6 @@
 """The optimizers: PyTorch's updates, except that weight decay applies to `Linear` weights only."""
 
+import functools
 import math
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple
@@ -11,7 +12,7 @@ from fastnn.formulas.elementary import Formula, Real, formula
 from fastnn.pickles import Picklable
 from fastnn.schedules import Schedule
 
-__all__ = ["BFGS", "LBFGS", "SGD", "Adam", "AdamW"]
+__all__ = ["BFGS", "LBFGS", "SGD", "Adam", "AdamW", "Muon"]
 
 COEFFICIENTS = 8
 Coefficients = tuple[Real, Real, Real, Real, Real, Real, Real, Real]
@@ -22,11 +23,35 @@ class Rule(NamedTuple):
     """`apply(parameter, gradient, first, second, decays, coefficients)` and its count of moments.
 
     It returns the new parameter and moments. Moments past that count come in as 0 and are not
-    kept. `decays` is 1 for a `Linear` weight and otherwise 0.
+    kept. `decays` is 1 for a `Linear` weight and otherwise 0. With `muon`, the weights of all
+    `Linear` layers but the last take that instead.
     """
 
     apply: Formula
     moments: int
+    muon: "Orthogonal | None" = None
+
+
+class Orthogonal(NamedTuple):
+    """Muon's step for a weight, which goes through a matrix X of that weight's shape.
+
+    `before` has X in place of the parameters. X is then multiplied by its `unit_factor`, and goes
+    through the `iterations`. `after` has it in place of the gradients.
+    """
+
+    before: Rule
+    steps: int
+    after: Rule
+
+    def iterations(self, longer_side: int) -> list[tuple[tuple[float, float], ...]]:
+        """A factor and a shift of the diagonal for `G = X @ X.T`, and then those for `P = G @ G`.
+
+        `P @ X` is the next X. This is Newton-Schulz's `a + b G + c G**2` with its square completed,
+        so that no product has a matrix to add. The last P also gives X the size of an AdamW step.
+        """
+        a, b, c = 3.4445, -4.775, 2.0315
+        sizes = [1.0] * (self.steps - 1) + [0.2 * math.sqrt(longer_side)]
+        return [((c**0.5, b / 2 / c**0.5), (size, size * (a - b * b / 4 / c))) for size in sizes]
 
 
 @dataclass(frozen=True)
@@ -57,6 +82,18 @@ def clip_factor(sum_of_squares: float, clip_norm: float) -> float:
     """What brings gradients with this sum of squares within `clip_norm`."""
     factor = clip_norm / (math.sqrt(sum_of_squares) + 1e-6)
     return 1.0 if factor > 1.0 else factor
+
+
+@formula
+def unit_factor(sum_of_squares: float) -> float:
+    """What gives a matrix a Frobenius norm of 1, unless it is next to 0."""
+    return 1.0 / max(math.sqrt(sum_of_squares), 1e-7)
+
+
+@formula
+def at_rate(c: Coefficients, rate: Real) -> Coefficients:
+    """For `rate` times the learning rate. Every rule has its multiples of that in these places."""
+    return c[0] * rate, c[1], c[2], c[3], c[4], c[5] * rate, c[6] * rate, c[7]
 
 
 @formula
@@ -160,6 +197,73 @@ class AdamW(Adam):
 
     weight_decay: float = 0.01
     decoupled = True
+
+
+@formula
+def _average(
+    _: Real, gradient: Real, mean: Real, unused: Real, decays: Real, c: Coefficients
+) -> tuple[Real, Real, Real]:
+    mean = gradient + c[7] * (mean - gradient)
+    return mean, mean, unused
+
+
+@formula
+def _look_ahead(
+    _: Real, gradient: Real, mean: Real, unused: Real, decays: Real, c: Coefficients
+) -> tuple[Real, Real, Real]:
+    mean = gradient + c[7] * (mean - gradient)
+    return gradient + c[7] * (mean - gradient), mean, unused
+
+
+@formula
+def _descend(
+    parameter: Real, direction: Real, unused: Real, _: Real, decays: Real, c: Coefficients
+) -> tuple[Real, Real, Real]:
+    shrinkage, lr = c[5], c[6]
+    return parameter - shrinkage * parameter - lr * direction, unused, unused
+
+
+@dataclass(frozen=True)
+class Muon(Optimizer):
+    """Momentum that is made orthogonal (Jordan et al., 2024), for the weights of `Linear` layers.
+
+    It is `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, so AdamW's learning rates suit
+    it. Its `ns_steps` iterations run in the model's precision. The last `Linear`, and all that is
+    no such weight, take `AdamW(lr, betas, weight_decay=weight_decay)`.
+    """
+
+    momentum: float = 0.95
+    weight_decay: float = 0.1
+    _: KW_ONLY
+    nesterov: bool = True
+    ns_steps: int = 5
+    betas: tuple[float, float] = (0.9, 0.999)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arguments.number("momentum", self.momentum, "[0, 1)")
+        arguments.number("weight_decay", self.weight_decay, "[0, inf)")
+        arguments.flag_fields(self)
+        object.__setattr__(self, "ns_steps", arguments.integer("ns_steps", self.ns_steps, 1, 99))
+        object.__setattr__(self, "betas", Adam(betas=self.betas).betas)
+
+    @property
+    def rule(self) -> Rule:
+        return _muon(self.nesterov, self.ns_steps)
+
+    def coefficients(self, lr: Floats, step: Floats) -> tuple[Floats, ...]:
+        return *_adamw(self.betas, self.weight_decay).coefficients(lr, step), lr, self.momentum
+
+
+@functools.cache
+def _muon(nesterov: bool, steps: int) -> Rule:
+    before = Rule(_look_ahead if nesterov else _average, 1)
+    return _ADAM._replace(muon=Orthogonal(before, steps, Rule(_descend, 0)))
+
+
+@functools.lru_cache
+def _adamw(betas: tuple[float, float], weight_decay: float) -> AdamW:
+    return AdamW(betas=betas, weight_decay=weight_decay)
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ import copy
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from fastnn import arguments, atomic, devices
 from fastnn.errors import DeviceError
 from fastnn.layers.linear import Layer, checked
-from fastnn.nn import files, tensors
+from fastnn.nn import files, parts, tensors
 from fastnn.nn.files.contents import Contents
 from fastnn.nn.inference import Inference
-from fastnn.nn.initial import initial
+from fastnn.nn.initial import blank, initial
 from fastnn.nn.locks import Locks
 from fastnn.nn.state import Snapshot, State
 from fastnn.nn.training import curvature
@@ -24,22 +24,47 @@ from fastnn.pickles import Picklable, PlainState
 from fastnn.plan.backend import DTYPES, Backend, Precision
 from fastnn.plan.network import Network
 
+_NUMBERING = "Each model counts as its layers here. Leave one out with a slice, such as model[:-1]."
+
 
 class Model(Picklable):
     """All of a `Sequential` but its passes over data."""
 
+    _state: State
+    _alike: tuple[Layer, ...] = ()  # another model's layers, which are known to equal its own
+
     def __init__(
         self,
-        *layers: Layer,
+        *layers: "Layer | Model",
         seed: int | None = None,
-        device: str = "cpu",
-        precision: Precision = "float32",
+        device: str | None = None,
+        precision: Precision | None = None,
     ) -> None:
+        models = [each for each in layers if isinstance(each, Model)]
+        stack: list[Layer] = []
+        carried = []
+        for each in layers:
+            if isinstance(each, Model):
+                carried.append(parts.Part(each._state, range(len(each.layers)), len(stack)))
+            stack += each.layers if isinstance(each, Model) else [each]
+        if device is None:
+            device = parts.common("device", [each.device for each in models], "cpu")
+        if precision is None:
+            shared = parts.common("precision", [each.precision for each in models], "float32")
+            precision = cast(Precision, shared)
         dtype = DTYPES[arguments.choice("precision", precision, DTYPES)]
         seed = None if seed is None else arguments.integer("seed", seed, 0)
-        network, backend = Network(checked(layers), dtype), devices.backend_named(device)
-        self._layers, self._locks = layers, Locks()
+        self._layers, self._locks = checked(tuple(stack)), Locks()
+        try:
+            network = Network(self._layers, dtype)
+        except ValueError as error:
+            if models:
+                error.add_note(_NUMBERING)
+            raise
+        backend = devices.backend_named(device)
         self._install(network, backend, precision, initial(network, dtype, seed))
+        if carried:
+            parts.carry(carried, self._state)
 
     @classmethod
     def _of(
@@ -61,7 +86,7 @@ class Model(Picklable):
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """The layers, as they were given."""
+        """The layers, as they were given, with those of any model in its place."""
         return self._layers
 
     @property
@@ -93,9 +118,8 @@ class Model(Picklable):
         """Forgets the optimizer's moments and step count, and restarts every schedule."""
         with self._locks.training:
             counters, arrays = self._state.view()
-            fresh = replace(
-                counters, optimizer=None, optimizer_steps=0, schedules={}, curvature=None
-            )
+            fresh = replace(counters, optimizer=None, optimizer_steps=0, waiting=(), curvature=None)
+            fresh.schedules = {}
             self._state.restore(Snapshot(fresh, arrays[:2]))
 
     def state_dict(self) -> dict[str, np.ndarray]:
@@ -109,6 +133,32 @@ class Model(Picklable):
         """Replaces all parameters and statistics. The optimizer's moments stay as they are."""
         with self._locks.training:
             tensors.load(self._state, state_dict)
+
+    def __getitem__(self, chosen: slice) -> Self:
+        """A new model of a slice of `layers`, with a copy of their parameters and statistics."""
+        source, own = self._state, parts.positions(chosen, len(self._layers))
+        layers = self._layers[own.start : own.stop]
+        start = blank(Network(layers, source.dtype), source.dtype)
+        start.counters.order_key = source.counters.order_key
+        start.counters.noise_key = source.counters.noise_key
+        part = self._of(layers, source.backend, self.precision, start)
+        parts.carry([parts.Part(source, own, 0)], part._state)
+        return part
+
+    def blend(self, other: "Model", fraction: float) -> None:
+        """Moves the parameters and statistics by `fraction` of the way to those of `other`.
+
+        That is a model of the same layers, on any device. The optimizer's moments stay as they are.
+        """
+        if not isinstance(other, Model):
+            raise TypeError(f"blend needs a model, got {type(other).__name__}")
+        if other._layers is not self._alike:
+            parts.check_alike(self._layers, other._layers)
+            self._alike = other._layers
+        fraction = arguments.number("fraction", fraction, "[0, 1]")
+        if fraction and other is not self:
+            with self._locks.training:
+                parts.blend(self._state, other._state, fraction)
 
     def save(self, path: atomic.PathLike) -> None:
         """Writes one safetensors file with all that `fastnn.load` needs to predict or to resume.

@@ -8,15 +8,18 @@ import numpy as np
 from fastnn import devices
 from fastnn.export import folding
 from fastnn.formulas import rows as row_losses
-from fastnn.layers.linear import Layer
+from fastnn.layers.linear import Dropout, Layer
 from fastnn.nn import tensors
 from fastnn.nn.data import datasets, streams
+from fastnn.nn.data.batches import batch_table
 from fastnn.nn.initial import blank
 from fastnn.nn.state import State
 from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Backend, Feed, Program
 from fastnn.plan.network import Network
 from fastnn.plan.passes import Plan
+
+_DRAWN_VALUES, _LEAST_DRAWN_ROWS = 1 << 18, 256  # in one layer of a batch with dropout
 
 
 class Inference:
@@ -91,6 +94,28 @@ class Inference:
 def output(state: State, home: Backend, shape: tuple[int, int]) -> Array:
     """Room for a result that is to end up on `home`. Any program can write to the host."""
     return (home if home is state.backend else devices.CPU).empty(shape, state.result_dtype)
+
+
+def draw(state: State, X: Any, seed: int) -> Any:
+    """`predict` with dropout on. A row's masks depend on the seed and on its position alone."""
+    network = state.network
+    if not any(isinstance(info.layer, Dropout) for info in network.layers):
+        raise ValueError("dropout= needs a Dropout layer; without one, all draws would be the same")
+    key = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]) >> 2
+    return state.read(_drawn, state, datasets.matrix("X", X, network.inputs, True), key)
+
+
+def _drawn(state: State, x: Any, key: int) -> Any:
+    home = devices.CPU if isinstance(x, streams.Sliced) else devices.backend_of(x)
+    rows, size = len(x), max(_LEAST_DRAWN_ROWS, _DRAWN_VALUES // state.network.widest)
+    out = output(state, home, (rows, state.network.outputs))
+    for i, start in enumerate(range(0, rows, size)):
+        piece = datasets.staged(state, x[start : start + size])
+        table, feed = batch_table(0, len(piece)), Feed(len(piece), piece)
+        table["noise"] = key + i
+        with state.program(min(rows, size), lowering.prediction, True) as program:
+            program.run(feed._replace(out=out[start : start + size]), table)
+    return devices.move(out, home)
 
 
 def hessian(state: State, X: Any) -> Any:

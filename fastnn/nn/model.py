@@ -1,5 +1,6 @@
 """The model that users hold."""
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Iterable
@@ -21,6 +22,8 @@ from fastnn.nn.data.terms import Term, checked_terms, term_data
 from fastnn.nn.training.fitting import Callback, Fit, check_validation, checked_callbacks, mean_loss
 from fastnn.nn.training.full_batch import FullBatchFit
 from fastnn.nn.training.history import History
+from fastnn.nn.training.landscape import Landscape
+from fastnn.nn.training.rates import EVEN, RatesLike
 from fastnn.nn.training.trainer import check_batch_rows, update_of
 
 _DEFAULT_OPTIMIZER = Adam()
@@ -32,17 +35,23 @@ class Sequential(Model):
     `seed` fixes the initial weights, the shuffles and the dropout masks. `device` is "cpu", "cuda"
     or "cuda:N". `precision` is "float32", "float64" or "bfloat16". There is no training mode:
     `fit`, `train_step` and `forward` train, and `predict` and `evaluate` change nothing.
+
+    A model among the layers brings its layers and a copy of their parameters and statistics.
+    `device` and `precision` are by default those of such models, or else "cpu" and "float32".
     """
 
     _validation: Any = None  # during `fit`, its loss and its `validation_data`
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Any, *, dropout: int | None = None) -> Any:
         """The last layer's `(rows, outputs)` for `X` of `(rows, inputs)`, in inference mode.
 
         The result is on the device of `X`. Any number of threads may call this at once, also while
-        one trains the model: all rows get the same state, from between two steps.
+        one trains the model: all rows get the same state, from between two steps. With a seed as
+        `dropout`, it is one draw of Monte Carlo dropout, in which each row has its own masks.
         """
-        return self._predictor.run(X)
+        if dropout is None:
+            return self._predictor.run(X)
+        return inference.draw(self._state, X, arguments.integer("dropout, a seed,", dropout, 0))
 
     def jacobian(self, X: Any) -> Any:
         """The `(rows, outputs, inputs)` derivatives of `predict` for `X` of `(rows, inputs)`.
@@ -83,14 +92,48 @@ class Sequential(Model):
         data = datasets.dataset(state, loss, X, y, sample_weight, streamed=True)
         return mean_loss(state, data, *term_data(state, checked_terms(terms)))
 
+    def loss_and_gradient(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        loss: str | LossFunction,
+        sample_weight: Any = None,
+        terms: Iterable[Term] = (),
+    ) -> tuple[float, np.ndarray]:
+        """What `evaluate` gives, and its gradient in the order of `vector`. It changes nothing."""
+        with self._locks.training:
+            state, loss = self._state, datasets.loss_function(loss)
+            data = datasets.dataset(state, loss, X, y, sample_weight, streamed=True)
+            probe, others = self._trainer.probe(EVEN), term_data(state, checked_terms(terms))
+            with contextlib.closing(Landscape(probe, [data, *others])) as landscape:
+                point = landscape(probe.vector())
+        return point.value, point.gradient
+
+    def vector(self) -> np.ndarray:
+        """The parameters as one float64 vector: those of `state_dict`, each flattened, in order."""
+        return self._state.read(self._trainer.probe(EVEN).vector)
+
+    def load_vector(self, vector: Any) -> None:
+        """The inverse of `vector`. Statistics and the optimizer's moments stay as they are."""
+        with self._locks.training:
+            state, probe = self._state, self._trainer.probe(EVEN)
+            vector, shape = devices.as_host_array("vector", vector), probe.positions.shape
+            if vector.shape != shape:
+                raise ValueError(f"vector must have shape {shape}, got {vector.shape}")
+            datasets.check_values("vector", vector[:, None], state.dtype)
+            probe.write(vector, state)
+
     def fit(
         self,
         X: Any,
         y: Any = None,
         *,
         loss: str | LossFunction,
-        epochs: int,
+        epochs: int | None = None,
+        steps: int | None = None,
         optimizer: Optimizer | QuasiNewton = _DEFAULT_OPTIMIZER,
+        rates: RatesLike = None,
         batch_size: int = 128,
         shuffle: bool = True,
         sample_weight: Any = None,
@@ -108,7 +151,11 @@ class Sequential(Model):
         Args:
             y: `(rows, outputs)`; or `(rows,)` for one output, or for the classes of cross-entropy.
                 For `LeastSquares` and `RowLoss` it has any width, or is None.
+            steps: in place of `epochs`. If they end within an epoch, that part is reported as one,
+                and the next call with `steps`, as many rows and that `batch_size` goes on there.
             optimizer: with `BFGS` or `LBFGS`, an epoch is one step on all rows.
+            rates: factors on the learning rate by layer key, such as `{"0": 0, "2": 0.1}`. A layer
+                with 0 is frozen: it gets no gradient, and goes by its stored statistics.
             sample_weight: `(rows,)`, divided by its mean. Rows of weight 0 are left out.
             terms: more rows, each `Term` with a loss of its own that is added to `loss`.
             validation_data: `(X, y)` or `(X, y, sample_weight)`, whose `loss` is evaluated after
@@ -134,9 +181,14 @@ class Sequential(Model):
                     update_of(optimizer)
                 if freeze_statistics is not None:
                     freeze_statistics = flag("freeze_statistics", freeze_statistics)
+                if (epochs is None) == (steps is None):
+                    raise TypeError("fit needs either epochs or steps, and takes only one of them")
+                length = ("epochs", epochs) if steps is None else ("steps", steps)
                 options: dict[str, Any] = {
                     "optimizer": optimizer,
-                    "epochs": integer("epochs", epochs, 0),
+                    "epochs": integer(*length, 0),
+                    "by_steps": steps is not None,
+                    "rates": self._trainer.checked_rates(rates),
                     "batch_size": integer("batch_size", batch_size),
                     "shuffle": flag("shuffle", shuffle),
                     "patience": None if patience is None else integer("patience", patience, 0),
@@ -193,6 +245,7 @@ class Sequential(Model):
         *,
         loss: str | LossFunction,
         optimizer: Optimizer = _DEFAULT_OPTIMIZER,
+        rates: RatesLike = None,
         sample_weight: Any = None,
     ) -> float:
         """One update on one batch, with shapes as for `fit`. Returns the loss before the update.
@@ -203,16 +256,23 @@ class Sequential(Model):
         with self._locks.training:
             state, loss = self._state, datasets.loss_function(loss)
             feed, objective, *_ = datasets.dataset(state, loss, x, y, sample_weight)
-            check_batch_rows(state, feed.rows)
-            self._trainer.check_schedule(optimizer, 1)
+            trainer = self._trainer
+            rated = EVEN if rates is None else trainer.checked_rates(rates)
+            check_batch_rows(state, feed.rows, rated)
+            trainer.check_schedule(optimizer, 1)
             state.reserve(update.rule.moments)
-            self._by_hand.gradient_rows, trainer = 0, self._trainer
-            return trainer.journal.run(trainer.train_step, feed, objective, optimizer, update)
+            self._by_hand.gradient_rows = 0
+            return trainer.journal.run(
+                trainer.train_step, feed, objective, optimizer, update, rated
+            )
 
-    def forward(self, x: Any) -> Any:
-        """A training-mode pass from `(rows, inputs)` to `(rows, outputs)`, for your own loss."""
+    def forward(self, x: Any, *, rates: RatesLike = None) -> Any:
+        """A training-mode pass from `(rows, inputs)` to `(rows, outputs)`, for your own loss.
+
+        `rates` are as for `fit`, and hold for the `backward` and `step` that follow.
+        """
         with self._locks.training:
-            return self._by_hand.forward(x)
+            return self._by_hand.forward(x, rates)
 
     def backward(self, dy: Any) -> Any:
         """From the gradient of `forward`'s `(rows, outputs)` to that of its `(rows, inputs)`.
@@ -222,15 +282,28 @@ class Sequential(Model):
         with self._locks.training:
             return self._by_hand.backward(dy)
 
+    def vjp(self, x: Any, dy: Any, accumulate: bool = False) -> Any:
+        """From the gradient `dy` of `predict(x)` to that of `x`, which is `(rows, inputs)`.
+
+        It overwrites what `gradients` and `step` read, or with `accumulate` adds to that. Nothing
+        else changes, so a model may serve many times within one loss.
+        """
+        with self._locks.training:
+            return self._by_hand.vjp(x, dy, arguments.flag("accumulate", accumulate))
+
     def gradients(self) -> dict[str, np.ndarray]:
-        """Copies of the gradients from `backward`, with the keys and shapes of `state_dict`."""
+        """Copies of the gradients from `backward` or `vjp`, with `state_dict`'s keys and shapes."""
         with self._locks.training:
             return self._by_hand.gradients()
 
-    def step(self, optimizer: Optimizer = _DEFAULT_OPTIMIZER) -> None:
-        """Updates the parameters with the gradients from `backward`."""
+    def step(self, optimizer: Optimizer = _DEFAULT_OPTIMIZER, *, rates: RatesLike = None) -> None:
+        """Updates the parameters with the gradients from `backward` or `vjp`.
+
+        `rates` are as for `fit`; the default is those of `forward`. A norm that is frozen only
+        here gets back the statistics that it had before that `forward`.
+        """
         with self._locks.training:
-            self._by_hand.step(optimizer)
+            self._by_hand.step(optimizer, rates)
 
     def as_njit(self, *, jacobian: bool = False, hessian: bool = False) -> Callable[..., None]:
         """A copy of `predict` for one row, as it is now, to call inside `@njit` and `prange` code.

@@ -33,6 +33,9 @@ class Counters:
     epochs: int | None = 0  # None for a model from 0.2.0, which did not count them
     optimizer: str | None = None  # the kind that the moments belong to
     optimizer_steps: int = 0
+    waiting: tuple[str, ...] = ()  # the parameters that have been frozen in all those steps
+    # Where `fit(steps=)` left an epoch: that epoch's rows and batch size, and its steps so far.
+    place: tuple[int, ...] = ()
     schedules: dict[str, int] = field(default_factory=dict)  # the step each was first used at
     fitted_rows: int = 0  # how many rows the stored statistics are worth
     fitted_data: int | None = None  # a checksum of the data that `keeps_statistics` was chosen for

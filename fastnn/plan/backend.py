@@ -146,6 +146,12 @@ class Backend(Protocol):
     def copy(self, source: Array, out: Array) -> None:
         """`out[...] = source`, for equal shapes; each has any strides and dtype."""
 
+    def blend(self, source: Array, out: Array, factor: float, fades: bool = True) -> None:
+        """`out += factor * (source - out)`; or unless it `fades`, `out += factor * source`.
+
+        Both are flat buffers of one size and dtype, and are not empty.
+        """
+
     def overlap(self, a: Array, b: Array) -> bool:
         """Whether two arrays may share memory."""
 

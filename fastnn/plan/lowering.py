@@ -1,5 +1,6 @@
 """The plans that a model runs: one for each thing that a user can ask of it."""
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -33,9 +34,9 @@ class Objective(NamedTuple):
         return self.loss.order if isinstance(self.loss, RowFormula) else 0
 
 
-def prediction(network: Network) -> Plan:
-    """`Feed.x` to `Feed.out`, in inference mode."""
-    trace = Trace(network)
+def prediction(network: Network, drops: bool = False) -> Plan:
+    """`Feed.x` to `Feed.out`, in inference mode but for any dropout."""
+    trace = Trace(network, drops=drops)
     trace.add(op.Store(trace.result()))
     return trace.plan()
 
@@ -65,17 +66,31 @@ def training(
     statistics: Statistics,
     ranks: Ranks | None = None,
     segments: tuple[Segment, ...] | None = None,
+    frozen: tuple[BatchNorm | Whitening, ...] = (),
 ) -> Plan:
-    """One whole optimizer step, of these segments or else of all."""
+    """One whole optimizer step, of these segments or else of all.
+
+    The `frozen` norms go by their stored statistics, whatever the others do.
+    """
     trace, segments = _trace_for(network, objective, statistics), segments or network.segments
+    _freeze(trace, frozen)
     trace.reverse(_score(trace, objective))
-    trace.add(*_ending(update, ranks, segments))
+    trace.add(*_ending(network, update, ranks, segments))
     return trace.plan(ranks, learned=segments)
 
 
+def _freeze(trace: Trace, norms: tuple[BatchNorm | Whitening, ...]) -> None:
+    for i, each in enumerate(trace.stages[0]):
+        if isinstance(each, op.Normalize) and each.norm in norms:
+            trace.stages[0][i] = replace(each, statistics=Statistics.STORED)
+
+
 def _ending(
-    update: UpdateKind | None, ranks: Ranks | None, segments: tuple[Segment, ...]
+    network: Network, update: UpdateKind | None, ranks: Ranks | None, segments: tuple[Segment, ...]
 ) -> tuple[Operation, ...]:
+    if update and update.rule.muon:
+        hidden = {affine.weight for affine in network.affines[:-1]}
+        segments = tuple(each._replace(orthogonal=each.slot in hidden) for each in segments)
     return (*[op.AllReduce()] * bool(ranks), *([op.Update(update, segments)] if update else []))
 
 
@@ -87,33 +102,55 @@ def summing(
     ranks: Ranks | None = None,
     segments: tuple[Segment, ...] | None = None,
 ) -> Sum:
-    """As `training`, on several losses and with stored statistics. It need not `update`."""
+    """As `training`, on several losses and with stored statistics.
+
+    With no `update` it gives the gradient of what `evaluation` does, and so has no dropout.
+    """
     terms, segments = [], segments or network.segments
     for objective in objectives:
-        trace = _trace_for(network, objective, Statistics.STORED)
+        trace = _trace_for(network, objective, Statistics.STORED, drops=bool(update))
         trace.reverse(_score(trace, objective))
         terms.append(trace.plan(learned=segments))
-    return Sum(tuple(terms), rows, Plan(network, (_ending(update, ranks, segments),), ranks))
+    ending = _ending(network, update, ranks, segments)
+    return Sum(tuple(terms), rows, Plan(network, (ending,), ranks))
 
 
-def differentiation(network: Network) -> Plan:
+def differentiation(
+    network: Network,
+    segments: tuple[Segment, ...] | None = None,
+    frozen: tuple[BatchNorm | Whitening, ...] = (),
+) -> Plan:
     """Two stages from `Feed.x` to `Feed.out`: input to output, then its gradient to the input's."""
-    trace, last = Trace(network, Statistics.TRACK, drops=True), network.last
+    trace = Trace(network, Statistics.TRACK, drops=True)
+    _freeze(trace, frozen)
     trace.add(op.Store(trace.result()))
-    trace.stages.append([op.Load("x", dy := Tensor(network.outputs, double=bool(last)))])
-    seeds = {}
+    trace.stages.append([])
+    return _taken_back(trace, "x", segments or network.segments)
+
+
+def pullback(network: Network) -> Plan:
+    """From `Feed.x`, and the output's gradient as `Feed.y`, to the input's. In inference mode."""
+    return _taken_back(Trace(network), "y", network.segments)
+
+
+def _taken_back(trace: Trace, source: op.Source, learned: tuple[Segment, ...]) -> Plan:
+    """Ends with the gradients of the parameters and the input, from that of the output."""
+    network, last, seeds = trace.network, trace.network.last, {}
+    trace.add(op.Load(source, dy := Tensor(network.outputs, double=bool(last))))
     if trace.constants:
         dy, rest = (trace.mix(dy, placement.T) for placement in trace.placements())
         seeds[trace.constants] = trace.converted(rest, double=False)
     seeds[trace.y] = trace.map(dy, 0.0, last.std, double=False) if last else dy
     dx = trace.reverse(seeds)[trace.x]
     trace.add(op.Store(trace.in_user_units(dx, 1.0, network.gives_double)))
-    return trace.plan(learned=network.segments)
+    return trace.plan(learned=learned)
 
 
-def updating(network: Network, update: UpdateKind) -> Plan:
+def updating(
+    network: Network, update: UpdateKind, segments: tuple[Segment, ...] | None = None
+) -> Plan:
     """Applies the gradients in the gradient buffer."""
-    return Plan(network, ((op.Update(update, network.segments),),))
+    return Plan(network, (_ending(network, update, None, segments or network.segments),))
 
 
 def goes_forward(network: Network) -> bool:
@@ -200,15 +237,17 @@ def application(network: Network, formula: RowFormula, stored: bytes) -> Plan:
     return trace.plan()
 
 
-def _trace_for(network: Network, objective: Objective, statistics: Statistics | None) -> Trace:
+def _trace_for(
+    network: Network, objective: Objective, statistics: Statistics | None, drops: bool = True
+) -> Trace:
     """For training with these statistics, or with None for inference."""
     learns, used = statistics is not None, statistics or Statistics.STORED
     if not objective.order:
-        return Trace(network, used, learns)
+        return Trace(network, used, learns and drops)
     if network.norms and used is not Statistics.STORED:
         raise mixes_rows(network, "a loss on derivatives")
     smooth.check(network, objective.order, learns)
-    return Trace(network, used, learns, stored=objective.stored)
+    return Trace(network, used, learns and drops, stored=objective.stored)
 
 
 def mixes_rows(network: Network, what: str) -> ValueError:

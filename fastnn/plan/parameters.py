@@ -1,6 +1,6 @@
 """Where parameters and statistics lie in a model's flat buffers, and how each is trained."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,15 +39,20 @@ class Slot(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """A parameter that is trained. In a table of these, all that take weight decay come first."""
+    """A parameter that is trained. In a table of these, all that take weight decay come first.
+
+    `rate` is its factor on the learning rate. An `orthogonal` one takes `Rule.muon`.
+    """
 
     slot: Slot
     decays: bool
+    rate: float = 1.0
+    orthogonal: bool = False
 
 
 def decay_end(segments: Iterable[Segment]) -> int:
     """The offset before which the table's parameters decay, and from which none does."""
-    return max((slot.offset + slot.size for slot, decays in segments if decays), default=0)
+    return max((s.slot.offset + s.slot.size for s in segments if s.decays), default=0)
 
 
 def stretches(slots: Iterable[Slot]) -> list[Slot]:
@@ -58,3 +63,12 @@ def stretches(slots: Iterable[Slot]) -> list[Slot]:
         start = joined.pop().offset if adjacent else slot.offset
         joined.append(Slot(start, 1, slot.offset + slot.size - start))
     return joined
+
+
+def stretches_by_rate(segments: Collection[Segment]) -> list[tuple[Slot, float]]:
+    """The `stretches` of each rate, with that rate."""
+    return [
+        (slot, rate)
+        for rate in dict.fromkeys(segment.rate for segment in segments)
+        for slot in stretches(segment.slot for segment in segments if segment.rate == rate)
+    ]

@@ -138,7 +138,7 @@ def nested(depth):
         (lambda: nn.Sequential(nn.ReLU()), "needs a Linear or a normalization layer"),
         (lambda: nn.Sequential(nn.Linear(2, 3), nn.ReLU), "write ReLU() to make one"),
         (lambda: nn.Sequential([nn.Linear(2, 3)]), "unpack a list"),
-        (lambda: nn.Sequential(nn.mlp([2, 3])), "write *model.layers"),
+        (lambda: nn.Residual(nn.mlp([2, 2])), "write *model.layers"),
         (lambda: nn.Linear(2, 3, True, "cuda"), "weight_norm must be True or False"),
         (lambda: nn.BatchNorm(2, affine="False"), "affine must be True or False"),
         (lambda: nn.CrossEntropy(class_weight={0: 1, 1: 2}), "one for each output; got {0: 1"),

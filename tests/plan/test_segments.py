@@ -1,7 +1,5 @@
 """A back end trains the segments of its plan's table, and leaves all others alone."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -19,9 +17,8 @@ def check(device, frozen, rows, monkeypatch):
     twin, start, network = Twin(model), model.state_dict(), model._state.network
     slots = [network.parameters[key] for key in frozen]
     segments = tuple(segment for segment in network.segments if segment.slot not in slots)
-    monkeypatch.setattr(
-        lowering, "training", functools.partial(lowering.training, segments=segments)
-    )
+    training = lowering.training
+    monkeypatch.setattr(lowering, "training", lambda *args: training(*args[:4], None, segments))
     (x, _), (y, _) = table(rows), table(rows, 3, seed=1)
     optimizer = nn.SGD(0.1, momentum=0.9, weight_decay=0.1)
     for _ in range(2):

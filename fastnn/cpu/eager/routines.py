@@ -4,7 +4,7 @@ import numpy as np
 
 from fastnn.compiler.cpu.pointers import ABSENT, Matrix
 from fastnn.cpu.eager.templates import Argument
-from fastnn.cpu.kernels import copies, elementwise, transfer
+from fastnn.cpu.kernels import copies, elementwise, transfer, update
 from fastnn.cpu.kernels.gemm.cells import Gemm
 from fastnn.cpu.kernels.gemm.choice import Multiplier
 from fastnn.cpu.kernels.gemm.slices import Slices, sum_slices
@@ -56,6 +56,14 @@ def convert(arrays: list[Argument]) -> Routine:
         target = Matrix(out.address + start * out.dtype.itemsize, width)
         record = copies.Convert(source, down, across, target, width)
         routine.add(copies.convert(x.dtype), record, rows)
+    return routine
+
+
+def blend(arrays: list[Argument], fades: bool) -> Routine:
+    source, out, factor = arrays
+    routine = _routine(out.dtype, out.size * VALUE_WORK // 8)
+    record = update.Blend(source.address, out.address, factor.address, fades)
+    routine.add(update.blend, record, out.size // ALIGNMENT)
     return routine
 
 

@@ -7,6 +7,7 @@ from fastnn.compiler.cpu.kernel import Kernel, Ref
 from fastnn.compiler.cpu.pointers import (
     ABSENT,
     DoubleMatrix,
+    Doubles,
     Matrix,
     Reals,
     advance,
@@ -26,9 +27,9 @@ from fastnn.compiler.cpu.simd import (
     widen,
 )
 from fastnn.cpu.kernels.gemm.slices import consume
-from fastnn.cpu.runtime.walker import kernel
+from fastnn.cpu.runtime.walker import kernel, span
 from fastnn.formulas.elementary import formula
-from fastnn.formulas.optimizers import Rule, clip_factor
+from fastnn.formulas.optimizers import Rule, at_rate, clip_factor, unit_factor
 from fastnn.plan.parameters import ALIGNMENT
 
 _PIECE = 2048  # elements
@@ -39,6 +40,7 @@ class Squares(NamedTuple):
 
     gradients: Reals
     sums: DoubleMatrix
+    adds: int = 0  # whether they join those of an earlier step
 
 
 @kernel(Squares)
@@ -49,7 +51,44 @@ def sum_squares(step: Ref, part: Ref) -> None:
     for j in range(p.first * ALIGNMENT, p.last * ALIGNMENT, vector):
         gradient = widen(load(s.gradients, j, vector))
         total += gradient * gradient
-    row(s.sums, p.number)[0] = lane_sum(total)
+    earlier = row(s.sums, p.number)[0] if s.adds else 0.0
+    row(s.sums, p.number)[0] = earlier + lane_sum(total)
+
+
+@formula
+def _total(squares: DoubleMatrix, parts: int) -> float:
+    total = 0.0
+    for part in range(parts):
+        total += row(squares, part)[0]
+    return total
+
+
+class Shift(NamedTuple):
+    """`x = factor * x + diagonal * I`, padding included. An item is one of `cuts` of its rows.
+
+    With `squares`, which are those of `x`, it is also divided by its norm.
+    """
+
+    x: Matrix
+    rows: int
+    cuts: int
+    factor: float
+    diagonal: float
+    squares: DoubleMatrix = DoubleMatrix(0, 0)
+
+
+@kernel(Shift)
+def shift(step: Ref, part: Ref) -> None:
+    s, p = step[0], part[0]
+    real, vector, factor = type(s.x.data[0]), lanes(s.x.data), s.factor
+    if present(s.squares.data):
+        factor *= unit_factor(_total(s.squares, p.parts))
+    for cut in range(p.first, p.last):
+        top, bottom = span(s.rows, s.cuts, cut)
+        for j in range(top * s.x.pitch, bottom * s.x.pitch if factor != 1 else 0, vector):
+            store(s.x.data, j, vector, load(s.x.data, j, vector) * real(factor))
+        for i in range(top, bottom if s.diagonal else 0):
+            row(s.x, i)[i] += real(s.diagonal)
 
 
 class Apply(NamedTuple):
@@ -65,6 +104,7 @@ class Apply(NamedTuple):
     pitch: int
     squares: DoubleMatrix
     decays: int = 0
+    rate: float = 1.0  # a factor on the learning rate
     travels: int = 0  # whether other parts read these parameters
     spacing: int = 0
     cuts: int = 1
@@ -86,23 +126,20 @@ def _outer(s: Apply, rows: int, i: int, j: int) -> Any:
 @functools.cache
 def update(rule: Rule, outer: bool) -> Kernel:
     """With `outer`, the gradient is `x.T @ dz`. For a few rows, that is quicker than reading it."""
-    apply, moments = rule
+    apply, moments, _ = rule
 
     @kernel(Apply, apply, moments, outer)
     def run(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
         real, vector = type(s.parameters[0]), lanes(s.parameters)
         c = p.batch[0].coefficients
-        coefficients = (
+        coefficients = at_rate((
             real(c[0]), real(c[1]), real(c[2]), real(c[3]),
             real(c[4]), real(c[5]), real(c[6]), real(c[7]),
-        )  # fmt: skip
+        ), real(s.rate))  # fmt: skip
         factor = 1.0
         if present(s.squares.data):
-            squares = 0.0
-            for other in range(p.parts):
-                squares += row(s.squares, other)[0]
-            factor = clip_factor(squares, p.batch[0].clip_norm)
+            factor = clip_factor(_total(s.squares, p.parts), p.batch[0].clip_norm)
         poison = zero = splat(s.parameters, 0)
         gradients = advance(s.gradients, p.number * s.spacing)
         end, scratch = p.last * s.pitch, pointer_like(s.parameters, p.scratch)
@@ -137,3 +174,22 @@ def update(rule: Rule, outer: bool) -> Kernel:
         p.result[0] += lane_sum(poison)
 
     return run
+
+
+class Blend(NamedTuple):
+    """See `Backend.blend`. An item is `ALIGNMENT` values."""
+
+    source: Reals
+    out: Reals
+    factor: Doubles  # an array, so that one routine serves for all
+    fades: int
+
+
+@kernel(Blend)
+def blend(step: Ref, part: Ref) -> None:
+    s, p = step[0], part[0]
+    real, vector = type(s.out[0]), lanes(s.out)
+    factor = real(s.factor[0])
+    for j in range(p.first * ALIGNMENT, p.last * ALIGNMENT, vector):
+        value, other = load(s.out, j, vector), load(s.source, j, vector)
+        store(s.out, j, vector, value + factor * (other - value if s.fades else other))

@@ -44,7 +44,7 @@ class Learner(NamedTuple):
 
 @functools.cache
 def learner(rule: Rule, real: Any) -> Learner:
-    (apply_rule, moments), size, zero = rule, np.dtype(real).itemsize, real(0)
+    (apply_rule, moments, _), size, zero = rule, np.dtype(real).itemsize, real(0)
     # Past the L1 cache, which may hold an earlier step's values if the kernel has started early.
     load, store = ptx.loader(real, 4, hint="cg"), ptx.storer(real, 4)
 

@@ -31,7 +31,7 @@ def updated_early(plan: Plan, rows: int) -> set[Slot]:
         return set()
     affines = (each.affine for each in plan.every(op.WeightGradient))
     large = {affine.weight for affine in affines if fills_card(affine) and not affine.magnitude}
-    return large & {segment.slot for segment in updates[0].segments}
+    return large & {s.slot for s in updates[0].segments if s.rate == 1 and not s.orthogonal}
 
 
 def arranged(plan: Plan, early: Collection[Slot], planes: bool) -> Plan:

@@ -99,9 +99,10 @@ class Batches:
         table["all_rows"] = self._all_edges(steps + 1) - self._all_edges(steps)
         if self._windows:
             window, within = divmod(int(steps[0]), self._window_steps)
-            if not done:
-                self._stream = self._windows.stream(self._requests(order_key, epochs))
-            if not within:
+            if starts_now := self._stream is None:
+                requests = itertools.islice(self._requests(order_key, epochs), window, None)
+                self._stream = self._windows.stream(requests)
+            if starts_now or not within:
                 self._feed = next(self._stream)
             table["start"] -= self._edges(window * self._window_steps)
             table["order"] += window * _WINDOW_STRIDE * self._shuffle

@@ -15,6 +15,7 @@ from fastnn.plan.parameters import Slot
 
 _NUMBERS = ("order_key", "noise_key", "fitted_rows", "steps", "optimizer_steps")
 _NUMBERS_OR_NULL = ("epochs", "fitted_data")
+_OPTIONAL = ("waiting", "place")
 _LARGEST = 2**62 + 2**61  # keys start below 2**62, and must have room to count on in 64 bits
 _MOST_MOMENTS = 2
 _MOMENT, _RUNNING, _CURVATURE = "training.moment{}.", "training.running.", "training.curvature."
@@ -26,7 +27,7 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     buffers = [(_MOMENT.format(i), network.parameters, flat) for i, flat in enumerate(moments)]
     if counters.running is not None:
         buffers.append((_RUNNING, network.statistics, counters.running))
-    entry = {name: int(getattr(counters, name)) for name in _NUMBERS} | {
+    entry: dict[str, Any] = {name: int(getattr(counters, name)) for name in _NUMBERS} | {
         "epochs": counters.epochs,
         "fitted_data": counters.fitted_data,
         "keeps_statistics": counters.keeps_statistics,
@@ -36,6 +37,7 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "running": counters.running is not None,
         "curvature": counters.curvature and curvature.pairs_of(counters.curvature),
     }
+    entry |= {name: list(value) for name in _OPTIONAL if (value := getattr(counters, name))}
     learned = {_CURVATURE + name: array for name, array in (counters.curvature or {}).items()}
     return entry, learned | {
         prefix + key: view
@@ -59,28 +61,34 @@ def decode(entry: Any, contents: Contents, network: Network, dtype: np.dtype) ->
         return buffer
 
     others = "keeps_statistics", "optimizer", "moments", "schedules", "running", "curvature"
-    fields_of("training", entry, [*_NUMBERS, *_NUMBERS_OR_NULL, *others])
+    optional = [name for name in _OPTIONAL if name in expect("training", entry, dict)]
+    fields_of("training", entry, [*_NUMBERS, *_NUMBERS_OR_NULL, *others, *optional])
     numbers: dict[str, Any] = {name: count(name, entry[name]) for name in _NUMBERS}
     numbers |= {k: None if entry[k] is None else count(k, entry[k]) for k in _NUMBERS_OR_NULL}
     counters = Counters(**numbers, batches_tracked=())
     counters.keeps_statistics = expect("keeps_statistics", entry["keeps_statistics"], bool)
     if entry["optimizer"] is not None:
         counters.optimizer = expect("optimizer", entry["optimizer"], str)
+    waiting, place = (expect(name, entry.get(name, []), list) for name in _OPTIONAL)
+    counters.waiting = tuple(arguments.choice("waiting", k, network.parameters) for k in waiting)
+    counters.place = tuple(count("place", each) for each in place)
     for identity, start in expect("schedules", entry["schedules"], dict).items():
         counters.schedules[identity] = count("a schedule's start", start, counters.steps)
     if expect("running", entry["running"], bool):
         double = np.dtype(np.float64)
         counters.running = flat(_RUNNING, network.statistics, network.statistics_size, double)
     if entry["curvature"] is not None:
-        counters.curvature = _curvature(count("curvature", entry["curvature"]), contents, network)
+        slots = (slot for key, slot in network.parameters.items() if key not in counters.waiting)
+        size = sum(slot.rows * slot.width for slot in slots)
+        counters.curvature = _curvature(count("curvature", entry["curvature"]), contents, size)
     kept = count("moments", entry["moments"], _MOST_MOMENTS if counters.optimizer else 0)
     prefixes = map(_MOMENT.format, range(kept))
     moments = [flat(prefix, network.parameters, network.size, dtype) for prefix in prefixes]
     return Snapshot(counters, moments)
 
 
-def _curvature(pairs: int, contents: Contents, network: Network) -> dict[str, np.ndarray]:
-    shapes, double = curvature.shapes(network.parameter_count, pairs), np.dtype(np.float64)
+def _curvature(pairs: int, contents: Contents, size: int) -> dict[str, np.ndarray]:
+    shapes, double = curvature.shapes(size, pairs), np.dtype(np.float64)
     arrays = {name: contents.take(_CURVATURE + name, s, double) for name, s in shapes.items()}
     if pairs and not 0 <= arrays["count"][0] < 2**53:
         raise ValueError(f"{_CURVATURE}count must be a count, got {arrays['count'][0]}")

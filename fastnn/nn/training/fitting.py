@@ -19,6 +19,7 @@ from fastnn.nn.state import Counters, Snapshot, State
 from fastnn.nn.training import journal, statistics
 from fastnn.nn.training.history import History, progress_bar
 from fastnn.nn.training.interrupts import Interrupts
+from fastnn.nn.training.rates import EVEN, Rates
 from fastnn.nn.training.trainer import Trainer, check_batch_rows, diverged, update_of
 from fastnn.pickles import Picklable
 from fastnn.plan import lowering
@@ -82,6 +83,8 @@ class Fit:
     callbacks: Sequence[Callable[[History], object]]
     recalibrate: bool
     freeze_statistics: bool | None
+    rates: Rates = EVEN
+    by_steps: bool = False  # whether `epochs` counts steps instead
 
     def __post_init__(self) -> None:
         self.state, self.group = self.trainer.state, self.data.group
@@ -91,7 +94,9 @@ class Fit:
         self._checksum: int | None = None  # of the data, if that decides about the statistics
         self._first_statistics: np.ndarray | None = None
         self._has_callbacks = any(self.group.gather(bool(self.callbacks)))
+        self._norms = self.rates.moving(self.state.network)
         self.tracks, self._done = False, 0
+        self._first = 0  # `_done` at the start: the steps that an earlier call took in this epoch
         self._marked = 0  # the steps that a divergence cannot undo
         self._best: Snapshot | None = None
         self._calibrated = 0  # the state's stamp when it last was
@@ -104,41 +109,50 @@ class Fit:
         if self.terms or self.data.objective.order:
             self._require_stored_statistics("terms=" if self.terms else "a loss on derivatives")
         self.size = min(self.batch_size, rows)
-        self.tracks = bool(state.network.norms) and not self._keeps_statistics()
+        self.tracks = bool(self._norms) and not self._keeps_statistics()
         if self.tracks:
             check_batch_rows(state, self.size)
         # A last batch of one row has no statistics, so that row joins the batch before it.
         joins = self.tracks and rows % self.size == 1
         self.batches: Any = Batches(self.data, self.size, joins, self.shuffle, backend)
         self.epoch_steps, self.update = self.batches.epoch_steps, update_of(self.optimizer)
-        self._epoch_rows, terms = [rows], [self.batches]
+        terms, (*shape, taken) = [self.batches], state.counters.place or (0,)
+        if self.by_steps and shape == [rows, self.size] and taken < self.epoch_steps:
+            self._done = self._first = taken
         for data in self.terms:
             whole = data.all_rows < self.epoch_steps
             steps = 1 if whole else self.epoch_steps
             terms.append(Batches(data, 1, False, self.shuffle and not whole, backend, steps))
-            self._epoch_rows.append(data.all_rows * self.epoch_steps // steps)
         if self.terms:
             self.batches = TermBatches(terms, self._weights.tolist())
-        self._epoch_sums = np.zeros(len(terms))
+        self._epoch_sums = np.zeros(2 * len(terms))  # of the losses, and then of the rows
         objectives = (each.objective for each in (self.data, *self.terms))
-        self._kind = self.batches.most_rows, self.update, self.tracks, self.group.ranks, *objectives
+        options = self.update, self.tracks, self.group.ranks, self.rates
+        self._kind = self.batches.most_rows, *options, *objectives
         if self.epochs:  # a training that may stop early also stops where its schedule ends
             open_ended = self.patience is not None or self._has_callbacks
-            steps = 1 if open_ended else self.epochs * self.epoch_steps
+            steps = 1 if open_ended else self._total - self._first
             self.trainer.check_schedule(self.optimizer, steps)
             state.reserve(self.update.rule.moments)
 
+    @property
+    def _total(self) -> int:
+        """What `_done` is to reach."""
+        return self._first + self.epochs if self.by_steps else self.epochs * self.epoch_steps
+
     def _require_stored_statistics(self, what: str) -> None:
-        if self.state.network.norms and not self.freeze_statistics:
+        if self._norms and not self.freeze_statistics:
             raise lowering.mixes_rows(self.state.network, what)
 
     def _program(self) -> contextlib.AbstractContextManager[Any]:
         state, rows, ranks = self.state, self.batches.most_rows, self.group.ranks
         objectives = [datasets.current(each.objective, state) for each in (self.data, *self.terms)]
+        segments, frozen, _ = self.rates
         if self.terms:
-            return state.sum_program(rows, tuple(objectives), self.update, ranks)
+            return state.sum_program(rows, tuple(objectives), self.update, ranks, segments)
         used = Statistics.STORED if state.network.norms and not self.tracks else Statistics.TRACK
-        return state.program(rows, lowering.training, *objectives, self.update, used, ranks)
+        kind = *objectives, self.update, used, ranks, segments, frozen
+        return state.program(rows, lowering.training, *kind)
 
     def _keeps_statistics(self) -> bool:
         """The same data gets the same answer as before, so that two calls are one long run."""
@@ -152,7 +166,7 @@ class Fit:
             return counters.keeps_statistics
         if counters.fitted_rows <= 1:
             return False
-        measured = statistics.measure(state, self._sampled(), tuple(state.network.norms))
+        measured = statistics.measure(state, self._sampled(), tuple(self._norms))
         choice = statistics.choose(state, self._sampled(), measured)
         if choice is statistics.Choice.REPLACE and self.recalibrate:
             self._first_statistics = measured
@@ -167,9 +181,10 @@ class Fit:
     def run(self, progress: bool | None) -> History:
         if not self.epochs:
             return self.history
-        total = self.epochs * self.epoch_steps
+        total = self._total
         self._mark()
-        bar = progress_bar(False if self.group.rank else progress, total, self.history)
+        wanted = False if self.group.rank else progress
+        bar = progress_bar(wanted, total - self._first, self.history)
         try:
             with bar as show, contextlib.closing(self.batches), self._interrupts.installed():
                 self._loop(total, show)
@@ -183,10 +198,11 @@ class Fit:
         try:
             while self._done < total and not self.history.converged:
                 # With nobody to look at each epoch, one compiled call may run many.
-                goal = self._done + self.epoch_steps if watched else total
+                left = self.epoch_steps - self._done % self.epoch_steps
+                goal = min(self._done + left, total) if watched else total
                 while self._done < goal and not self.history.converged:
                     self._train(goal)
-                    show(self._done)
+                    show(self._done - self._first)
                 if watched and (self._review() or self._is_spent()):
                     break
                 if watched and self._done < total:
@@ -223,8 +239,9 @@ class Fit:
         wanted = min(goal - self._done, max(1, affordable), _CALL_STEPS)
         count = min(group.gather(self.batches.available(self._done, wanted)))
         with group.together():
-            order_key = self.state.counters.order_key
-            feed, table = self.batches.take(self._done, count, order_key, self.epochs)
+            order_key = self.state.counters.order_key - (self._done == self._first > 0)
+            epochs = -(-self._total // self.epoch_steps)
+            feed, table = self.batches.take(self._done, count, order_key, epochs)
         if self._done - self._marked >= journal.MOST_STEPS:
             self._mark()
         # The first call compiles, which is too long to wait for; it has no steps to lose.
@@ -235,11 +252,12 @@ class Fit:
         state, trainer, count = self.state, self.trainer, tables.shape[-1]
         epochs = np.arange(self._done, self._done + count) // self.epoch_steps
         try:
-            if not self._done:
+            if self._done == self._first:
                 self._begin()
             with self._program() as program:
                 start = time.perf_counter()
-                found = trainer.run(program, feed, tables, self.optimizer, self.tracks, self.group)
+                options = self.optimizer, self.tracks, self.group, self.rates
+                found = trainer.run(program, feed, tables, *options)
                 seconds = time.perf_counter() - start
         except BaseException:
             self._go_back()
@@ -253,11 +271,14 @@ class Fit:
             seconds * self.size / tables["all_rows"].flat[:count].sum()
         )
         self._done += count
-        finished = self._done // self.epoch_steps - int(epochs[0])
-        sums = np.zeros((finished + 1, len(self._weights)))
-        sums[0] = self._epoch_sums
-        np.add.at(sums, epochs - epochs[0], results)  # one by one, so that `count` changes no bits
-        self._report(sums[:-1] / self._epoch_rows)
+        finished, taken = divmod(self._done - int(epochs[0]) * self.epoch_steps, self.epoch_steps)
+        if taken and self._done == self._total:  # it counts as an epoch, until a call goes on in it
+            finished, state.counters.place = finished + 1, (self.data.all_rows, self.size, taken)
+        sums, terms = np.zeros((finished + 1, len(self._epoch_sums))), len(self._weights)
+        sums[0], rows = self._epoch_sums, tables["all_rows"].reshape(-1, count).T
+        # One by one, so that `count` changes no bits.
+        np.add.at(sums, epochs - epochs[0], np.concatenate([results, rows], 1))
+        self._report(sums[:-1, :terms] / sums[:-1, terms:])
         self._epoch_sums = sums[-1]
         state.counters.order_key += finished
         self._count_epochs(finished)
@@ -281,6 +302,10 @@ class Fit:
         counters.fitted_data, counters.keeps_statistics = self._checksum, not self.tracks
         if counters.epochs is None:
             counters.epochs = counters.steps // self.epoch_steps
+        counters.place = ()
+        if self._first:
+            counters.order_key -= 1
+            counters.epochs = max(counters.epochs - 1, 0)
         if self._first_statistics is not None:  # Batch Renorm would take long to follow the data
             state.write(self._first_statistics, state.buffers.statistics)
             counters.running = None
@@ -291,7 +316,7 @@ class Fit:
         if not any(self.group.gather(self._calibrated != state.stamp)):
             return
         # Batch Renorm has trained with its stored statistics, so those stay.
-        layers = tuple(norm for norm in state.network.norms if not getattr(norm, "renorm", None))
+        layers = tuple(norm for norm in self._norms if not getattr(norm, "renorm", None))
         found = statistics.measure(state, self._sampled(), layers)
         if not np.isfinite(found).all():
             epoch = len(self.history.loss) - 1

@@ -26,13 +26,16 @@ class FullBatchFit(Fit):
                 f"{dropped[0].key} makes it random; remove that layer, or use Adam"
             )
         self._require_stored_statistics(name)
-        self._count = network.parameter_count
+        if any(segment.rate != 1 for segment in self.rates.segments or ()):
+            raise ValueError(f"{name} has no learning rate, so each of rates must be 0 or 1")
+        frozen = self.rates.frozen_slots(network)
+        self._count = network.parameter_count - sum(slot.rows * slot.width for slot in frozen)
         if isinstance(self.optimizer, BFGS) and self._count > BFGS.most_parameters:
             raise ValueError(
                 f"BFGS keeps a matrix of the parameters squared, and takes up to "
                 f"{BFGS.most_parameters:,} of them; this model has {self._count:,}, so use LBFGS"
             )
-        self.epoch_steps, self._probe = 1, self.trainer.probe
+        self.epoch_steps, self._probe = 1, self.trainer.probe(self.rates)
         with self.group.together():
             data = [self.data, *self.terms]
             self.batches: Any = Landscape(self._probe, data, self.optimizer.weight_decay)
@@ -54,7 +57,8 @@ class FullBatchFit(Fit):
             raise self._diverged("the loss or its gradient", step, len(self.history.loss))
         pairs = self.optimizer.history_size if isinstance(self.optimizer, LBFGS) else 0
         arrays = counters.curvature
-        if arrays is None or curvature.pairs_of(arrays) != pairs:
+        others = counters.waiting != self.rates.frozen  # the parameters that it was learned for
+        if arrays is None or others or curvature.pairs_of(arrays) != pairs:
             arrays = curvature.blank(curvature.shapes(self._count, pairs))
         self._arrays, self._method = arrays, (Limited if pairs else Broyden)(arrays, self._count)
 
@@ -99,7 +103,7 @@ class FullBatchFit(Fit):
 
     def _count_step(self, counters: Counters) -> None:
         if counters.curvature is not self._arrays:
-            self.trainer.change_optimizer(type(self.optimizer).__name__)
+            self.trainer.change_optimizer(type(self.optimizer).__name__, self.rates.frozen)
             counters.curvature = self._arrays
         self._begin()
         self._count_epochs(1)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastnn.cache import lazy
 from fastnn.nn import tensors
 from fastnn.nn.data import datasets, streams
 from fastnn.nn.data.batches import Batches
@@ -16,6 +17,7 @@ from fastnn.nn.data.terms import TermBatches
 from fastnn.nn.initial import blank
 from fastnn.nn.state import State
 from fastnn.nn.training.curvature import dot
+from fastnn.nn.training.rates import Rates
 from fastnn.plan import lowering, passes
 from fastnn.plan.backend import Feeds
 from fastnn.plan.lowering import Objective
@@ -31,22 +33,33 @@ _DECREASE, _FLATTENING = 1e-4, 0.9  # Wolfe's two constants
 class Probe:
     """A second state to try parameters on, so that a model's readers see only those it accepts."""
 
-    def __init__(self, source: State) -> None:
-        network, precision = source.network, source.buffers.precision
-        self.source, self.positions = source, tensors.positions(network)
-        self.state = State(network, source.backend, precision, blank(network, source.dtype))
-        self.state.reserve(0)
-        self._flat = np.zeros(network.size, source.dtype)
+    def __init__(self, source: State, rates: Rates) -> None:
+        network = source.network
+        self.source, self.segments, trained = source, rates.segments, np.ones(network.size, bool)
+        for slot in rates.frozen_slots(network):
+            slot.view(trained)[:] = False
+        self.positions = (every := tensors.positions(network))[trained[every]]
+        self._flat, self._is_partial = np.zeros(network.size, source.dtype), bool(rates.frozen)
         self.row_values = functools.lru_cache(16)(self._row_values)
 
+    @lazy
+    def state(self) -> State:
+        source, network = self.source, self.source.network
+        start = blank(network, source.dtype)
+        state = State(network, source.backend, source.buffers.precision, start)
+        state.reserve(0)
+        return state
+
     def _row_values(self, objective: Objective) -> int:
-        (plan,) = lowering.summing(self.state.network, (objective,), (1,)).terms
+        (plan,) = lowering.summing(self.source.network, (objective,), (1,)).terms
         return passes.peak_width(passes.release(plan))
 
     def vector(self) -> np.ndarray:
-        """The model's parameters."""
-        source = self.source
-        return source.backend.to_host(source.buffers.parameters)[self.positions].astype(np.float64)
+        """The model's parameters. Those that are frozen are left out, and kept for `write`."""
+        flat = self.source.backend.to_host(self.source.buffers.parameters)
+        if self._is_partial:
+            self._flat[:] = flat
+        return flat[self.positions].astype(np.float64)
 
     def write(self, x: np.ndarray, state: State) -> np.ndarray:
         """Makes them one of the two states' parameters, and returns them as they were rounded."""
@@ -99,10 +112,10 @@ class Landscape:
     def __call__(self, x: np.ndarray) -> Point:
         probe, terms = self._probe, len(self._data)
         state, sums = probe.state, np.zeros(terms + len(x))
-        x = probe.write(x, state)
+        x, rows = probe.write(x, state), self._batches.most_rows
         with (
             self._group.together(),
-            state.sum_program(self._batches.most_rows, self._objectives) as program,
+            state.sum_program(rows, self._objectives, None, None, probe.segments) as program,
         ):
             for feeds, table in self._pieces or self._next_pieces():
                 sums[:terms] += program.run(feeds, table)[:, 0]

@@ -2,15 +2,17 @@
 
 import bisect
 import functools
+import itertools
 import math
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnn.cache import lazy
+from fastnn import devices
 from fastnn.errors import DivergenceError
 from fastnn.formulas.optimizers import Optimizer, QuasiNewton
+from fastnn.nn.data import datasets
 from fastnn.nn.data.batches import batch_table
 from fastnn.nn.data.group import ALONE, RANK_STRIDE, Group
 from fastnn.nn.data.terms import TERM_STRIDE
@@ -18,6 +20,7 @@ from fastnn.nn.state import State
 from fastnn.nn.training import statistics
 from fastnn.nn.training.journal import Journal
 from fastnn.nn.training.landscape import Probe
+from fastnn.nn.training.rates import EVEN, Rates, RatesChecker
 from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Feed, Program
 from fastnn.plan.lowering import Objective
@@ -42,8 +45,8 @@ def update_of(optimizer: object) -> UpdateKind:
     return _update(optimizer.rule, optimizer.clip_norm is not None)
 
 
-def check_batch_rows(state: State, rows: int) -> None:
-    if rows < 2 and state.network.norms:
+def check_batch_rows(state: State, rows: int, rates: Rates = EVEN) -> None:
+    if rows < 2 and rates.moving(state.network):
         raise ValueError(
             f"batch norm needs at least 2 rows in a batch to measure their spread, got {rows}; "
             "use larger batches, or fit(..., freeze_statistics=True)"
@@ -58,6 +61,13 @@ def diverged(what: str, step: int, outcome: str, epoch: int | None = None) -> Di
     )
 
 
+class Tracked(NamedTuple):
+    """A copy of the statistics buffer, and the batches that each norm has seen."""
+
+    statistics: Array
+    batches: tuple[int, ...]
+
+
 class Trainer:
     """`train_step`, `forward` and `step` are actions for its `journal`."""
 
@@ -65,18 +75,29 @@ class Trainer:
         self.state, self.journal = state, Journal(state)
         self._batch = batch_table(0, 1)  # for one step at a time
         self.step_seconds: dict[object, float] = {}  # how long a step took last time, by its kind
+        self.checked_rates = RatesChecker(state.network)
+        self.probe = functools.lru_cache(2)(functools.partial(Probe, state))  # for some `Rates`
 
-    @lazy
-    def probe(self) -> Probe:
-        return Probe(self.state)
-
-    def change_optimizer(self, name: str) -> None:
+    def change_optimizer(self, name: str, waiting: tuple[str, ...] = ()) -> None:
         counters = self.state.counters
         if counters.optimizer:
             self.state.clear_moments()
         counters.optimizer, counters.optimizer_steps, counters.curvature = name, 0, None
+        counters.waiting = waiting
 
-    def rates(self, optimizer: Optimizer, ahead: int | np.ndarray) -> float | np.ndarray:
+    def _thaw(self, optimizer: Optimizer, rates: Rates) -> None:
+        """Adam starts afresh when a parameter first joins in.
+
+        Its bias corrections count one number of steps for all. On moments that are still 0, those
+        of a late step would make the next hundreds of steps several times too long.
+        """
+        counters = self.state.counters
+        waiting = tuple(key for key in counters.waiting if key in rates.frozen)
+        if waiting != counters.waiting and optimizer.rule.moments > 1:
+            self.change_optimizer(type(optimizer).__name__)
+        counters.waiting = waiting
+
+    def learning_rates(self, optimizer: Optimizer, ahead: int | np.ndarray) -> float | np.ndarray:
         """The learning rates that many steps from now."""
         if not isinstance(optimizer.lr, Schedule):
             return optimizer.lr
@@ -96,7 +117,7 @@ class Trainer:
 
     def is_spent(self, optimizer: Optimizer, ahead: int = 0) -> bool:
         """Whether its schedule has decayed to zero that many steps from now."""
-        return isinstance(optimizer.lr, Schedule) and not self.rates(optimizer, ahead)
+        return isinstance(optimizer.lr, Schedule) and not self.learning_rates(optimizer, ahead)
 
     def check_schedule(self, optimizer: Optimizer, steps: int) -> None:
         """Raises unless its schedule lasts for so many more steps."""
@@ -109,17 +130,30 @@ class Trainer:
                 "one, or restart it with model.reset_optimizer()"
             )
 
-    def count_passes(self, table: np.ndarray, tracks: bool) -> None:
+    def count_passes(self, table: np.ndarray, tracks: bool, rates: Rates = EVEN) -> None:
         """Gives each batch its dropout key, and counts those that move the stored statistics."""
         counters, count, ahead = self.state.counters, len(table), _numbers(table)
         table["noise"] = counters.noise_key + ahead
         counters.noise_key += count
-        if tracks and counters.batches_tracked:
+        if tracks and (tracked := counters.batches_tracked):
             if counters.running is not None:
-                self.state.write(counters.running, self.state.buffers.statistics)
+                self._store_statistics(counters.running, self.state.buffers.statistics, rates)
                 counters.running = None
-            table["tracked"] = max(counters.batches_tracked) + ahead
-            counters.batches_tracked = tuple([n + count for n in counters.batches_tracked])
+            if rates.norms:
+                moves = [norm not in rates.norms for norm in self.state.network.norms]
+                table["tracked"] = max(itertools.compress(tracked, moves), default=0) + ahead
+                counters.batches_tracked = tuple(n + count * m for n, m in zip(tracked, moves))
+            else:
+                table["tracked"] = max(tracked) + ahead
+                counters.batches_tracked = tuple([n + count for n in tracked])
+
+    def _store_statistics(self, moving: Array, frozen: Array, rates: Rates) -> None:
+        """Each norm gets those of one of the two buffers."""
+        state, joined, frozen = self.state, devices.to_host(moving).copy(), devices.to_host(frozen)
+        for key, slot in state.network.statistics.items():
+            if any(key.startswith(f"{norm.key}.") for norm in rates.norms):
+                slot.view(joined)[:] = slot.view(frozen)
+        state.write(joined, state.buffers.statistics)
 
     def run(
         self,
@@ -129,6 +163,7 @@ class Trainer:
         optimizer: Optimizer,
         tracks: bool,
         group: Group = ALONE,
+        rates: Rates = EVEN,
     ) -> np.ndarray:
         """Within a change, one update for each batch. Returns their summed losses.
 
@@ -136,12 +171,14 @@ class Trainer:
         """
         table = tables if tables.ndim == 1 else tables[0]
         state, count, ahead = self.state, len(table), _numbers(table)
-        rates, counters = self.rates(optimizer, ahead), state.counters
+        lr, counters = self.learning_rates(optimizer, ahead), state.counters
         if counters.optimizer != type(optimizer).__name__:
-            self.change_optimizer(type(optimizer).__name__)
+            self.change_optimizer(type(optimizer).__name__, rates.frozen)
+        elif counters.waiting:
+            self._thaw(optimizer, rates)
         if isinstance(optimizer.lr, Schedule):
             counters.schedules.setdefault(optimizer.lr.identity, counters.steps)
-        coefficients = optimizer.coefficients(rates, ahead + (counters.optimizer_steps + 1))
+        coefficients = optimizer.coefficients(lr, ahead + (counters.optimizer_steps + 1))
         if count == 1:
             table["coefficients"][0, : len(coefficients)] = coefficients
         else:
@@ -150,7 +187,7 @@ class Trainer:
         if optimizer.clip_norm:
             table["clip_norm"] = optimizer.clip_norm
         if table is not tables or feed.x is not None:
-            self.count_passes(table, tracks)
+            self.count_passes(table, tracks, rates)
         if group.rank:
             table["noise"] += group.rank * RANK_STRIDE
         if table is not tables:
@@ -160,38 +197,66 @@ class Trainer:
         return group.total(program.run(feed, tables))
 
     def train_step(
-        self, feed: Feed, objective: Objective, optimizer: Optimizer, update: UpdateKind
+        self,
+        feed: Feed,
+        objective: Objective,
+        optimizer: Optimizer,
+        update: UpdateKind,
+        rates: Rates = EVEN,
     ) -> float:
-        with self.state.program(
-            feed.rows, lowering.training, objective, update, Statistics.TRACK
-        ) as program:
-            return self._one_update(program, feed, optimizer, feed.rows) / feed.rows
+        state = self.state
+        if rates is EVEN:
+            loan = state.program(feed.rows, lowering.training, objective, update, Statistics.TRACK)
+        else:
+            stays = rates.norms and not rates.moving(state.network)
+            used = Statistics.STORED if stays else Statistics.TRACK
+            kind = datasets.current(objective, state), update, used, None, *rates[:2]
+            loan = state.program(feed.rows, lowering.training, *kind)
+        with loan as program:
+            return self._one_update(program, feed, optimizer, feed.rows, rates) / feed.rows
 
-    def step(self, feed: Feed, optimizer: Optimizer, update: UpdateKind) -> None:
-        """`feed.x` holds the gradients of `feed.rows` rows."""
+    def step(
+        self,
+        feed: Feed,
+        optimizer: Optimizer,
+        update: UpdateKind,
+        rates: Rates,
+        earlier: Tracked | None,
+    ) -> None:
+        """`feed.x` holds the gradients, and `feed.rows` rows have moved the statistics for them.
+
+        The frozen norms go back to their `earlier` statistics.
+        """
+        if earlier:
+            counters, norms = self.state.counters, self.state.network.norms
+            self._store_statistics(self.state.buffers.statistics, earlier.statistics, rates)
+            counts = zip(norms, earlier.batches, counters.batches_tracked)
+            counters.batches_tracked = tuple(a if n in rates.norms else b for n, a, b in counts)
         if feed.x is not self.state.buffers.gradients:
             self.state.write(feed.x, self.state.buffers.gradients)
-        with self.state.program(1, lowering.updating, update) as program:
-            self._one_update(program, Feed(1, None), optimizer, feed.rows)
+        with self.state.program(1, lowering.updating, update, rates.segments) as program:
+            self._one_update(program, Feed(1, None), optimizer, feed.rows, rates)
 
-    def _one_update(self, program: Program, feed: Feed, optimizer: Optimizer, rows: int) -> float:
+    def _one_update(
+        self, program: Program, feed: Feed, optimizer: Optimizer, rows: int, rates: Rates
+    ) -> float:
         state = self.state
         self._batch["rows"] = feed.rows
-        total = self.run(program, feed, self._batch, optimizer, True).item()
+        total = self.run(program, feed, self._batch, optimizer, True, ALONE, rates).item()
         if not math.isfinite(total):
             raise diverged("the loss or a weight", state.counters.steps, _UNDONE)
         if state.counters.batches_tracked:
             statistics.count_rows(state, state.counters.fitted_rows + rows)
         return total
 
-    def forward(self, feed: Feed) -> tuple[Program, np.ndarray]:
+    def forward(self, feed: Feed, rates: Rates) -> tuple[Program, np.ndarray]:
         """Gives the program that now holds what `backward` needs, and its batch."""
         state, table = self.state, batch_table(0, feed.rows)
         if feed.out is None:
             shape = feed.rows, state.network.outputs
             feed = feed._replace(out=state.backend.empty(shape, state.result_dtype))
-        with state.program(feed.rows, lowering.differentiation) as program:
-            self.count_passes(table, True)
+        with state.program(feed.rows, lowering.differentiation, *rates[:2]) as program:
+            self.count_passes(table, True, rates)
             program.run(feed, table)
         if state.network.norms and not self._is_finite(state.buffers.statistics):
             raise diverged("a stored statistic", state.counters.steps, _UNDONE)
