@@ -81,11 +81,11 @@ def where_used(rule: Rule) -> Formula:
 
     @formula
     def apply_if_used(
-        value: Real, gradient: Real, first: Real, second: Real, rate: Real, c: Coefficients
+        value: Real, gradient: Real, first: Real, second: Real, c: Coefficients
     ) -> tuple[Real, Real, Real]:
         real = type(value)
         new, new_first, new_second = apply(value, gradient, first, second, real(0), c)
-        new, used = new if rate == real(1) else value + rate * (new - value), gradient != real(0)
+        used = gradient != real(0)
         return new if used else value, new_first if used else first, new_second if used else second
 
     return apply_if_used

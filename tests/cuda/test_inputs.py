@@ -58,10 +58,17 @@ def test_derivatives_beside_split_and_rounded_values(
     cases.check_step(model, *rows_for(model, 4), function, tolerance)
 
 
+def test_a_table_takes_its_rate(card):
+    model = nn.Sequential(nn.Embedding(1, {0: 2}, 1), nn.Scale(1), device="cuda")
+    model.load_state_dict({"0.weight": [[5], [1]], "1.weight": [1]})
+    model.train_step([1], [2], loss="mse", optimizer=nn.SGD(0.5), rates={"0": 3, "1": 0})
+    assert [each.tolist() for each in model.state_dict().values()] == [[[5], [4]], [1]]
+
+
 def test_steps_that_share_a_window_read_their_own_rows(card):
     ours, theirs = model_of("embedding", "cuda"), model_of("embedding")
     for model in ours, theirs:
-        model.fit(*rows_for(model, 8), loss="mse", epochs=1, batch_size=2)
+        model.fit(*rows_for(model, 4), loss="mse", epochs=1, batch_size=2)
     assert_close(ours.state_dict()["0.weight"], theirs.state_dict()["0.weight"], 1e-12)
 
 

@@ -176,3 +176,21 @@ def check_bad_rows(model, predict):
     found = predict(x)
     assert np.isnan(found[lost]).all()
     assert_close(found[~lost], Twin(model).predict(x[~lost]), 1e-12)
+
+
+def check_rates(model):
+    """SGD moves each layer by its rate, and Muon treats a table and a `Scale` as AdamW does."""
+    (x, y), before = rows_for(model, 4), model.state_dict()
+
+    def moves(optimizer, **rates):
+        twin = copy.deepcopy(model)
+        twin.train_step(x, y, loss="mse", optimizer=optimizer, **rates)
+        return [twin.state_dict()[key] - before[key] for key in ("0.weight", "1.weight")]
+
+    table, scale = moves(nn.SGD(0.1))
+    for rates in {"0": 3, "1": 0}, {"0": 0, "1": 0.5}:
+        found = moves(nn.SGD(0.1), rates=rates)
+        assert_close(found[0], rates["0"] * table, 1e-12)
+        assert_close(found[1], rates["1"] * scale, 1e-12)
+    for ours, theirs in zip(moves(nn.Muon(0.1)), moves(nn.AdamW(0.1))):
+        assert_close(ours, theirs, 1e-12)

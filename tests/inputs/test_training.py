@@ -100,6 +100,17 @@ def test_a_penalty_without_a_table(device, clip_norm):
     cases.check_adam(model_of(nn.Scale(3, 0.3), device), cases.at_once, clip_norm, rows=3)
 
 
+def test_rates_and_muon(device):
+    cases.check_rates(cases.penalized(device))
+
+
+def test_slices_keep_their_tables(device):
+    model = cases.penalized(device)
+    x, _ = rows_for(model, 5)
+    assert_close(model[1:].predict(model[:1].predict(x)), model.predict(x), 1e-13)
+    assert_close(nn.Sequential(model[:2], model[2:]).predict(x), model.predict(x), 1e-13)
+
+
 def test_a_step_leaves_the_gradients_as_they_are(device):
     model = cases.penalized(device)
     x, y = rows_for(model, 5)

@@ -8,7 +8,7 @@ from fastnn.compiler.cpu.kernel import leaves
 from fastnn.compiler.cpu.pointers import ABSENT, DoubleMatrix, Matrix, aligned_zeros
 from fastnn.cpu.kernels import update
 from fastnn.cpu.kernels.inputs import lookups, scattering
-from fastnn.cpu.kernels.inputs.adjustment import Adjust, Clipping, adjust
+from fastnn.cpu.kernels.inputs.adjustment import Adjust, adjust
 from fastnn.cpu.kernels.inputs.scattering import ADD, CLEAR, MEASURE, UPDATE, Log, Values
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
@@ -71,44 +71,48 @@ class Learner:
     def update(self, routine: Routine, operation: Update, layers: dict[Slot, LinearSteps]) -> None:
         """As `add_update`."""
         plain, adjusted, penalties, table, clips = divide(operation, self._network)
-        buffers, clipping = self._buffers, Clipping()
+        buffers, squares = self._buffers, _NO_SQUARES
         self._is_whole |= not self._logs
         passes = 0 if self._is_whole else CLEAR | ADD
         if plain:
             add_update(routine, plain, buffers, layers)
         if clips:
-            clipping, passes = self._measure(routine, stretches(penalties), table and passes), 0
+            squares, passes = self._measure(routine, stretches(penalties), table and passes), 0
         if table:
             arrays = buffers.gradients, buffers.parameters, *buffers.moments[:2]
             values = Values(*(slot_address(array, table.slot) for array in arrays))
-            learn = scattering.learn(operation.kind.rule)[self._space.dtype]
-            self._scatter(routine, passes | UPDATE, values._replace(learn=learn), clipping)
+            learn = scattering.learn(operation.kind.rule._replace(muon=None))[self._space.dtype]
+            values = values._replace(learn=learn, rate=table.rate)
+            self._scatter(routine, passes | UPDATE, values, squares)
         if adjusted:
             self._copy = aligned_zeros(self._network.dense_size, self._space.dtype)
-            self._adjust(routine, penalties, clipping)
+            self._adjust(routine, penalties, squares)
             add_update(routine, adjusted, replace(buffers, gradients=self._copy), layers)
 
-    def _measure(self, routine: Routine, slots: list[Slot], passes: int | None) -> Clipping:
+    def _measure(self, routine: Routine, slots: list[Slot], passes: int | None) -> DoubleMatrix:
         """With `passes`, the table counts too, after those."""
-        (squares,) = self._space.doubles_per_part(len(slots) + 1, 1)
+        (squares,) = self._space.doubles_per_part(1, 1)
         routine.barrier()
         if passes is not None:
             self._scatter(routine, passes | MEASURE, squares=squares)
-        for i, slot in enumerate(slots, 1):
-            own = DoubleMatrix(squares.data + i * DOUBLE.itemsize, squares.pitch)
-            record = update.Squares(slot_address(self._buffers.gradients, slot), own)
+        for i, slot in enumerate(slots, passes is not None):
+            record = update.Squares(
+                slot_address(self._buffers.gradients, slot), squares, adds=i > 0
+            )
             routine.add(update.sum_squares, record, slot.size // ALIGNMENT)
         routine.barrier()
-        return Clipping(squares, len(slots) + 1)
+        return squares
 
-    def _adjust(self, routine: Routine, penalties: dict[Slot, float], clipping: Clipping) -> None:
+    def _adjust(
+        self, routine: Routine, penalties: dict[Slot, float], squares: DoubleMatrix
+    ) -> None:
         arrays = self._buffers.gradients, self._buffers.parameters, self._copy
-        if not clipping.sums:
+        if not squares.data:
             routine.barrier()
         for slot, l1 in penalties.items():
             gradients, parameters, out = (slot_address(array, slot) for array in arrays)
             routine.add(
-                adjust, Adjust(gradients, parameters, out, l1, clipping), slot.size // ALIGNMENT
+                adjust, Adjust(gradients, parameters, out, l1, squares), slot.size // ALIGNMENT
             )
         routine.barrier()
 
@@ -117,7 +121,6 @@ class Learner:
         routine: Routine,
         passes: int,
         values: Values | None = None,
-        clipping: Clipping | None = None,
         squares: DoubleMatrix = _NO_SQUARES,
     ) -> None:
         space, table, logs = self._space, self._network.table, tuple(self._logs.values())
@@ -129,7 +132,6 @@ class Learner:
             values=values or Values(slot_address(self._buffers.gradients, table.weight)),
             passes=passes,
             whole=self._is_whole,
-            clipping=clipping or Clipping(),
             squares=squares,
         )
         routine.add(scattering.scatter(*lookups.variant(table.axes, table.width)), record)

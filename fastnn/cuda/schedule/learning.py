@@ -31,7 +31,8 @@ class Learner:
         early: Collection[Slot],
         lookups: Lookups | None,
     ) -> None:
-        device, dtype, self._rule = card.device, buffers.parameters.dtype, update.kind.rule
+        device, dtype = card.device, buffers.parameters.dtype
+        self._rule = update.kind.rule._replace(muon=None)
         self._device, self._buffers, self._real = device, buffers, dtype.type
         self._division = plain, adjusted, penalties, table, clips = divide(update, network)
         self._sparse = lookups if lookups and lookups.sparse else None
@@ -72,7 +73,7 @@ class Learner:
     def _update_table(self, table: Segment, batch: int, result: int, m: Matrices) -> None:
         offset, count = table.slot.offset * self._real().itemsize, table.slot.width
         flat = Flat._make(start and start + offset for start in Flat.of(self._buffers))
-        step = Step(flat, 1.0, self._clipping, batch, result)
+        step = Step(flat, table.rate, self._clipping, batch, result)
         if self._sparse:
             self._sparse.apply(self._rule, step, m)
         else:

@@ -16,6 +16,7 @@ from fastnn.plan.backend import Array, Feed
 T = TypeVar("T")
 
 MOST_STEPS = 128  # between two snapshots, which keeps their cost under 1%
+_TABLE_PASSES = 4  # or more, until they have touched a table's size this many times
 _MOST_SECONDS = 0.2  # to take them again, unless a snapshot would then cost over 1% of the time
 _MOST_SNAPSHOTS = 2  # the batches take at most this many times a snapshot's memory,
 _SMALL_BYTES = 1 << 18  # or else this much, which stays in the cache
@@ -30,6 +31,14 @@ class Journal:
         self._spare: list[Array] = []  # those from before the mark, whose memory is used again
         self._stamp = 0  # of the state that the snapshot and the calls lead to
         self._size, self._room, self._deadline = 0, 0, 0.0
+        self._least_rows = 0
+        if table := state.network.table:
+            touched = state.network.layers[0].outputs << table.axes
+            self._least_rows = _TABLE_PASSES * table.weight.size // touched
+
+    def is_due(self, steps: int, rows: int) -> bool:
+        """Whether so many steps, of that many rows each, have paid for a snapshot."""
+        return steps >= MOST_STEPS and steps * rows >= self._least_rows
 
     def mark(self) -> None:
         """`undo` goes back no further than to the state as it is now."""
@@ -51,7 +60,7 @@ class Journal:
         rows, x, y, weight, index, _ = feed
         size = x.nbytes + (0 if y is None else y.nbytes)  # type: ignore[union-attr]
         self._room -= size
-        if self._room > 0 and size < self._size and len(self._calls) < MOST_STEPS:
+        if self._room > 0 and size < self._size and not self.is_due(len(self._calls), rows):
             # The weights and the index are no arrays of the caller's.
             kept = Feed(rows, self._copy(x), None if y is None else self._copy(y), weight, index)
             self._calls.append((action, kept, args))

@@ -23,12 +23,12 @@ from fastnn.compiler.cpu.pointers import (
 )
 from fastnn.compiler.cpu.simd import lane_sum, lanes, lanewise, load, splat, store, widen
 from fastnn.cpu.kernels.chunks import Term
-from fastnn.cpu.kernels.inputs.adjustment import Clipping, factor_of
+from fastnn.cpu.kernels.inputs.adjustment import factor_of
 from fastnn.cpu.kernels.inputs.lookups import BLOCK, Entries, Layout, Points, located, transpose
 from fastnn.cpu.runtime.walker import kernel
 from fastnn.formulas.elementary import formula
 from fastnn.formulas.inputs import Group, where_used
-from fastnn.formulas.optimizers import Rule
+from fastnn.formulas.optimizers import Rule, at_rate
 
 CLEAR, ADD, MEASURE, UPDATE = 1, 2, 4, 8  # the passes of `scatter`, in this order
 _SWEPT = 4  # entries that a sweep through a group takes in the time of one visit
@@ -121,10 +121,10 @@ def learn(rule: Rule) -> Kernel:
         s, p = step[0], part[0]
         gradients, parameters, firsts, seconds, _, rate = s.values
         real, c, width = type(gradients[0]), p.batch[0].coefficients, s.width
-        coefficients = (
+        coefficients = at_rate((
             real(c[0]), real(c[1]), real(c[2]), real(c[3]),
             real(c[4]), real(c[5]), real(c[6]), real(c[7]),
-        )  # fmt: skip
+        ), real(rate))  # fmt: skip
         poison = zero = splat(gradients, 0)
         for i in range(-_AHEAD, s.count):
             ahead = s.start + s.entries[min(i + _AHEAD, s.count - 1)] * width
@@ -139,7 +139,7 @@ def learn(rule: Rule) -> Kernel:
                 value, gradient = load(parameters, at, n), load(gradients, at, n) * s.factor
                 first = load(firsts, at, n) if moments > 0 else zero
                 second = load(seconds, at, n) if moments > 1 else zero
-                new = lanewise(apply, value, gradient, first, second, real(rate), coefficients)
+                new = lanewise(apply, value, gradient, first, second, coefficients)
                 value, first, second = new
                 store(parameters, at, n, value)
                 if moments > 0:
@@ -155,7 +155,7 @@ def learn(rule: Rule) -> Kernel:
 
 
 class Scatter(NamedTuple):
-    """Takes each group through some `passes`. `MEASURE` leaves each part's sum in `squares`.
+    """Takes each group through some `passes`. `MEASURE` writes `squares`, which `UPDATE` clips by.
 
     All but `ADD` visit only the entries that the logs name, unless the table is to be `whole` or a
     group is small enough to sweep.
@@ -167,7 +167,6 @@ class Scatter(NamedTuple):
     values: Values
     passes: int
     whole: int
-    clipping: Clipping
     squares: DoubleMatrix
 
 
@@ -221,7 +220,7 @@ def scatter(corners: int, unrolled: int) -> Kernel:
     @kernel(Scatter, corners, unrolled)
     def scatter_groups(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
-        visits, squares, factor = 0, 0.0, factor_of(s.clipping, p)
+        visits, squares, factor = 0, 0.0, factor_of(s.squares, p) if s.passes & UPDATE else 1.0
         for k in range(s.count):
             visits += corners * p.batch[s.logs[k].term[0].offset].rows
         for number in range(p.number, s.layout.count, p.parts):

@@ -18,7 +18,7 @@ from fastnn.cuda.kernels.gemm import Form, Stored
 from fastnn.cuda.kernels.inputs.adjustment import THREADS, Clipping, factor_of
 from fastnn.cuda.kernels.learning import Flat
 from fastnn.formulas.inputs import MOST_AXES, Group, along, code, where_used
-from fastnn.formulas.optimizers import Rule
+from fastnn.formulas.optimizers import Rule, at_rate
 
 BOUND, ADD, MEASURE = range(3)  # the passes of `scatter_kernel`
 _COLUMN, _OUT, _WIDTH, _START, _SIZE, _RESOLUTION, _MASK, _STRIDES = range(len(Group._fields))
@@ -193,13 +193,11 @@ def _applier(rule: Rule | None, real: Any) -> DeviceFunction:
 
     @device_function
     def apply(step: Step, place: int, gradient: Any) -> None:
-        values, coefficients = (
-            pointer(step.flat.parameters, real),
-            table.coefficients_of(step.batch, zero),
-        )
+        values = pointer(step.flat.parameters, real)
+        coefficients = at_rate(table.coefficients_of(step.batch, zero), real(step.rate))
         first = pointer(step.flat.first, real)[place] if moments > 0 else zero
         second = pointer(step.flat.second, real)[place] if moments > 1 else zero
-        new = apply_rule(values[place], gradient, first, second, real(step.rate), coefficients)
+        new = apply_rule(values[place], gradient, first, second, coefficients)
         values[place] = new[0]
         if moments > 0:
             pointer(step.flat.first, real)[place] = new[1]
