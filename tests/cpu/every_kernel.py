@@ -49,7 +49,7 @@ def variants():
         lookups.gather: [(1, 0), (4, 2)],
         scattering.keep: [(1, 0), (4, 2)],
         scattering.scatter: [(1, 0), (4, 2)],
-        scattering.learn: [(fastnn.Adam().rule,)],
+        scattering.learn: [(fastnn.Adam().rule, width) for width in (0, 2)],
         copies.convert: sources[-2:],
         transfer.gather: sources,
         transfer.scan: sources,

@@ -45,7 +45,7 @@ def test_a_step(device, first, rows):
 
 
 def test_a_table_alone_learns(device):
-    model = shaken([nn.Embedding(1, {0: 50}, width=2)], device)
+    model = shaken([nn.Embedding(2, {0: 50}, width=1)], device)
     cases.check_step(model, *rows_for(model, 9))
 
 

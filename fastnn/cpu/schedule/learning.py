@@ -15,12 +15,13 @@ from fastnn.cpu.runtime.workspace import DOUBLE, Workspace
 from fastnn.cpu.schedule.linear import LinearSteps
 from fastnn.cpu.schedule.matrices import Matrices, slot_address
 from fastnn.cpu.schedule.update import add_update
+from fastnn.formulas.optimizers import Rule
 from fastnn.plan.backend import Buffers
 from fastnn.plan.inputs.lookups import Scatter
 from fastnn.plan.inputs.updates import divide
 from fastnn.plan.network import Network, Table
 from fastnn.plan.operations import Update
-from fastnn.plan.parameters import ALIGNMENT, Slot, padded, stretches
+from fastnn.plan.parameters import ALIGNMENT, Segment, Slot, padded, stretches
 from fastnn.plan.passes import Plan
 
 _WORDS = np.dtype(np.int64)
@@ -79,15 +80,21 @@ class Learner:
         if clips:
             squares, passes = self._measure(routine, stretches(penalties), table and passes), 0
         if table:
-            arrays = buffers.gradients, buffers.parameters, *buffers.moments[:2]
-            values = Values(*(slot_address(array, table.slot) for array in arrays))
-            learn = scattering.learn(operation.kind.rule._replace(muon=None))[self._space.dtype]
-            values = values._replace(learn=learn, rate=table.rate)
+            values = self._values(table, operation.kind.rule._replace(muon=None))
             self._scatter(routine, passes | UPDATE, values, squares)
         if adjusted:
             self._copy = aligned_zeros(self._network.dense_size, self._space.dtype)
             self._adjust(routine, penalties, squares)
             add_update(routine, adjusted, replace(buffers, gradients=self._copy), layers)
+
+    def _values(self, segment: Segment, rule: Rule) -> Values:
+        buffers, table = self._buffers, self._network.table
+        assert table
+        _, unrolled = lookups.variant(table.axes, table.width)
+        learn, sweep = (scattering.learn(rule, each)[self._space.dtype] for each in (unrolled, 0))
+        arrays = buffers.gradients, buffers.parameters, *buffers.moments[:2]
+        values = Values(*(slot_address(array, segment.slot) for array in arrays))
+        return values._replace(learn=learn, sweep=sweep, rate=segment.rate)
 
     def _measure(self, routine: Routine, slots: list[Slot], passes: int | None) -> DoubleMatrix:
         """With `passes`, the table counts too, after those."""

@@ -16,6 +16,7 @@ from fastnn.compiler.cpu.pointers import (
     present,
     row,
 )
+from fastnn.compiler.cpu.short import zeros_for
 from fastnn.compiler.cpu.simd import lanes, lanewise, load, load_like, splat, store
 from fastnn.cpu.runtime.walker import kernel
 from fastnn.formulas.elementary import formula
@@ -25,7 +26,7 @@ Entries = Annotated[Any, np.int32]
 
 BLOCK = 256  # rows whose corners are located at once
 _MOST_CORNERS = 1 << MOST_AXES
-_UNROLLED = 4  # features, up to which each count has a kernel of its own
+_UNROLLED = 1, 2, 4, 8  # the widths that have kernels of their own
 
 
 def scratch_bytes(block: int) -> int:
@@ -35,7 +36,7 @@ def scratch_bytes(block: int) -> int:
 
 def variant(axes: int, width: int) -> tuple[int, int]:
     """The arguments of `gather` and `scatter`: the corners, and the width if it is unrolled."""
-    return 1 << axes, width if axes and width <= _UNROLLED else 0
+    return 1 << axes, width if width in _UNROLLED else 0
 
 
 class Layout(NamedTuple):
@@ -152,17 +153,13 @@ def gather(corners: int, unrolled: int) -> Kernel:
                     continue
                 transpose(s.x, top, rows, group.column, corners == 1, x)
                 entries, factors = located(Points(x, direction, rows, layout, number), scratch)
+                width, zero = unrolled or width, zeros_for(table, unrolled)
                 for i in range(rows):
-                    for j in range(unrolled):
-                        value = factors[i] * table[entries[i] * unrolled + j]
-                        for at in range(1, corners):
-                            entry = entries[at * block + i]
-                            value += factors[at * block + i] * table[entry * unrolled + j]
-                        row(out, i)[j] = value
-                    for j in range(0, 0 if unrolled else width, lanes(table)):
-                        total = splat(table, 0)
+                    for j in range(0, width, unrolled or lanes(table)):
+                        total = zero
                         for at in range(corners):
-                            values = load(table, entries[at * block + i] * width + j, width - j)
+                            place = entries[at * block + i] * width + j
+                            values = load_like(zero, table, place, width - j)
                             total += values * factors[at * block + i]
                         store(row(out, i), j, width - j, total)
 

@@ -21,7 +21,8 @@ from fastnn.compiler.cpu.pointers import (
     present,
     row,
 )
-from fastnn.compiler.cpu.simd import lane_sum, lanes, lanewise, load, splat, store, widen
+from fastnn.compiler.cpu.short import zeros_for
+from fastnn.compiler.cpu.simd import lane_sum, lanes, lanewise, load, load_like, splat, store, widen
 from fastnn.cpu.kernels.chunks import Term
 from fastnn.cpu.kernels.inputs.adjustment import factor_of
 from fastnn.cpu.kernels.inputs.lookups import BLOCK, Entries, Layout, Points, located, transpose
@@ -81,22 +82,25 @@ def keep(corners: int, unrolled: int) -> Kernel:
                 transpose(s.x, top, rows, group.column, corners == 1, _from(log.x, number, at))
                 out = advance(log.dy, group.out * log.x.pitch + at * width)
                 for i in range(rows):
-                    for j in range(unrolled):
-                        out[i * width + j] = row(dy, i)[j]
-                    for j in range(0, 0 if unrolled else width, lanes(out)):
-                        store(out, i * width + j, width - j, load(row(dy, i), j, width - j))
+                    for j in range(0, width, unrolled or lanes(out)):
+                        values = load_like(zeros_for(out, unrolled), row(dy, i), j, width - j)
+                        store(out, i * width + j, width - j, values)
 
     return keep_rows
 
 
 class Values(NamedTuple):
-    """A table in each of the flat buffers, the address of a kernel `learn`, and its `rate`."""
+    """A table in each of the flat buffers, and its `rate`.
+
+    `learn` is the address of that kernel for an entry's width, and `sweep` for any.
+    """
 
     gradients: Reals
     parameters: Reals = 0
     first_moment: Reals = 0
     second_moment: Reals = 0
     learn: int = 0
+    sweep: int = 0
     rate: float = 1.0
 
 
@@ -113,19 +117,19 @@ class Learn(NamedTuple):
 
 
 @functools.cache
-def learn(rule: Rule) -> Kernel:
+def learn(rule: Rule, unrolled: int) -> Kernel:
     apply, moments = where_used(rule), rule.moments
 
-    @kernel(Learn, rule.apply)
+    @kernel(Learn, rule.apply, unrolled)
     def learn_entries(step: Ref, part: Ref) -> None:
         s, p = step[0], part[0]
-        gradients, parameters, firsts, seconds, _, rate = s.values
-        real, c, width = type(gradients[0]), p.batch[0].coefficients, s.width
+        gradients, parameters, firsts, seconds, _, _, rate = s.values
+        real, c, width = type(gradients[0]), p.batch[0].coefficients, unrolled or s.width
         coefficients = at_rate((
             real(c[0]), real(c[1]), real(c[2]), real(c[3]),
             real(c[4]), real(c[5]), real(c[6]), real(c[7]),
         ), real(rate))  # fmt: skip
-        poison = zero = splat(gradients, 0)
+        poison = zero = zeros_for(gradients, unrolled)
         for i in range(-_AHEAD, s.count):
             ahead = s.start + s.entries[min(i + _AHEAD, s.count - 1)] * width
             prefetch_to_write(parameters, ahead)
@@ -134,11 +138,12 @@ def learn(rule: Rule) -> Kernel:
                 prefetch_to_write(firsts, ahead)
             if moments > 1:
                 prefetch_to_write(seconds, ahead)
-            for j in range(0, width if i >= 0 else 0, lanes(gradients)):
+            for j in range(0, width if i >= 0 else 0, unrolled or lanes(gradients)):
                 at, n = s.start + s.entries[i] * width + j, width - j
-                value, gradient = load(parameters, at, n), load(gradients, at, n) * s.factor
-                first = load(firsts, at, n) if moments > 0 else zero
-                second = load(seconds, at, n) if moments > 1 else zero
+                value = load_like(zero, parameters, at, n)
+                gradient = load_like(zero, gradients, at, n) * s.factor
+                first = load_like(zero, firsts, at, n) if moments > 0 else zero
+                second = load_like(zero, seconds, at, n) if moments > 1 else zero
                 new = lanewise(apply, value, gradient, first, second, coefficients)
                 value, first, second = new
                 store(parameters, at, n, value)
@@ -184,7 +189,7 @@ def _sweep(s: Scatter, part: Ref, group: Group, action: int, factor: float) -> f
     if action == UPDATE:
         first = pointer_to(np.int32, part[0].scratch)
         first[0] = 0
-        cpu.invoke(s.values.learn, Learn(s.values, group.start, first, 1, size, factor, 0), part)
+        cpu.invoke(s.values.sweep, Learn(s.values, group.start, first, 1, size, factor, 0), part)
     return lane_sum(squares)
 
 
@@ -198,19 +203,15 @@ def scatter(corners: int, unrolled: int) -> Kernel:
 
         The sum of squares is that of each term times its total, so repeats need no finding.
         """
-        width, squares, zero = unrolled or dy.pitch, 0.0, splat(sums, 0)
+        width, squares, zero = unrolled or dy.pitch, 0.0, zeros_for(sums, unrolled)
         for i in range(rows if action == CLEAR else 0):
-            for j in range(unrolled):
-                sums[entries[i] * width + j] = 0
-            for j in range(0, 0 if unrolled else width, lanes(sums)):
+            for j in range(0, width, unrolled or lanes(sums)):
                 store(sums, entries[i] * width + j, width - j, zero)
         for i in range(rows if action == ADD else 0):
             total, factor = advance(sums, entries[i] * width), factors[i] * by
-            for j in range(unrolled):
-                total[j] += factor * dy.data[i * width + j]
-            for j in range(0, 0 if unrolled else width, lanes(sums)):
-                term = load(dy.data, i * width + j, width - j) * factor
-                store(total, j, width - j, load(total, j, width - j) + term)
+            for j in range(0, width, unrolled or lanes(sums)):
+                term = load_like(zero, dy.data, i * width + j, width - j) * factor
+                store(total, j, width - j, load_like(zero, total, j, width - j) + term)
         for i in range(rows if action == MEASURE else 0):
             total, factor = advance(sums, entries[i] * width), np.float64(factors[i] * by)
             for j in range(width):
