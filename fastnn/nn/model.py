@@ -42,7 +42,7 @@ class Sequential(Model):
 
     _validation: Any = None  # during `fit`, its loss and its `validation_data`
 
-    def predict(self, X: Any, *, dropout: int | None = None) -> Any:
+    def predict(self, X: Any, dropout: int | None = None) -> Any:
         """The last layer's `(rows, outputs)` for `X` of `(rows, inputs)`, in inference mode.
 
         The result is on the device of `X`. Any number of threads may call this at once, also while
@@ -258,7 +258,8 @@ class Sequential(Model):
             feed, objective, *_ = datasets.dataset(state, loss, x, y, sample_weight)
             trainer = self._trainer
             rated = EVEN if rates is None else trainer.checked_rates(rates)
-            check_batch_rows(state, feed.rows, rated)
+            if feed.rows < 2:
+                check_batch_rows(state, feed.rows, rated)
             trainer.check_schedule(optimizer, 1)
             state.reserve(update.rule.moments)
             self._by_hand.gradient_rows = 0

@@ -24,7 +24,7 @@ def card(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("optimizer", test_rates.OPTIMIZERS, ids=["adamw", "clipped"])
-def test_rates(card, optimizer, monkeypatch):
+def test_rates_and_frozen_layers(card, optimizer, monkeypatch):
     monkeypatch.setattr(order, "_LARGE_WEIGHT", 1)
     model = test_rates.trained().to("cuda")
     check_steps(model, optimizer, {"3": 0, "4": 0, "0": 0.5, "6": 2}, rows=4, steps=2)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fastnn as nn
+from fastnn.cpu.runtime import sharing
 from tests.helpers import assert_close, assert_same_state
 from tests.parts.peer import Peer, check_steps, data
 
@@ -29,6 +30,11 @@ def test_options_rates_and_weight_norm(device):
 @pytest.mark.parametrize("sizes", [(1, 9, 1, 4, 2), (100, 128, 36, 1), (4, 2)], ids=str)
 def test_shapes(device, sizes):
     check_steps(network(device, sizes=sizes), nn.Muon(0.01), rows=150, tolerance=1e-9)
+
+
+def test_small_weights_stay_with_one_of_several_parts(many_parts, monkeypatch):
+    monkeypatch.setattr(sharing, "_MEETING_WORK", 2000)
+    check_steps(network(sizes=(5, 20, 20, 40, 40, 3)), nn.Muon(0.02), rows=90, tolerance=1e-9)
 
 
 def test_float32_is_nearer_to_exact_than_pytorchs_bfloat16_iteration(device):

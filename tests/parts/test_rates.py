@@ -125,8 +125,11 @@ def test_a_layer_that_joins_late_takes_adams_first_steps(tmp_path):
     model.fit(X, Y, loss="mse", epochs=20, optimizer=optimizer, rates=ENCODER)
     model.save(tmp_path / "model.safetensors")
     check_steps(nn.load(tmp_path / "model.safetensors"), optimizer)
+    head, moments = model._state.network.parameters["6.weight"], model._state.buffers.moments
     for rates in [ENCODER, {"6": 0}] * 3:
+        before = head.view(moments[1]).copy()
         model.train_step(X, Y, loss="mse", optimizer=optimizer, rates=rates)
+        assert (head.view(moments[1]) == before).all() == ("6" in rates)
     assert model._state.counters.optimizer_steps == 5  # it starts afresh only once
 
 

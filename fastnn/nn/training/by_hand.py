@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnn import arguments, devices
-from fastnn.cache import lazy
 from fastnn.formulas.optimizers import Optimizer
 from fastnn.nn import tensors
 from fastnn.nn.data import datasets
@@ -25,6 +24,10 @@ class _Pending(NamedTuple):
     stamp: int
     rates: Rates
     earlier: Tracked | None  # the statistics before it
+
+
+def _copy(array: Array) -> Array:
+    return array.copy() if isinstance(array, np.ndarray) else array.backend.packed(array, copy=True)
 
 
 class ByHand:
@@ -73,11 +76,8 @@ class ByHand:
         state.reserve(0)
         self._pending = None
         out = output(state, home, (rows, state.network.outputs))
-        earlier, stored = None, state.buffers.statistics
-        if state.network.norms:
-            copy = state.backend.empty(stored.shape, stored.dtype)
-            state.backend.copy(stored, copy)
-            earlier = Tracked(copy, state.counters.batches_tracked)
+        tracked = state.counters.batches_tracked
+        earlier = Tracked(_copy(state.buffers.statistics), tracked) if tracked else None
         program, table = trainer.journal.run(trainer.forward, Feed(rows, x, out=out), rates)
         self._pending = _Pending(program, table, state.stamp, rates, earlier)
         return devices.move(out, home)
@@ -102,21 +102,16 @@ class ByHand:
         state.reserve(0)
         out, gradients = output(state, home, (rows, state.network.inputs)), state.buffers.gradients
         earlier = self.gradient_rows if accumulate else 0
-        if earlier:
-            backend.copy(gradients, self._spare)
+        kept = _copy(gradients) if earlier else None
         self.gradient_rows = 0
         with state.program(rows, lowering.pullback) as program:
             program.run(Feed(rows, x, dy, out=out), batch_table(0, rows))
         if earlier:
-            backend.blend(self._spare, gradients, 1.0, fades=False)
+            backend.blend(kept, gradients, 1.0, fades=False)
         else:
             self._rates, self._earlier = EVEN, None
         self.gradient_rows = earlier + rows
         return devices.move(out, home)
-
-    @lazy
-    def _spare(self) -> Array:
-        return self._state.backend.zeros(self._state.network.size, self._state.dtype)
 
     def gradients(self) -> dict[str, np.ndarray]:
         self._expect_gradients()

@@ -25,6 +25,7 @@ from fastnn.plan import lowering
 from fastnn.plan.backend import Array, Feed, Program
 from fastnn.plan.lowering import Objective
 from fastnn.plan.operations import Statistics, UpdateKind
+from fastnn.plan.parameters import stretches
 from fastnn.schedules import Schedule
 
 _update = functools.cache(UpdateKind)
@@ -86,15 +87,20 @@ class Trainer:
         counters.waiting = waiting
 
     def _thaw(self, optimizer: Optimizer, rates: Rates) -> None:
-        """Adam starts afresh when a parameter first joins in.
+        """Adam starts afresh, for all that is not frozen, when a parameter first joins in.
 
         Its bias corrections count one number of steps for all. On moments that are still 0, those
         of a late step would make the next hundreds of steps several times too long.
         """
-        counters = self.state.counters
+        state, counters = self.state, self.state.counters
         waiting = tuple(key for key in counters.waiting if key in rates.frozen)
         if waiting != counters.waiting and optimizer.rule.moments > 1:
-            self.change_optimizer(type(optimizer).__name__)
+            slots = (s for key, s in state.network.parameters.items() if key not in rates.frozen)
+            for start, _, size in stretches(slots):
+                zeros = state.backend.zeros(size, state.dtype)
+                for moment in state.buffers.moments:
+                    state.backend.copy(zeros, moment[start : start + size])
+            counters.optimizer_steps = 0
         counters.waiting = waiting
 
     def learning_rates(self, optimizer: Optimizer, ahead: int | np.ndarray) -> float | np.ndarray:
