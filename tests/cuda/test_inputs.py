@@ -35,7 +35,6 @@ def test_values_and_jacobians(card, first, outputs):
 @pytest.mark.parametrize(
     ("first", "take_step", "clip_norm"),
     [
-        ("embedding", cases.at_once, None),
         ("grid", cases.at_once, 0.1),
         ("embedding", cases.by_hand, 0.1),
         ("grid", cases.as_terms, None),

@@ -7,6 +7,7 @@ import pytest
 
 import fastnn as nn
 from fastnn import interop
+from fastnn.nn.training.journal import Journal
 from tests.equations.cases import shaken
 from tests.helpers import assert_close, assert_same_state
 from tests.inputs import cases
@@ -89,6 +90,12 @@ def test_files_and_pickles_resume(first, tmp_path):
         each.fit(x, y, loss="mse", epochs=1, batch_size=8)
         assert each.layers == model.layers
         assert_same_state(each.state_dict(), model.state_dict())
+
+
+def test_snapshots_come_as_the_steps_pay_for_them():
+    small, large = (Journal(model_of(nn.Embedding(1, {0: n}))._state) for n in (10, 10_000))
+    assert small.is_due(128, 1) and not small.is_due(127, 1000)
+    assert large.is_due(400, 100) and not large.is_due(399, 100)
 
 
 def between_activations(first, outputs=2):

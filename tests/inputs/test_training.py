@@ -11,6 +11,7 @@ from tests.equations.cases import assert_gradients, shaken
 from tests.helpers import assert_close, assert_same_state
 from tests.inputs import cases
 from tests.inputs.cases import FIRST, Twin, model_of, rows_for
+from tests.nn import test_mpi
 
 
 @pytest.mark.parametrize("first", FIRST)
@@ -42,6 +43,11 @@ def test_a_layer_alone(device, layer):
 def test_a_step(device, first, rows):
     model = model_of(first, device)
     cases.check_step(model, *rows_for(model, rows))
+
+
+def test_a_scale_among_narrow_layers(parts):
+    model = shaken([nn.Scale(3), nn.Linear(3, 5), nn.Tanh(), nn.Scale(5), nn.Linear(5, 2)])
+    cases.check_step(model, *rows_for(model, 1000))
 
 
 def test_a_table_alone_learns(device):
@@ -152,3 +158,25 @@ def test_bad_rows_never_leave_the_table(guard_pages, first):
     x, y = rows_for(model, 5)
     x[:2] = [[1, 0, 0, 299, 0]] if first == "embedding" else [[0, 0], [1, 1]]
     cases.check_step(model, x, y)
+
+
+@test_mpi.pytestmark
+def test_ranks_update_the_entries_that_any_of_them_used():
+    found = test_mpi.job(
+        2,
+        """
+        x, y = np.arange(6) * 7 % 28, np.arange(6.0)
+        optimizer = fastnn.Adam(0.1, clip_norm=0.5)
+        options = {"loss": "mse", "epochs": 3, "optimizer": optimizer}
+        layers = fastnn.Embedding(1, {0: 99}, 3), fastnn.Scale(3, 0.1), fastnn.Linear(3, 1)
+        errors = []
+        for terms in False, True:
+            ours, alone = (fastnn.Sequential(*layers, seed=0, precision="float64") for _ in "ab")
+            for model, rows, group in (ours, slice(comm.rank, 6, 2), comm), (alone, ..., None):
+                more = [fastnn.Term(x[rows] + 1, y[rows], loss="mse")] * terms
+                model.fit(x[rows], y[rows], terms=more, comm=group, **options)
+            errors.append(abs(np.subtract(flat(ours), flat(alone))).max())
+        report(errors)
+        """,
+    )
+    assert np.max(found) < 1e-12
