@@ -44,6 +44,7 @@ def variants():
             *((fastnn.GELU, "chain"), (fastnn.Sine, "value"), (None, "value")),
         ],
         losses.elementwise: [(kind,) for kind in kinds if kind is not fastnn.Loss],
+        losses.elementwise_with_lanes: [(fastnn.MSE,)],
         update.update: [(each.rule, outer) for each in optimizers for outer in (False, True)],
         channel_norm.passes: [(a, b) for a in (False, True) for b in (False, True)],
         lookups.gather: [(1, 0), (4, 2)],
