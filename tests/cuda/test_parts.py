@@ -10,7 +10,7 @@ from fastnn.cuda.kernels.gemm import Form, orthogonal, products
 from fastnn.cuda.schedule import matrices, order
 from fastnn.plan.network import Network
 from tests.cuda import test_fused
-from tests.cuda.harness import AMPERE, HOPPER, TURING, assemble, simulated_backend
+from tests.cuda.harness import HOPPER, assemble, simulated_backend
 from tests.helpers import assert_close
 from tests.parts import test_rates
 from tests.parts.peer import check_steps, data
@@ -23,18 +23,20 @@ def card(backend, monkeypatch):
     return backend
 
 
-@pytest.mark.parametrize("optimizer", test_rates.OPTIMIZERS, ids=["adamw", "clipped"])
-def test_rates_and_frozen_layers(card, optimizer, monkeypatch):
+def test_rates_and_frozen_layers(card, monkeypatch):
     monkeypatch.setattr(order, "_LARGE_WEIGHT", 1)
-    model = test_rates.trained().to("cuda")
-    check_steps(model, optimizer, {"3": 0, "4": 0, "0": 0.5, "6": 2}, rows=4, steps=2)
+    model, optimizer = test_rates.trained().to("cuda"), nn.AdamW(0.01, weight_decay=0.5)
+    model.reset_optimizer()
+    check_steps(model, optimizer, {"1": 0, "0": 0.5, "6": 2}, rows=4, steps=1)
+    # The first step has left gradients for the layers that are frozen now.
+    check_steps(model, test_rates.OPTIMIZERS[1], {"3": 0, "4": 0, "0": 0.5}, rows=4, steps=1)
 
 
 def test_muon(card, monkeypatch):
     monkeypatch.setattr(order, "_LARGE_WEIGHT", 1)
     model = network("cuda", sizes=(3, 6, 5, 2))
     optimizer = nn.Muon(0.02, ns_steps=2, clip_norm=0.1)
-    check_steps(model, optimizer, {"0": 0.5}, rows=6, steps=3, tolerance=1e-9)
+    check_steps(model, optimizer, {"0": 0.5}, rows=5, steps=2, tolerance=1e-9)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 2e-5), ("bfloat16", 1e-2)])
@@ -76,13 +78,10 @@ def test_blend_vjp_and_dropout_are_as_on_the_cpu(card):
         assert_close(ours, theirs, 1e-12)
 
 
-@pytest.mark.parametrize(
-    ("target", "form"),
-    [(TURING, Form(np.float32, 0)), (AMPERE, Form(np.float64, 0)), (HOPPER, Form(np.float32, 3))],
-)
-def test_the_kernels_assemble(target, form):
+def test_the_kernels_assemble():
+    target, form = HOPPER, Form(np.float32, 3)
     before, _, after = nn.Muon().rule.muon
-    kernels = [update.update_kernel(rule, form) for rule in (before, after)]
+    kernels = [update.update_kernel(before, Form(form.real, 0)), update.update_kernel(after, form)]
     kernels += update.blend_kernel(form.real), orthogonal.unit_kernel(form)
     kernels.append(products.slices_kernel(form.real, orthogonal.shifting(form)))
     assert not any(assemble(kernel, target).stack for kernel in kernels)

@@ -1,12 +1,13 @@
 """Muon, step for step against PyTorch's."""
 
+import copy
 import pickle
 
 import numpy as np
 import pytest
 
 import fastnn as nn
-from fastnn.cpu.runtime import sharing
+from fastnn.cpu.runtime import team
 from tests.helpers import assert_close, assert_same_state
 from tests.parts.peer import Peer, check_steps, data
 
@@ -32,9 +33,17 @@ def test_shapes(device, sizes):
     check_steps(network(device, sizes=sizes), nn.Muon(0.01), rows=150, tolerance=1e-9)
 
 
-def test_small_weights_stay_with_one_of_several_parts(many_parts, monkeypatch):
-    monkeypatch.setattr(sharing, "_MEETING_WORK", 2000)
-    check_steps(network(sizes=(5, 20, 20, 40, 40, 3)), nn.Muon(0.02), rows=90, tolerance=1e-9)
+@pytest.mark.parametrize("threads", [2, 3])
+def test_no_bit_of_a_step_depends_on_the_threads(many_parts, monkeypatch, threads):
+    """Ranks with other counts of cores must end with the same model."""
+    model, (x, y) = network(sizes=(5, 49, 130, 100, 65, 3)), data(9)
+    model.vjp(x, y)
+    alone = copy.deepcopy(model)
+    alone.vjp(x, y)
+    for each, count in (model, threads), (alone, 1):
+        monkeypatch.setattr(team, "_threads", count)
+        each.step(nn.Muon(1))
+    assert_same_state(model.state_dict(), alone.state_dict())
 
 
 def test_float32_is_nearer_to_exact_than_pytorchs_bfloat16_iteration(device):

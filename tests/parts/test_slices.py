@@ -8,6 +8,7 @@ import pytest
 
 import fastnn as nn
 from tests.helpers import assert_close, assert_same_state
+from tests.inputs import cases
 from tests.parts.peer import data
 
 X, Y = data(200)
@@ -159,3 +160,21 @@ def test_two_threads_blend_two_models_into_each_other():
         assert not thread.is_alive()
     (low,), (high,) = (np.unique(model.vector()) for model in models)
     assert 0.15 < low < high < 0.85
+
+
+@pytest.mark.parametrize("first", ["embedding", "scale"])
+def test_a_layer_that_reads_the_inputs_is_a_part_like_any_other(first):
+    source = cases.model_of(first)
+    (x, y), key = cases.rows_for(source, 9), "0.weight"
+    model = nn.Sequential(source[:1], nn.Linear(source.layers[1].in_features, 6), source[2:])
+    model.fit(x, y, loss="mse", steps=2, optimizer=nn.Muon(0.1, clip_norm=1), rates={"0": 0})
+    assert_close(model.state_dict()[key], source.state_dict()[key], 0)
+    middle = (model.vector() + source.vector()) / 2
+    model.blend(source, 0.5)
+    assert_close(model.vector(), middle, 1e-15)
+    for rows in slice(4), slice(4, 9):
+        model.vjp(x[rows], 2 * (model.predict(x[rows]) - y[rows]) / y.size, accumulate=True)
+    gradient = np.concatenate([each.ravel() for each in model.gradients().values()])
+    assert_close(model.loss_and_gradient(x, y, loss="mse")[1], gradient, 1e-12)
+    model.step(nn.SGD(1))
+    assert_close(model.vector(), middle - gradient, 1e-12)

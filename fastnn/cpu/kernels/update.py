@@ -36,11 +36,12 @@ _PIECE = 2048  # elements
 
 
 class Squares(NamedTuple):
-    """Each part's sum of squared gradients. An item is `ALIGNMENT` of them."""
+    """Each part's sum of squared gradients. An item is `unit` of them."""
 
     gradients: Reals
     sums: DoubleMatrix
     adds: int = 0  # whether they join those of an earlier step
+    unit: int = ALIGNMENT
 
 
 @kernel(Squares)
@@ -48,7 +49,7 @@ def sum_squares(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
     vector = lanes(s.gradients)
     total = widen(splat(s.gradients, 0))
-    for j in range(p.first * ALIGNMENT, p.last * ALIGNMENT, vector):
+    for j in range(p.first * s.unit, p.last * s.unit, vector):
         gradient = widen(load(s.gradients, j, vector))
         total += gradient * gradient
     earlier = row(s.sums, p.number)[0] if s.adds else 0.0

@@ -65,16 +65,20 @@ def add_update(
 def _orthogonalize(
     routine: Routine, muon: Orthogonal, x: Matrix, slot: Slot, precision: str
 ) -> Matrix:
-    """Returns where the result is. Parts share each product by its rows, if it is large enough."""
+    """Returns where the result is. Parts share each product by its rows, if it is large enough.
+
+    The kernels and their sums do not depend on the parts, so all ranks get the same bits.
+    """
     space, (side, longer), wide = routine.space, sorted(slot[1:]), slot.rows <= slot.width
     multiplier = Multiplier(space.dtype, precision)
     cuts = min(space.parts, sharing.parts_for(sharing.product_work(side, side, longer)))
+    cuts = max(1, min(cuts, side // ALIGNMENT))
 
     def multiply(a: Strided, b: Strided, c: Matrix, shape: tuple[int, int, int]) -> None:
         if cuts > 1:
             routine.barrier()
-        for step in multiplier.steps(Gemm(a, b, c, *shape, m_cuts=cuts)):
-            routine.add(*step)
+        for kernel, product, _ in multiplier.steps(Gemm(a, b, c, *shape)):
+            routine.add(kernel, product.cut(cuts, 1) if cuts > 1 else product, cuts)
 
     def shift(square: Matrix, terms: tuple[float, float]) -> None:
         """With the cuts of the product before it, each part has the rows that it has written."""
@@ -86,7 +90,7 @@ def _orthogonalize(
     )
     (squares,) = space.doubles_per_part(1, 1)
     routine.barrier()
-    routine.add(update.sum_squares, update.Squares(x.data, squares), slot.size // ALIGNMENT)
+    routine.add(update.sum_squares, update.Squares(x.data, squares, unit=slot.size), 1)
     routine.barrier()
     routine.add(update.shift, update.Shift(x, slot.rows, cuts, 1.0, 0.0, squares), cuts)
     for of_gram, of_factor in muon.iterations(longer):

@@ -16,7 +16,7 @@ from fastnn.nn.data.batches import Batches
 from fastnn.nn.data.datasets import Dataset
 from fastnn.nn.data.terms import TermBatches
 from fastnn.nn.state import Counters, Snapshot, State
-from fastnn.nn.training import journal, statistics
+from fastnn.nn.training import statistics
 from fastnn.nn.training.history import History, progress_bar
 from fastnn.nn.training.interrupts import Interrupts
 from fastnn.nn.training.rates import EVEN, Rates
@@ -242,7 +242,7 @@ class Fit:
             order_key = self.state.counters.order_key - (self._done == self._first > 0)
             epochs = -(-self._total // self.epoch_steps)
             feed, table = self.batches.take(self._done, count, order_key, epochs)
-        if self._done - self._marked >= journal.MOST_STEPS:
+        if self.trainer.journal.is_due(self._done - self._marked, self.size):
             self._mark()
         # The first call compiles, which is too long to wait for; it has no steps to lose.
         with self._interrupts if seconds else contextlib.nullcontext():
