@@ -36,7 +36,7 @@ def test_muon(card, monkeypatch):
     monkeypatch.setattr(order, "_LARGE_WEIGHT", 1)
     model = network("cuda", sizes=(3, 6, 5, 2))
     optimizer = nn.Muon(0.02, ns_steps=2, clip_norm=0.1)
-    check_steps(model, optimizer, {"0": 0.5}, rows=5, steps=2, tolerance=1e-9)
+    check_steps(model, optimizer, {"0": 0.5}, rows=5, steps=3, tolerance=1e-9)  # and as a graph
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 2e-5), ("bfloat16", 1e-2)])

@@ -1,26 +1,22 @@
 """Lowers a training step to chunks of rows that stay in the cache.
 
-It serves large batches, narrow layers, each `Sum`, and losses on derivatives, which hold many values
-for each row.
+It serves large batches, narrow layers, each `Sum`, and losses on derivatives, which hold many
+values for each row.
 """
 
-import functools
-from fastnn.compiler.cpu.pointers import ABSENT, DoubleMatrix
-from fastnn.cpu.schedule import narrow
-from fastnn.cpu.schedule.ports import Ports
-from fastnn.cpu.schedule.general import Compiled
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fastnn.compiler.cpu.pointers import Matrix, address, aligned_zeros
+from fastnn.compiler.cpu.pointers import ABSENT, DoubleMatrix, Matrix, address, aligned_zeros
 from fastnn.compiler.cpu.processor import FLUSH_SUBNORMALS
 from fastnn.cpu.kernels import chunks
 from fastnn.cpu.kernels.gemm.dense import MC
 from fastnn.cpu.kernels.norms import batch_norm
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import Workspace
+from fastnn.cpu.schedule import narrow
 from fastnn.cpu.schedule.general import Schedule
 from fastnn.cpu.schedule.learning import Learner
 from fastnn.plan import operations as op
@@ -69,7 +65,9 @@ def as_sum(plan: Plan, itemsize: int, rows: int, parts: int) -> Sum | None:
 class Pieces:
     """A schedule for each part, which takes up to `rows` rows through a plan a chunk at a time."""
 
-    def __init__(self, plan: Plan, buffers: list[Buffers], rows: int, learner: Learner | None = None) -> None:
+    def __init__(
+        self, plan: Plan, buffers: list[Buffers], rows: int, learner: Learner | None = None
+    ) -> None:
         itemsize, rows = buffers[0].parameters.itemsize, -(-rows // len(buffers))
         kind: Any = functools.partial(Schedule, learner=learner)
         self._unit, chunk = 1, chunk_rows(plan, itemsize)
@@ -91,7 +89,9 @@ class Pieces:
         """With no gradients yet."""
         codes = np.array([address(each.stages[0].routine.code) for each in self._schedules])
         code = space.constant(codes, np.dtype(np.int64))
-        return chunks.Chunks(code, ABSENT, DoubleMatrix(0, 0), 0, self._rows, self._unit, address(term))
+        return chunks.Chunks(
+            code, ABSENT, DoubleMatrix(0, 0), 0, self._rows, self._unit, address(term)
+        )
 
 
 class ChunkedSweep:
@@ -121,7 +121,8 @@ class ChunkedSchedule:
         for i, (plan, rows) in enumerate(zip(plans.terms, plans.rows)):
             self._learner.expect(plan, rows, address(self._terms[i:]))
             self._pieces.append(pieces := Pieces(plan, private, rows, self._learner))
-            record, own = pieces.record(space, self._terms[i:]), Matrix(address(self._gradients), size)
+            own = Matrix(address(self._gradients), size)
+            record = pieces.record(space, self._terms[i:])
             routine.add(chunks.for_chunks, record._replace(gradients=own, sums=sums, size=size))
         routine.barrier()
         gradients: Any = buffers.gradients
