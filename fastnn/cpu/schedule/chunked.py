@@ -4,7 +4,6 @@ It serves large batches, narrow layers, each `Sum`, and losses on derivatives, w
 values for each row.
 """
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -121,9 +120,9 @@ class ChunkedSchedule:
         self._pieces, self._learner = [], Learner(space, buffers, network)
         for i, (plan, rows) in enumerate(zip(plans.terms, plans.rows)):
             self._learner.expect(plan, rows, address(self._terms[i:]))
-            self._pieces.append(Pieces(plan, private, rows, self._learner))
-            record = self._pieces[i].record(space, self._terms[i:])
+            self._pieces.append(pieces := Pieces(plan, private, rows, self._learner))
             own = Matrix(address(self._gradients), size)
+            record = pieces.record(space, self._terms[i:])
             routine.add(chunks.for_chunks, record._replace(gradients=own, sums=sums, size=size))
         routine.barrier()
         gradients: Any = buffers.gradients
