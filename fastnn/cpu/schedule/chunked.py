@@ -4,6 +4,7 @@ It serves large batches, narrow layers, each `Sum`, and losses on derivatives, w
 values for each row.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
