@@ -181,7 +181,7 @@ def reverse(
                 terms[x] += product(slope, of(gradients[out]))
         if not values and operation.writes and operation.writes[0] in gradients:
             derived += (found := _reverse_rule(operation, gradients[operation.writes[0]]))
-            if found and found[-1].writes:
+            if found and operation.reads:
                 terms[operation.reads[0]] += of(found[-1].writes[0])
         readers.subtract(operation.reads)
         for x in operation.reads:

@@ -12,6 +12,7 @@ import numpy as np
 from fastnn.formulas.activations import ActivationLayer
 from fastnn.formulas.elementary import Real, formula
 from fastnn.plan import operations as op
+from fastnn.plan.inputs.lookups import no_second_derivatives
 from fastnn.plan.network import BatchNorm, Network, Neuron, RowNorm, Whitening
 from fastnn.plan.operations import Operation, Tensor, Terms
 from fastnn.plan.parameters import Slot
@@ -41,10 +42,7 @@ class InverseRoot(ActivationLayer):
 def check(network: Network, order: int, learns: bool) -> None:
     """Raises unless the network has derivatives up to `order`, and can learn from them."""
     if order > 1 and network.table and network.table.axes:
-        raise ValueError(
-            "HashGrid has only first derivatives, since its slopes jump from cell to cell; write "
-            "the equation as a system of first order, or leave the layer out"
-        )
+        raise no_second_derivatives()
     neurons = [info for info in network.layers if isinstance(info.layer, ActivationLayer)]
     curved = [info for info in neurons if not getattr(info.layer, "straight", False)]
     for key, layer, *_ in curved if order + learns > 1 else ():

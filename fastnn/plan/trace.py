@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnn.plan import operations as op
 from fastnn.plan import rules
-from fastnn.plan.inputs.lookups import Gather
+from fastnn.plan.inputs.lookups import Bend, Gather, no_second_derivatives
 from fastnn.plan.network import Affine, Network, Neuron, Node, Scaling, Skip, Table
 from fastnn.plan.operations import Operation, Statistics, Tensor
 from fastnn.plan.passes import Plan, prune
@@ -48,7 +48,10 @@ class Trace:
         self.stages[-1] += operations
 
     def plan(self, ranks: Ranks | None = None, **needs: Any) -> Plan:
-        return prune(Plan(self.network, tuple(map(tuple, self.stages)), ranks), **needs)
+        plan = prune(Plan(self.network, tuple(map(tuple, self.stages)), ranks), **needs)
+        if plan.every(Bend):
+            raise no_second_derivatives()
+        return plan
 
     def _apply(self, nodes: tuple[Node, ...], x: Tensor) -> Tensor:
         for node in nodes:

@@ -41,6 +41,15 @@ def test_refusals(make, message):
         make()
 
 
+def test_a_recorder_needs_a_second_derivative_only_before_the_grid():
+    model, loss = model_of("grid"), nn.LeastSquares(cases.flux)
+    x, y = rows_for(model, 4)
+    (recorder := nn.Recorder(x, y, loss=loss, layers=1))(model)
+    assert recorder.gradient_norms["1"][0] > 0
+    with pytest.raises(ValueError, match="HashGrid has only first derivatives"):
+        nn.Recorder(x, y, loss=loss, layers=0)(model)
+
+
 def test_shapes_and_first_values():
     layer = nn.Embedding(5, {3: 3000, 0: 1000})
     assert (layer.out_features, nn.HashGrid(3).out_features) == (19, 32)

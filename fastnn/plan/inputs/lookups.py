@@ -34,21 +34,38 @@ class Scatter(Operation):
     inputs, outputs = ("x", "direction", "dy"), ()
 
 
+@dataclass(frozen=True, eq=False)
+class Bend(Operation):
+    """A grid's second derivative. No back end has it, so a plan that keeps one is refused."""
+
+    x: Tensor
+    out: Tensor
+
+
+def no_second_derivatives() -> ValueError:
+    return ValueError(
+        "HashGrid has only first derivatives, since its slopes jump from cell to cell, and this "
+        "needs its second ones"
+    )
+
+
 def forward_rule(gather: Gather, change: Tensor, out: Tensor) -> Operation:
-    assert not gather.direction, "`smooth.check` refuses a second derivative"
+    if gather.direction:
+        return Bend(change, out)
     if gather.table.axes:
         return Gather(gather.x, change, out, gather.table)
     return Mix(change, out, _passed(gather))
 
 
 def reverse_rule(gather: Gather, dy: Tensor) -> list[Operation]:
-    """With a direction there is no gradient of `x`: nothing before a first layer learns."""
     x, table = gather.x, gather.table
     derived: list[Operation] = [Scatter(x, gather.direction, dy, table)]
     if not table.axes:
         return [*derived, Mix(dy, x.like(), _passed(gather).T)]
+    if gather.direction:
+        return [*derived, Bend(dy, x.like())]
     total = None
-    for unit in () if gather.direction else np.eye(table.axes):
+    for unit in np.eye(table.axes):
         derived += [
             Constant(unit, direction := x.like()),
             Gather(x, direction, slopes := dy.like(), table),
