@@ -6,10 +6,12 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from fastnn import arguments
+from fastnn.export import onnx_lookups
 from fastnn.export.folding import AffineMap, Folded
 from fastnn.formulas import activations
 from fastnn.formulas.activations import SELU_ALPHA, SELU_SCALE, ActivationLayer
 from fastnn.formulas.elementary import NORMAL_TAIL
+from fastnn.plan.inputs.lookups import Gather
 from fastnn.plan.lowering import prediction
 from fastnn.plan.network import RowNorm
 from fastnn.plan.operations import (
@@ -19,6 +21,7 @@ from fastnn.plan.operations import (
     Normalize,
     Operation,
     Parameter,
+    Polynomial,
     Product,
     Rescale,
     Tensor,
@@ -81,7 +84,7 @@ class _Graph:
         return self.constants[-1].name
 
     def row(self, values: np.ndarray) -> str:
-        """One row of parameters, which an `Add` repeats."""
+        """One row of parameters, which an `Add` or a `Mul` repeats."""
         self.dtype = self._model.dtype
         return self.op("Identity", values[None])
 
@@ -104,6 +107,13 @@ class _Graph:
                 return self.op("MatMul", x, operation.matrix)
             case Add():
                 return self.op("Add", x, *others)
+            case Polynomial(((1.0, (_, _)),)):
+                return self.op("Mul", x, *others)
+            case Gather(table=table):
+                values = self._constant(self._model.parameter(table.weight))
+                real = helper.np_dtype_to_tensor_dtype(self.dtype)
+                write = onnx_lookups.grid if table.axes else onnx_lookups.embedding
+                return write(self.op, x, table, values, real)
             case Product():
                 return self.op("Gemm", x, *self._model.linear(operation.affine))
             case Normalize(norm=RowNorm() as norm):

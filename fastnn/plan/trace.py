@@ -7,9 +7,11 @@ import numpy as np
 
 from fastnn.plan import operations as op
 from fastnn.plan import rules
-from fastnn.plan.network import Affine, Network, Neuron, Node, Skip
+from fastnn.plan.inputs.lookups import Bend, Gather, no_second_derivatives
+from fastnn.plan.network import Affine, Network, Neuron, Node, Scaling, Skip, Table
 from fastnn.plan.operations import Operation, Statistics, Tensor
 from fastnn.plan.passes import Plan, prune
+from fastnn.plan.polynomials import of
 from fastnn.plan.ranks import Ranks
 from fastnn.plan.smooth import Smooth
 
@@ -46,7 +48,10 @@ class Trace:
         self.stages[-1] += operations
 
     def plan(self, ranks: Ranks | None = None, **needs: Any) -> Plan:
-        return prune(Plan(self.network, tuple(map(tuple, self.stages)), ranks), **needs)
+        plan = prune(Plan(self.network, tuple(map(tuple, self.stages)), ranks), **needs)
+        if plan.every(Bend):
+            raise no_second_derivatives()
+        return plan
 
     def _apply(self, nodes: tuple[Node, ...], x: Tensor) -> Tensor:
         for node in nodes:
@@ -56,6 +61,12 @@ class Trace:
                     self.add(op.Add(x, self._apply(node.nodes, x), out))
                 case Affine():
                     self.add(op.Product(x, out := Tensor(node.weight.width), node))
+                case Table():
+                    last = node.groups[-1]
+                    self.add(Gather(x, None, out := Tensor(last.out + last.width), node))
+                case Scaling(weight=slot):
+                    self.add(op.Parameter(slot, factors := x.like()))
+                    self.add(op.Polynomial(of(x, factors), out))
                 case Neuron(activation=None) if not (self._drops and node.dropout):
                     out = x
                 case Neuron() if self._smooth:

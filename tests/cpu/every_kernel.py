@@ -29,6 +29,7 @@ def variants():
     """The arguments of each function that makes kernels."""
     import fastnn
     from fastnn.cpu.kernels import copies, elementwise, losses, transfer, update
+    from fastnn.cpu.kernels.inputs import lookups, scattering
     from fastnn.cpu.kernels.norms import channel_norm
     from fastnn.formulas.activations import ACTIVATIONS
     from fastnn.formulas.losses import ElementwiseLoss
@@ -43,8 +44,13 @@ def variants():
             *((fastnn.GELU, "chain"), (fastnn.Sine, "value"), (None, "value")),
         ],
         losses.elementwise: [(kind,) for kind in kinds if kind is not fastnn.Loss],
+        losses.elementwise_with_lanes: [(fastnn.MSE,)],
         update.update: [(each.rule, outer) for each in optimizers for outer in (False, True)],
         channel_norm.passes: [(a, b) for a in (False, True) for b in (False, True)],
+        lookups.gather: [(1, 0), (4, 2)],
+        scattering.keep: [(1, 0), (4, 2)],
+        scattering.scatter: [(1, 0), (4, 2)],
+        scattering.learn: [(fastnn.Adam().rule, width) for width in (0, 2)],
         copies.convert: sources[-2:],
         transfer.gather: sources,
         transfer.scan: sources,

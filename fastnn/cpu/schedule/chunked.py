@@ -4,6 +4,7 @@ It serves large batches, narrow layers, each `Sum`, and losses on derivatives, w
 values for each row.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import Workspace
 from fastnn.cpu.schedule import narrow
 from fastnn.cpu.schedule.general import Schedule
-from fastnn.cpu.schedule.update import add_update
+from fastnn.cpu.schedule.learning import Learner
 from fastnn.plan import operations as op
 from fastnn.plan import passes
 from fastnn.plan.backend import Buffers, Feed, Feeds
@@ -65,9 +66,12 @@ def as_sum(plan: Plan, itemsize: int, rows: int, parts: int) -> Sum | None:
 class Pieces:
     """A schedule for each part, which takes up to `rows` rows through a plan a chunk at a time."""
 
-    def __init__(self, plan: Plan, buffers: list[Buffers], rows: int) -> None:
+    def __init__(
+        self, plan: Plan, buffers: list[Buffers], rows: int, learner: Learner | None = None
+    ) -> None:
         itemsize, rows = buffers[0].parameters.itemsize, -(-rows // len(buffers))
-        kind, self._unit, chunk = Schedule, 1, chunk_rows(plan, itemsize)
+        kind: Any = functools.partial(Schedule, learner=learner)
+        self._unit, chunk = 1, chunk_rows(plan, itemsize)
         if narrow.suits(plan, itemsize, rows):
             plan, self._unit = narrow.arranged(plan), narrow.tile_rows(itemsize)
             kind, chunk = narrow.NarrowSchedule, narrow.chunk_rows(plan, itemsize)
@@ -108,28 +112,30 @@ class ChunkedSchedule:
 
     def __init__(self, plans: Sum, buffers: Buffers, parts: int) -> None:
         network, dtype, ranks = plans.ending.network, buffers.parameters.dtype, plans.ending.ranks
-        space, size = Workspace(dtype, parts), network.size
+        space, size = Workspace(dtype, parts), network.dense_size
         self._gradients = aligned_zeros(parts * size, dtype).reshape(parts, size)
         self._terms = np.zeros(len(plans.terms), _TERM)
         self._layout: tuple[object, ...] = ()
         private = [replace(buffers, gradients=own) for own in self._gradients]
         (sums,), routine = space.doubles_per_part(size, 1), Routine(space, FLUSH_SUBNORMALS)
-        self._pieces = [Pieces(plan, private, rows) for plan, rows in zip(plans.terms, plans.rows)]
-        for i, pieces in enumerate(self._pieces):
-            record, own = (
-                pieces.record(space, self._terms[i:]),
-                Matrix(address(self._gradients), size),
-            )
+        self._pieces, self._learner = [], Learner(space, buffers, network)
+        for i, (plan, rows) in enumerate(zip(plans.terms, plans.rows)):
+            self._learner.expect(plan, rows, address(self._terms[i:]))
+            self._pieces.append(pieces := Pieces(plan, private, rows, self._learner))
+            own = Matrix(address(self._gradients), size)
+            record = pieces.record(space, self._terms[i:])
             routine.add(chunks.for_chunks, record._replace(gradients=own, sums=sums, size=size))
         routine.barrier()
         gradients: Any = buffers.gradients
         totals = batch_norm.Total(sums, address(gradients), ALIGNMENT)
         routine.add(batch_norm.sum_parts, totals, size // ALIGNMENT)
+        if ranks or not plans.ending.every(op.Update):
+            self._learner.write_gradient(routine)
         if ranks:
             routine.pause(lambda rows: ranks.add_gradients(network, gradients))
         for update in plans.ending.every(op.Update):
             routine.barrier()
-            add_update(routine, update, buffers, {})
+            self._learner.update(routine, update, {})
         self._routine = routine.finish()
 
     def run(self, feeds: Feeds, batches: np.ndarray) -> np.ndarray:
