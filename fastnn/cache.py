@@ -1,12 +1,12 @@
 """Where compiled kernels are kept between processes."""
 
-import itertools
-import sys
-import re
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
+import re
+import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -92,7 +92,9 @@ def write(path: Path, content: bytes) -> None:
 
 def trim() -> None:
     """Removes the entries that were used longest ago, until the rest fit in `MOST_BYTES`."""
-    folders = [each for each in root().iterdir() if re.fullmatch(r"c(pu|uda)-[0-9a-f]{16}", each.name)]
+    folders = [
+        each for each in root().iterdir() if re.fullmatch(r"c(pu|uda)-[0-9a-f]{16}", each.name)
+    ]
     entries = [(path.stat(), path) for each in folders for path in each.iterdir()]
     total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):

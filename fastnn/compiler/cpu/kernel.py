@@ -6,12 +6,7 @@ object code is stored here instead, under a name that covers all that went into 
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from fastnn.compiler.cpu import machine_code
-import hashlib
-import contextlib
 import os
-import pickle
 import struct
 import sys
 import typing
@@ -20,15 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
-import llvmlite.binding as llvm
 import numba
 import numpy as np
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
 from fastnn import cache
-from fastnn.compiler.cpu import host
-from fastnn.compiler.jit import OPTIONS, compiling
+from fastnn.compiler.cpu import host, machine_code
+from fastnn.compiler.jit import OPTIONS
 
 Ref = Any  # a pointer to a NamedTuple; `ref[0]` reads it
 

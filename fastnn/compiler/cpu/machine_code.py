@@ -87,7 +87,9 @@ def target_machine(model: str | None = None, more: str = "") -> Any:
     """Its code runs on any processor that has the unit, and the features in `more`."""
     target, unit = llvm.Target.from_triple(host.TRIPLE), host.UNIT
     reloc = "static" if host.X86 else "default"
-    return target.create_target_machine(model or unit.model, unit.features + more, 3, reloc, jit=True)
+    return target.create_target_machine(
+        model or unit.model, unit.features + more, 3, reloc, jit=True
+    )
 
 
 @compiling()

@@ -102,35 +102,40 @@ def load(b: Builder, address: Value, lanes: int, count: Value | None = None) -> 
     pointer = b.bitcast(address, vector.as_pointer())
     if count is None:
         return b.load(pointer, align=1)
+
+    def masked() -> Value:
+        name = f"llvm.masked.load.{suffix(vector)}.p0"
+        return call(b, name, vector, pointer, I32(1), mask(b, count, lanes), vector(None))
+
+    if UNIT.masks:
+        return masked()
     result = cgutils.alloca_once(b, vector)
-    with b.if_else(_whole(b, count, lanes), likely=True) as (whole, partial):
+    with b.if_else(b.icmp_signed(">=", count, I64(lanes)), likely=True) as (whole, partial):
         with whole:
             b.store(b.load(pointer, align=1), result)
         with partial:
-            name = f"llvm.masked.load.{suffix(vector)}.p0"
-            b.store(
-                call(b, name, vector, pointer, I32(1), mask(b, count, lanes), vector(None)), result
-            )
+            b.store(masked(), result)
     return b.load(result)
 
 
 def store(b: Builder, address: Value, value: Value, count: Value | None = None) -> None:
     """Writes `value` at `address`. With `count`, only that many lanes."""
     pointer, lanes = b.bitcast(address, value.type.as_pointer()), value.type.count
+
+    def masked() -> None:
+        name = f"llvm.masked.store.{suffix(value.type)}.p0"
+        call(b, name, ir.VoidType(), value, pointer, I32(1), mask(b, count, lanes))
+
     if count is None:
         b.store(value, pointer, align=1)
-        return
-    with b.if_else(_whole(b, count, lanes), likely=True) as (whole, partial):
-        with whole:
-            b.store(value, pointer, align=1)
-        with partial:
-            name = f"llvm.masked.store.{suffix(value.type)}.p0"
-            call(b, name, ir.VoidType(), value, pointer, I32(1), mask(b, count, lanes))
-
-
-def _whole(b: Builder, count: Value, lanes: int) -> Value:
-    """Whether to branch to a plain access. With free masks that never pays."""
-    return I1(0) if UNIT.masks else b.icmp_signed(">=", count, I64(lanes))
+    elif UNIT.masks:
+        masked()
+    else:
+        with b.if_else(b.icmp_signed(">=", count, I64(lanes)), likely=True) as (whole, partial):
+            with whole:
+                b.store(value, pointer, align=1)
+            with partial:
+                masked()
 
 
 def prefetch(b: Builder, address: Value, write: bool, level: int = 1) -> None:

@@ -23,7 +23,9 @@ from fastnn.cpu.runtime import team, walker
 T = TypeVar("T")
 
 _WORD = np.dtype(np.int64)
-BASICS: list[Job] = [(each, _WORD) for each in (walker.walk, native.CALL, native.DESCRIBE, native.BIND)]
+BASICS: list[Job] = [
+    (each, _WORD) for each in (walker.walk, native.CALL, native.DESCRIBE, native.BIND)
+]
 _PRODUCT_COST = 6  # in the time of any other kernel, as is the next
 _START_COST = 5  # of a helper
 

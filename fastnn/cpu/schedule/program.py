@@ -1,15 +1,20 @@
 """Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
 
+import functools
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastnn.compiler.cpu import native
+from fastnn.cpu.kernels import transfer
 from fastnn.cpu.kernels.gemm import dense
 from fastnn.cpu.runtime import sharing, team
+from fastnn.cpu.runtime.compiling import side_by_side
 from fastnn.cpu.runtime.recording import recording
 from fastnn.cpu.runtime.routine import Routine
+from fastnn.cpu.runtime.workspace import DOUBLE
 from fastnn.cpu.schedule import narrow
 from fastnn.cpu.schedule.chunked import (
     ChunkedSchedule,
@@ -22,6 +27,8 @@ from fastnn.cpu.schedule.general import FUSIONS, Schedule
 from fastnn.plan import operations, passes
 from fastnn.plan.backend import Buffers, Feed, Feeds
 from fastnn.plan.passes import Plan, Sum
+
+T = TypeVar("T")
 
 _CHUNK_BYTES = 192 << 10  # one layer's activations in one part, so that a few fit the L2 cache
 _MOST_CHUNK_ROWS = 1536
@@ -41,6 +48,18 @@ class _Sweep(NamedTuple):
 
 def _released(plan: Plan) -> Plan:
     return passes.release(passes.fuse(plan, FUSIONS))
+
+
+def _built(kind: Callable[..., T], feeds: tuple[Feed, ...], plan: Any, *others: Any) -> T:
+    """A schedule, whose kernels are compiled side by side with those that read these feeds."""
+    network, dtype = getattr(plan, "ending", plan).network, others[0].parameters.dtype
+    gathers = [
+        (transfer.gather(array.dtype), DOUBLE if fixed else dtype)
+        for feed in feeds
+        for array, fixed in [(feed.x, network.first), (feed.y, network.last)]
+        if array is not None
+    ]
+    return side_by_side(functools.partial(kind, plan, *others), gathers)
 
 
 class Program:
@@ -71,17 +90,21 @@ class Program:
             work = self._fixed_work + self._rows * self._row_work  # later passes keep the parts
             parts, buffers = sharing.parts_for(work, self._meetings), self._buffers
             plans = as_sum(self.plan, buffers.parameters.itemsize, self._rows, parts)
-            self._chunked = ChunkedSchedule(plans, buffers, parts) if plans else None
+            self._chunked = (
+                _built(ChunkedSchedule, (feed,), plans, buffers, parts) if plans else None
+            )
             self._parts, self._threads = parts, threads
         if self._chunked:
             return self._chunked.run(Feeds((feed,), (1.0,)), batches[None])[0]
-        return self._routine(self._schedule(self._rows, self._parts), feed, stage).run(batches)
+        return self._routine(self._schedule(feed, self._rows, self._parts), feed, stage).run(
+            batches
+        )
 
     def sweep(self, feed: Feed) -> float:
         self._form, version = b"", self._buffers.version
         last, wanted = self._last_sweep, (feed.rows, team.get_num_threads())
         if last is None or last.key != wanted:
-            last = self._last_sweep = self._new_sweep(*wanted)
+            last = self._last_sweep = self._new_sweep(feed, *wanted)
         _, schedule, parts, jobs, results = last
         self._routine(schedule, feed, 0)
         if feed.out is not None and feed.y is feed.index is results is None:
@@ -99,11 +122,11 @@ class Program:
         form = native.describe(x, self._buffers.version, team.get_num_threads())
         return self._recording(x, None) if form == self._form else None
 
-    def _new_sweep(self, rows: int, threads: int) -> _Sweep:
+    def _new_sweep(self, feed: Feed, rows: int, threads: int) -> _Sweep:
         parts = sharing.parts_for(self._fixed_work + rows * self._row_work)
         results = np.zeros(parts) if self._scores else None
         share = 1 << min(-(-rows // parts) - 1, _MOST_CHUNK_ROWS).bit_length()
-        if lanes := self._with_lanes(share, parts):
+        if lanes := self._with_lanes(feed, share, parts):
             edges = [*range(0, rows, 1 + parts * _CALL_WORK // self._row_work), rows]
             routine = lanes.stages[0][0]
             jobs = [routine.sweeping(a, b, b - a, results) for a, b in itertools.pairwise(edges)]
@@ -111,7 +134,7 @@ class Program:
         capacity = parts * self._part_rows if parts <= rows // min(dense.MC, self._part_rows) else 0
         chunks = -(-rows // capacity) if capacity else 1
         # A few rows get a schedule of their own, whose kernels and cuts suit them.
-        schedule = self._schedule(capacity or 1 << (rows - 1).bit_length(), parts)
+        schedule = self._schedule(feed, capacity or 1 << (rows - 1).bit_length(), parts)
         chunk = -(-rows // (chunks * parts)) * parts if chunks > 1 else rows
         stride = chunk * (1 + parts * _CALL_WORK // (self._fixed_work + chunk * self._row_work))
         whole = rows // chunk * chunk  # a shorter last chunk is a call of its own
@@ -119,18 +142,19 @@ class Program:
         jobs = [schedule.stages[0].routine.sweeping(*call, chunk, results) for call in calls]
         return _Sweep((rows, threads), schedule, parts, jobs, results)
 
-    def _with_lanes(self, share: int, parts: int) -> ChunkedSweep | None:
+    def _with_lanes(self, feed: Feed, share: int, parts: int) -> ChunkedSweep | None:
         """If the layers are narrow, for parts that each have about `share` rows."""
         if (share, parts) not in self._narrow:
             suits = narrow.suits(self.plan, self._buffers.parameters.itemsize, share)
-            sweep = ChunkedSweep(self.plan, self._buffers, share * parts, parts) if suits else None
-            self._narrow[share, parts] = sweep
+            arguments = (feed,), self.plan, self._buffers, share * parts, parts
+            self._narrow[share, parts] = _built(ChunkedSweep, *arguments) if suits else None
         return self._narrow[share, parts]
 
-    def _schedule(self, rows: int, parts: int) -> Schedule:
+    def _schedule(self, feed: Feed, rows: int, parts: int) -> Schedule:
         schedule = self._schedules.get(key := rows << 16 | parts)
         if schedule is None:
-            schedule = self._schedules[key] = Schedule(self.plan, self._buffers, rows, parts)
+            arguments = (feed,), self.plan, self._buffers, rows, parts
+            schedule = self._schedules[key] = _built(Schedule, *arguments)
         return schedule
 
     def _routine(self, schedule: Schedule | ChunkedSweep, feed: Feed, stage: int) -> Routine:
@@ -153,6 +177,6 @@ class SumProgram:
     def run(self, feeds: Feeds, batches: np.ndarray) -> np.ndarray:
         if self._threads != (threads := team.get_num_threads()):
             parts = sharing.parts_for(self._work, _SUM_MEETINGS)
-            self._schedule = ChunkedSchedule(self._plans, self._buffers, parts)
+            self._schedule = _built(ChunkedSchedule, feeds.feeds, self._plans, self._buffers, parts)
             self._threads = threads
         return self._schedule.run(feeds, batches)

@@ -223,4 +223,6 @@ def by_dots(step: Ref, part: Ref) -> None:
         columns = 8 * width
         for i in range(0, x.m, rows):
             for j in range(0, x.n, columns):
-                _dot_block(piece(x, i, j, rows, columns), s.skips != 0, _is_far(x), width, p.scratch)
+                _dot_block(
+                    piece(x, i, j, rows, columns), s.skips != 0, _is_far(x), width, p.scratch
+                )
