@@ -215,18 +215,18 @@ def _without_slopes(
     stages: list[list[Operation]], sources: Mapping[Tensor | None, Tensor], kept: Kept
 ) -> list[list[Operation]]:
     """These slopes are no longer stored, and are known from their `sources`."""
+    return [[_without_slope(op, sources, kept) for op in stage] for stage in stages]
 
-    def changed(op: Operation) -> Operation:
-        match op:
-            case Fused():
-                return Fused(changed(op.first), changed(op.second))
-            case Activate() if op.slope in sources:
-                return replace(op, slope=None)
-            case Slope() if op.source in sources:
-                return replace(op, source=sources[op.source], kept=kept)
-        return op
 
-    return [list(map(changed, stage)) for stage in stages]
+def _without_slope(op: Operation, sources: Mapping[Tensor | None, Tensor], kept: Kept) -> Operation:
+    match op:
+        case Fused():
+            return Fused(*(_without_slope(each, sources, kept) for each in op.parts))
+        case Activate() if op.slope in sources:
+            return replace(op, slope=None)
+        case Slope() if op.source in sources:
+            return replace(op, source=sources[op.source], kept=kept)
+    return op
 
 
 def release(plan: Plan) -> Plan:
