@@ -1,22 +1,28 @@
 """Opens saved models, and saves them during `fit`."""
 
+import functools
 import math
 import os
+import pkgutil
 from collections.abc import Iterable
+from typing import Any
 
 from fastnn import arguments, atomic, devices
 from fastnn.formulas.custom import Activation
 from fastnn.nn import files
+from fastnn.nn.ensemble import Ensemble
 from fastnn.nn.files import architecture
+from fastnn.nn.files.contents import expect
 from fastnn.nn.model import Sequential
 from fastnn.nn.training.fitting import Callback
 from fastnn.nn.training.history import History
+from fastnn.plan.backend import Backend
 
 
 def load(
     path: atomic.PathLike, device: str = "cpu", *, custom: Iterable[Activation] | Activation = ()
-) -> Sequential:
-    """The model that `Sequential.save` wrote, on any device, ready to predict or to train on.
+) -> Any:
+    """The model, ensemble or estimator that `save` wrote, ready to predict or to train on.
 
     It runs no code from the file. `custom` must have each `Activation` that the model uses.
     A file that is damaged, foreign or too new raises ValueError.
@@ -25,8 +31,23 @@ def load(
     activations = list(custom) if isinstance(custom, Iterable) else [custom]
     if not all(isinstance(each, Activation) for each in activations):
         raise TypeError(f"custom must be a list of fastnn.Activation, got {custom!r}")
-    layers, precision, snapshot = files.read(path, activations)
-    return Sequential._of(layers, backend, precision, snapshot)
+    return files.read(path, activations, functools.partial(_built, backend=backend))
+
+
+def _built(found: files.Stored | files.Group, backend: Backend) -> Any:
+    if not isinstance(found, files.Group):
+        layers, precision, snapshot = found
+        return Sequential._of(layers, backend, precision, snapshot)
+    ensemble = Ensemble(_built(member, backend) for member in found.members)
+    if found.kind == "estimator":  # which needs scikit-learn
+        restore = pkgutil.resolve_name("fastnn.sklearn.shipping.files:restore")
+        return restore(found.about, found.arrays, list(ensemble))
+    for entry in expect("diverged", found.about, list):
+        position, text = expect("each of diverged", entry, list)
+        ensemble.diverged[arguments.integer("a position", position, 0)] = expect(
+            "a text", text, str
+        )
+    return ensemble
 
 
 class Checkpoint(Callback):
@@ -91,6 +112,7 @@ def _handicap(path: str, model: Sequential) -> float:
     layers = (info.layer for info in model._state.network.layers)
     custom = [layer for layer in layers if isinstance(layer, Activation)]
     try:
-        return load(path, model.device, custom=custom).evaluate(x, y, **options) - own
+        other = load(path, model.device, custom=custom)
+        return other.evaluate(x, y, **options) - own if isinstance(other, Sequential) else math.inf
     except ValueError:
         return math.inf

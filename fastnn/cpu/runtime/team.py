@@ -30,11 +30,12 @@ _WORD = np.dtype(np.int64)
 JOB = struct.Struct(f"{len(Job._fields)}q")
 _threads: int | None = None
 _shared = contextvars.ContextVar("threads of a process that shares its cores", default=0)
+_own = contextvars.ContextVar("threads of a caller that has its own", default=0)
 
 
 def get_num_threads() -> int:
     """The most threads that a CPU kernel uses. Small steps use fewer."""
-    return _threads or _shared.get() or _default_threads()
+    return _own.get() or _threads or _shared.get() or _default_threads()
 
 
 def set_num_threads(n: int) -> None:
@@ -91,6 +92,7 @@ class _Caller(threading.local):
     def __init__(self) -> None:
         self.scratch = _scratch()
         self.seat = _seat(None, 0, self.scratch)
+        self.team: _Team | None = None
 
 
 class _Team:
@@ -145,17 +147,39 @@ _caller, _team = _Caller(), _Team()
 
 def run(job: bytes, parts: int) -> None:
     """Runs a packed `Job`. While another caller has the team, this one does all the parts."""
-    team = _team
-    if parts == 1 or team.busy.locked():
+    if parts == 1 or (team := _caller.team or _team).busy.locked():
         _walk()(job, _caller.seat)
     else:
         with team.busy:
             team.run(job, parts)
 
 
+@contextlib.contextmanager
+def at_most(threads: int) -> Iterator[None]:
+    """For a while, the caller uses up to this many threads, whatever is set for the process."""
+    token = _own.set(min(threads, walker.MAX_THREADS))
+    try:
+        yield
+    finally:
+        _own.reset(token)
+
+
+@contextlib.contextmanager
+def own_threads(threads: int) -> Iterator[None]:
+    """`at_most`, with helpers that serve no other caller."""
+    team = _caller.team = _Team() if threads > 1 else None
+    try:
+        with at_most(threads):
+            yield
+    finally:
+        _caller.team = None
+        if team:
+            team.close()
+
+
 def _after_fork() -> None:
     global _team
-    _team = _Team()  # threads do not survive a fork
+    _team, _caller.team = _Team(), None  # threads do not survive a fork
     _default_threads.cache_clear()
 
 

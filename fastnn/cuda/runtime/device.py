@@ -2,6 +2,7 @@
 
 All work goes to the legacy default stream, which is also where PyTorch, CuPy and Numba put theirs
 unless told otherwise. The usual case thus needs no events, and memory can be reused in queue order.
+Only graphs leave it, for a `SideStream`: they keep their memory.
 """
 
 import collections
@@ -76,6 +77,7 @@ class Device:
         self._followers: collections.deque[weakref.ref[Follower]] = collections.deque()
         self._owners: dict[int, tuple[weakref.ref[Any], Callable[[Any], None], Any]] = {}
         self._retired: collections.deque[weakref.ref[Any]] = collections.deque()
+        self.side_streams: list[Handle] = []  # the idle ones
         with self:
             self._streams = [driver.new_stream() for _ in range(_LANES + 1)]  # for capturing
 
@@ -324,7 +326,50 @@ class Graph:
         self._device, self._handle, self._memory = device, handle, memory
         device.retire_with(self, device.driver.destroy_graph, handle)
 
-    def launch(self) -> None:
+    def launch(self, stream: Handle = None) -> None:
         driver = self._device.driver
         with self._device:
-            driver.replay(driver.default_stream, self._handle)
+            driver.replay(driver.default_stream if stream is None else stream, self._handle)
+
+
+class SideStream:
+    """Within its `with` block, one thread's graphs run beside those of other threads.
+
+    They come after all that is in the queue. The thread must `wait` or `rejoin` before it queues
+    anything else, or drops an array that they use.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._driver, self._ahead = device, device.driver, False
+
+    def __enter__(self) -> "SideStream":
+        with self._device:
+            idle = self._device.side_streams
+            self._stream = idle.pop() if idle else self._driver.new_stream()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.rejoin()
+        self._device.side_streams.append(self._stream)
+
+    def launch(self, graph: Graph) -> None:
+        with self._device:
+            if not self._ahead:
+                self._driver.order(self._driver.default_stream, self._stream)
+                self._ahead = True
+            graph.launch(self._stream)
+
+    def rejoin(self) -> None:
+        """Makes the queue wait for the graphs so far."""
+        if self._ahead:
+            with self._device:
+                self._driver.order(self._stream, self._driver.default_stream)
+                self._ahead = False
+
+    def wait(self) -> None:
+        """Blocks this thread until its work so far is done."""
+        with self._device:
+            stream = self._stream if self._ahead else self._driver.default_stream
+            event = Event(self._device, self._driver.record(stream))
+        event.wait()
+        self._ahead = False

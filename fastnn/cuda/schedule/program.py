@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from fastnn.cuda.kernels.gemm.tiling import STRIP
 from fastnn.cuda.kernels.table import WINDOW, Schedule, Table
 from fastnn.cuda.kernels.within_block import power_of_two
 from fastnn.cuda.runtime.array import Card
+from fastnn.cuda.runtime.device import SideStream
 from fastnn.cuda.schedule.general import GeneralSchedule
 from fastnn.cuda.schedule.graphs import Graphs
 from fastnn.cuda.schedule.streaming import Piece, Streamer
@@ -30,6 +32,7 @@ class Program:
         self._plan, self._buffers = plan, buffers
         self._has_result = [any(scores(s) or type(s) is Update for s in p) for p in plan.stages]
         self._streamer = Streamer(card)
+        self._side: SideStream | None = None
         self._rows, self._widest = 0, plan.network.widest
         if plan.every(Derive):  # it holds several tensors for each layer
             self._widest = max(self._widest, passes.peak_width(passes.release(plan)) // 4)
@@ -37,6 +40,24 @@ class Program:
             self._make_room(max(rows, 1))
 
     def run(self, feed: Feed, batches: np.ndarray, stage: int = 0) -> np.ndarray:
+        if not self._overlaps(feed, stage):
+            return self._run(feed, batches, stage)
+        try:
+            with SideStream(self._device) as self._side:
+                return self._run(feed, batches, stage)
+        finally:
+            self._side = None
+
+    def _overlaps(self, feed: Feed, stage: int) -> bool:
+        """Further threads' steps leave the queue, if they end in a wait and stream nothing."""
+        return (
+            threading.current_thread() is not threading.main_thread()
+            and self._has_result[stage]
+            and not self._plan.ranks
+            and not any(isinstance(array, np.ndarray) for array in feed)
+        )
+
+    def _run(self, feed: Feed, batches: np.ndarray, stage: int) -> np.ndarray:
         results = np.zeros(len(batches))
         running = None
         # The next piece is made ready on the host while the device works on this one.
@@ -111,10 +132,10 @@ class Program:
             self._schedule.enqueue(stage, rows, window)
             self._table.slide(window)
 
-        self._graphs.replay((stage, rows, count), enqueue)
+        self._graphs.replay((stage, rows, count), enqueue, self._side)
 
     def _collect(self, piece: Piece | None, results: np.ndarray) -> None:
         if piece:
-            self._device.synchronize()
+            (self._side.wait if self._side else self._device.synchronize)()
             count = len(piece.batches)
             results[piece.first : piece.first + count] = self._table.results[:count]

@@ -1,3 +1,5 @@
 """Models that train and predict together."""
 
-__all__: list[str] = []
+from fastnn.nn.ensemble.model import Ensemble
+
+__all__ = ["Ensemble"]

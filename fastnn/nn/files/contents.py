@@ -1,5 +1,6 @@
 """What a file holds, handed out only where it is what the reader expects."""
 
+import functools
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
@@ -59,15 +60,33 @@ class Contents:
                     key, *needed, *found
                 )
             )
-        self._left.remove(key)
-        self.taken[key] = self._read(key)
-        return self.taken[key]
+        return self._taken(key)
 
     def take_slots(
         self, prefix: str, network: Network, slots: Mapping[str, Slot], dtype: np.dtype
     ) -> dict[str, np.ndarray]:
         shapes = tensors.shapes(network, slots)
         return {key: self.take(prefix + key, shape, dtype) for key, shape in shapes.items()}
+
+    def take_all(self, prefix: str) -> dict[str, np.ndarray]:
+        """Those whose names start so, whatever their types."""
+        return {key: self._taken(key) for key in sorted(self._left) if key.startswith(prefix)}
+
+    def parts(self, title: str, count: int) -> list["Contents"]:
+        """For each `i` below `count`, the tensors `title.i.*`, by the rest of their names."""
+        entries: dict[str, dict[str, Entry]] = {f"{title}.{i}.": {} for i in range(count)}
+        for key, entry in self._entries.items():
+            name = key.split(".", 2)[-1]
+            entries.get(key.removesuffix(name), {})[name] = entry
+        return [
+            Contents(own, functools.partial(self._taken, prefix=prefix))
+            for prefix, own in entries.items()
+        ]
+
+    def _taken(self, key: str, prefix: str = "") -> np.ndarray:
+        self._left.remove(key := prefix + key)
+        self.taken[key] = self._read(key)
+        return self.taken[key]
 
     def expect_no_more(self) -> None:
         if self._left:
