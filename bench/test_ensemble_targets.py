@@ -9,7 +9,7 @@ import fastnn
 from bench.test_embedding_targets import least_seconds
 from fastnn.cpu.runtime import team
 
-MEMBERS, SIZES, BATCH, STEPS, EPOCHS = 32, (8, 64, 64, 2), 128, 100, 5
+MEMBERS, SIZES, BATCH, STEPS, EPOCHS = 32, (8, 64, 64, 2), 128, 100, 10
 X = np.random.default_rng(0).standard_normal((BATCH * STEPS, SIZES[0]), np.float32)
 Y = np.sin(X[:, :3].sum(1)) + 0.1 * np.random.default_rng(1).standard_normal(len(X), np.float32)
 
