@@ -1,9 +1,11 @@
-"""Figures of a training. They need Matplotlib, which the extra `plot` installs."""
+"""Figures of trainings and estimators. They need Matplotlib, which the extra `plot` installs."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from fastnn import arguments
 from fastnn.errors import needing_extra
 from fastnn.nn.recorder import Recorder
 from fastnn.nn.training.history import History
@@ -13,7 +15,7 @@ with needing_extra("plot", "Matplotlib"):
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-__all__ = ["activations", "history"]
+__all__ = ["activations", "history", "importances"]
 
 _COLUMNS = 4
 
@@ -72,4 +74,17 @@ def activations(recorder: Recorder, unit: int | None = None) -> Figure:
             panels[-1].semilogy(steps, values, color=color, label=f"layer {key}")
         panels[-1].set_title("gradient norm")
         panels[-1].legend(fontsize="small", ncols=-(-len(colors) // 8))
+    return figure
+
+
+def importances(estimator: Any, top: int = 20) -> Figure:
+    """A bar for each of the `top` columns of a fitted estimator, by `feature_importances_`."""
+    shares = estimator.feature_importances_
+    names = getattr(estimator, "feature_names_in_", None)
+    order = np.argsort(-shares, kind="stable")[: arguments.integer("top", top)]
+    figure, axes = pyplot.subplots(figsize=(6, 0.9 + 0.25 * len(order)), layout="constrained")
+    axes.barh(range(len(order)), shares[order])
+    labels = [f"x{i}" if names is None else names[i] for i in order]
+    axes.set_yticks(range(len(order)), labels, parse_math=False)
+    axes.set(xlabel="share of the effect on the outputs", ylim=(len(order) - 0.4, -0.6))
     return figure

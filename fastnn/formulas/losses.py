@@ -11,7 +11,17 @@ from fastnn import arguments
 from fastnn.formulas.elementary import Formula, Real, exp_minus, formula, log1p, logistic
 from fastnn.pickles import Picklable
 
-__all__ = ["MAE", "MSE", "BinaryCrossEntropy", "CrossEntropy", "Huber", "Poisson", "Quantile"]
+__all__ = [
+    "MAE",
+    "MSE",
+    "BinaryCrossEntropy",
+    "CrossEntropy",
+    "Gamma",
+    "Huber",
+    "Poisson",
+    "Quantile",
+    "Tweedie",
+]
 
 LOSSES: dict[str, type["LossFunction"]] = {}
 
@@ -114,6 +124,13 @@ class Quantile(ElementwiseLoss):
         return slope * error, (real(0) if error == real(0) else slope)
 
 
+@formula
+def _exp(x: Real) -> Real:
+    real = type(x)
+    e, _ = exp_minus(abs(x), real(0))
+    return e if x < real(0) else real(1) / e
+
+
 @dataclass(frozen=True)
 class Poisson(ElementwiseLoss, name="poisson"):
     """The mean of `exp(prediction) - target * prediction` over `(rows, outputs)`.
@@ -126,10 +143,49 @@ class Poisson(ElementwiseLoss, name="poisson"):
     @staticmethod
     @formula
     def evaluate(prediction: Real, target: Real, _: Real) -> tuple[Real, Real]:
-        real = type(prediction)
-        e, _m = exp_minus(abs(prediction), real(0))
-        rate = e if prediction < real(0) else real(1) / e
+        rate = _exp(prediction)
         return rate - target * prediction, rate - target
+
+
+@dataclass(frozen=True)
+class Gamma(ElementwiseLoss, name="gamma"):
+    """The mean of `prediction + target / exp(prediction)` over `(rows, outputs)`.
+
+    The prediction is the logarithm of the mean, and targets are above 0.
+    """
+
+    target_range = (float(np.finfo(np.float32).tiny), math.inf)
+
+    @staticmethod
+    @formula
+    def evaluate(prediction: Real, target: Real, _: Real) -> tuple[Real, Real]:
+        ratio = target * _exp(-prediction)
+        return prediction + ratio, type(prediction)(1) - ratio
+
+
+@dataclass(frozen=True)
+class Tweedie(ElementwiseLoss, name="tweedie"):
+    """The mean of `m**(2 - p) / (2 - p) + target * m**(1 - p) / (p - 1)` over `(rows, outputs)`.
+
+    The prediction is the logarithm of the mean `m`. With a `power` p between 1 and 2, it suits
+    amounts that are often exactly 0.
+    """
+
+    power: float = 1.5
+    target_range = (0.0, math.inf)
+
+    def __post_init__(self) -> None:
+        arguments.number("power", self.power, "(1, 2)")
+
+    def constants(self, outputs: int) -> np.ndarray:
+        return np.full(outputs, self.power, np.float64)
+
+    @staticmethod
+    @formula
+    def evaluate(prediction: Real, target: Real, power: Real) -> tuple[Real, Real]:
+        rising, falling = type(power)(2) - power, power - type(power)(1)
+        first, second = _exp(rising * prediction), target * _exp(-falling * prediction)
+        return first / rising + second / falling, first - second
 
 
 @dataclass(frozen=True)

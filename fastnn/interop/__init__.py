@@ -49,28 +49,36 @@ def from_sklearn(
     return sklearn_import.convert(estimator, seed, device, precision)
 
 
-def to_onnx(model: Sequential, path: atomic.PathLike, *, input_dtype: Any = None) -> None:
+def to_onnx(model: Any, path: atomic.PathLike, *, input_dtype: Any = None) -> None:
     """Writes `predict` as an ONNX graph from `input` to `output`.
 
     Those are `(rows, inputs)` and `(rows, outputs)`, for any number of rows.
 
     `input_dtype` is float32 or float64, by default the model's. Choose float64 for data that
     `Standardize` or `Whiten` must see unrounded, such as Unix times.
+
+    A fitted estimator of `fastnn.sklearn` has an input of `(rows,)` for each column, under its
+    name, and its `output` is `predict_proba` or `predict`. Its numbers are by default float64.
     """
     with needing_extra("onnx", "ONNX"):
         from fastnn.export import onnx
 
-    atomic.write(path, onnx.convert(_checked(model)._folded(), input_dtype, __version__))
+    if hasattr(type(model), "_onnx"):
+        atomic.write(path, model._onnx(input_dtype, __version__))
+    else:
+        atomic.write(path, onnx.convert(_checked(model)._folded(), input_dtype, __version__))
 
 
 def _checked(model: object) -> Sequential:
     if isinstance(model, Sequential):
         return model
     hint = ""
-    if hasattr(model, "get_params"):
+    if hasattr(type(model), "networks_"):
         hint = (
             "; a fitted fastnn.sklearn estimator keeps its models in `networks_`, but it also "
             "prepares their inputs and combines their outputs, which an export of one leaves out"
         )
+    elif hasattr(model, "members"):
+        hint = "; export the members of an Ensemble one by one"
     kind = f"{type(model).__module__.partition('.')[0]}'s {type(model).__name__}"
     raise TypeError(f"model must be a fastnn.Sequential, got {kind}{hint}")

@@ -1,22 +1,27 @@
 """What the classifier and the regressor share: fitting."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
 
-from fastnn import DivergenceError
 from fastnn.plan.backend import DTYPES
-from fastnn.sklearn import parameters, training
+from fastnn.sklearn import parameters
 from fastnn.sklearn.encoder import Packed, TableEncoder
 from fastnn.sklearn.ensemble import Ensemble
-from fastnn.sklearn.fitted import FittedMLP
+from fastnn.sklearn.fitted import FittedMLP, is_single
 from fastnn.sklearn.labelled import Labelled
-from fastnn.sklearn.linear import blend, trend
-from fastnn.sklearn.parameters import Architecture, Job
+from fastnn.sklearn.linear import trend
+from fastnn.sklearn.parameters import Architecture
+from fastnn.sklearn.styles import PLAIN, Style
 from fastnn.sklearn.targets import Target
-from fastnn.sklearn.training import Curves, Examples, Features, Validation
+from fastnn.sklearn.training import running
+from fastnn.sklearn.training.rows import Examples, Features, Validation
+from fastnn.sklearn.training.running import Curves
+from fastnn.sklearn.training.session import Session
 
 _SETTLING_ROWS = 128  # a network that has been trained on fewer has learned nothing worth keeping
 
@@ -48,6 +53,11 @@ class BaseMLP(FittedMLP):
             raise ValueError("a validation set needs both X_val and y_val")
         return self._fit(Labelled.checked(X, y, sample_weight), validation)
 
+    def _takes_streams(self) -> bool:
+        if self.solver == "lbfgs":
+            raise AttributeError("partial_fit needs a solver that takes batches, and not 'lbfgs'")
+        return True
+
     def _new_target(self, data: Labelled) -> Target:
         raise NotImplementedError
 
@@ -67,6 +77,22 @@ class BaseMLP(FittedMLP):
         target: Target | None = None,
     ) -> Self:
         parameters.check(self)
+        with parameters.threads(self):
+            curves = self._train(data, validation, partial, target)
+        capped = self.solver == "lbfgs" and self.n_iter_ == self.max_fun
+        limited = not partial and (capped or not parameters.is_auto(self.max_iter))
+        if limited and 2 * sum(each.cut_short for each in curves) > len(curves):
+            warnings.warn(
+                f"Maximum iterations ({self.n_iter_}) reached while the loss was still falling; "
+                f"raise {'max_fun' if capped else 'max_iter'}",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        return self
+
+    def _train(
+        self, data: Labelled, validation: Labelled | None, partial: bool, target: Target | None
+    ) -> list[Curves]:
         resumes = hasattr(self, "_ensemble") and (partial or self.warm_start)
         seen, old = (self.t_, self._resumed()) if resumes else (0, None)
         target = old.target if old else target or self._new_target(data)
@@ -75,34 +101,44 @@ class BaseMLP(FittedMLP):
         target, y = target.extended(y, settled)
         if old:
             encoder, packed = old.encoder.extended(data.X, rows, settled)
-            ensemble = old.extended(encoder, target, len(y))
+            ensemble, styles = old.extended(encoder, target, len(y)), [PLAIN]
         else:
-            encoder = TableEncoder(parameters.bins(self, self.early_stopping and not partial))
+            early = parameters.stops_early(self) and not partial
+            encoder = TableEncoder(parameters.bins(self, early))
             packed = encoder.fit_pack(data.X, target.guides(y), rows)
             bias = (target.opening_bias if partial else target.bias)(y, weight)
-            ensemble = self._new_ensemble(encoder, target, bias, partial)
-        examples = Examples(self._features(encoder, packed), y, weight)
+            ensemble, styles = self._new_ensemble(encoder, target, bias, len(y), early, bool(own))
+            ensemble.single = is_single(data.X)
+        examples = Examples(self._features(encoder, packed, len(ensemble.networks)), y, weight)
         checks = self._validation(ensemble, *own) if own else None
-        try:
-            curves, epoch_rows = self._train(ensemble, packed, examples, checks, partial, seen)
-        except DivergenceError as error:
-            error.args = (parameters.divergence_advice(self, partial),)
-            raise
-        loss = sum(each.kept_loss for each in curves) / len(curves)
+        session = Session(self, ensemble, packed, examples, self._strata(y), checks, partial, seen)
+        curves, epoch_rows = session.train(styles)
+        shares = ensemble.weights
+        losses = [each.kept_loss for each in curves]
+        loss = sum(losses) / len(losses) if shares is None else float(shares @ losses)
         ensemble.note_loss(loss, min(len(y) / _SETTLING_ROWS, 1) if partial else 1)
         self._ensemble, self._started_with = ensemble, self._fixed()
         self._record(curves, resumes)
         self.t_: int = seen + self.n_iter_ * epoch_rows
-        return self
+        return curves
 
     def _new_ensemble(
-        self, encoder: TableEncoder, target: Target, bias: np.ndarray, partial: bool
-    ) -> Ensemble:
+        self,
+        encoder: TableEncoder,
+        target: Target,
+        bias: np.ndarray,
+        rows: int,
+        early: bool,
+        validated: bool,
+    ) -> tuple[Ensemble, list[Style]]:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         ensemble = Ensemble(encoder, target, Architecture.of(self), seed)
-        for _ in range(parameters.network_count(self, self.early_stopping and not partial)):
-            ensemble.add_network(bias, self.device, self.solver)
-        return ensemble
+        compared = rows if validated or parameters.held_out_fraction(self, rows) else 0
+        styles, count = parameters.lineup(self, compared, encoder.n_features_out_, early)
+        ensemble.styles = len(styles)
+        for position in range(count):
+            ensemble.add_network(styles[position % len(styles)], bias, self.device, self.solver)
+        return ensemble, styles
 
     def _fixed(self) -> dict[str, Any]:
         """The parameters that cannot change while training goes on."""
@@ -113,15 +149,17 @@ class BaseMLP(FittedMLP):
 
     def _resumed(self) -> Ensemble:
         for name, new in self._fixed().items():
-            if new != (old := self._started_with[name]):
+            if new != (old := self._started_with.get(name, new)):
                 raise ValueError(
                     f"training cannot go on with {name} changed from {old!r} to {new!r}; "
                     "call fit with warm_start=False to start afresh"
                 )
         return self._ensemble
 
-    def _features(self, encoder: TableEncoder, packed: Packed) -> np.ndarray | Features:
-        return Features(encoder, packed, DTYPES[self.precision]).compact()
+    def _features(
+        self, encoder: TableEncoder, packed: Packed, networks: int = 1
+    ) -> np.ndarray | Features:
+        return Features(encoder, packed, DTYPES[self.precision]).compact(networks)
 
     def _validation(self, ensemble: Ensemble, data: Labelled) -> Validation:
         encoder, (rows, y, weight) = ensemble.encoder, data.counted()
@@ -130,45 +168,6 @@ class BaseMLP(FittedMLP):
         examples = Examples(self._features(encoder, packed), y, weight)
         lines = trend.lines(encoder, packed, trend.beyond(encoder, packed), noise=0)
         return Validation(examples, encoder, [*lines] if self.linear else [])
-
-    def _train(
-        self,
-        ensemble: Ensemble,
-        packed: Packed,
-        examples: Examples,
-        own: Validation | None,
-        partial: bool,
-        seen: int,
-    ) -> tuple[list[Curves], int]:
-        """Trains each network, and any blend. Returns their curves, and the rows of an epoch."""
-        encoder, target, (_, y, weight) = ensemble.encoder, ensemble.target, examples
-        fraction = 0.0 if partial or own else parameters.held_out_fraction(self, len(y))
-        strata, count = self._strata(y), len(ensemble.networks)
-        masks = training.held_out(strata, fraction, ensemble.seed, count)
-        blends = self.linear and bool(masks.any()) and blend.smallness(encoder, len(y)) > 0
-        variance = 0.0 if partial else examples.variance()
-        fresh, curves, trials = ensemble.steps_since_carried(), [], []
-        for network, mask in zip(ensemble.networks, masks):
-            kept, validation = examples, own
-            if mask.any():
-                rows, counts = training.validation_rows(strata, mask, weight)
-                kept, held = examples.take(np.flatnonzero(~mask)), examples.take(rows)
-                validation = Validation(held._replace(weight=counts), encoder, [], blends)
-            validated = bool(validation)
-            job = Job(len(kept.y), variance, target.sgd_factor, validated, partial, seen, fresh)
-            network.to(self.device)
-            if not partial:
-                network.reset_optimizer()
-            recipe = parameters.recipe(self, job)
-            curves.append(training.train(network, target, kept, validation, recipe, self))
-            if blends:
-                counts = np.ones(len(rows)) if counts is None else counts
-                trials.append(blend.Trial(rows, mask[rows], counts, curves[-1].outputs))
-        if trials:
-            ensemble.blend = blend.Blend(encoder, packed, target, y, weight, trials)
-        elif not partial:
-            ensemble.blend = None
-        return curves, len(kept.y)
 
     def _record(self, curves: list[Curves], resumes: bool) -> None:
         if not resumes:
@@ -180,6 +179,8 @@ class BaseMLP(FittedMLP):
         if scores:
             self.validation_scores_ = (self.validation_scores_ or []) + scores
         self.n_iter_, self.loss_ = len(losses), losses[-1]
+        for epoch, loss in enumerate(losses if len(curves) > 1 and self.verbose > 1 else ()):
+            print(running.report(epoch + 1, loss, scores[epoch : epoch + 1]))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -190,6 +190,25 @@ class TableEncoder(TransformerMixin, TableEstimator):
             if self.categories_ and categories:
                 self.categories_.write(categories, out[where, self.numbers_.width :])
 
+    def _check(self) -> None:
+        """Raises unless the kernels would stay within their arrays, as for one from a file."""
+        self.numbers_.check()
+        numbers = self._order.numbers if self._order else self._reader.sources()[0]
+        if len(numbers) != self.numbers_.columns or self.n_features_out_ < self.numbers_.width:
+            raise ValueError("its encoder does not fit the columns that it reads")
+
+    def sources(self, numbers: np.ndarray | None = None) -> np.ndarray:
+        """The table's column that each feature comes from, or -1 for one that no longer has any.
+
+        With `numbers`, those columns of `Packed.numbers` stand in for the features of `numbers_`.
+        """
+        order, (parts, labels) = self._order or Order.of(self._reader), self._reader.sources()
+        numbers = self.numbers_.sources() if numbers is None else numbers
+        found = np.array([*parts, -1])[np.array(order.numbers, np.intp)][numbers]
+        if not self.categories_:
+            return found
+        return np.append(found, np.array(labels)[order.labels][self.categories_.sources()])
+
     def rows_in(self, values: int) -> int:
         """How many rows have about this many features in all."""
         return max(1, values // self.n_features_out_)

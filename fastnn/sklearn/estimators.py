@@ -1,16 +1,24 @@
 """The classifier and the regressor."""
 
-from collections.abc import Collection, Set
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
-from typing import Any, Self
+from numbers import Real
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import d2_pinball_score
 from sklearn.utils import Tags
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.metaestimators import available_if
 
+from fastnn import arguments
 from fastnn.sklearn.base import BaseMLP
 from fastnn.sklearn.labelled import Labelled
 from fastnn.sklearn.targets import Classes, Numbers, distinct
+from fastnn.sklearn.targets.numbers import LOSSES, loss_named
+
+_SINGLE_OFFSET, _SINGLE_DIGITS = 1e4, 20  # the most for float32, in scales and in powers of ten
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -24,16 +32,22 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         norm: a normalization in each hidden layer, as for `fastnn.mlp`.
         dropout: the share of each hidden layer's values that a training step drops.
         n_bins: the quantile bins that encode each number beside its scaled value; 0 for none.
-        n_networks: how many are averaged. "auto" is 5 with `early_stopping`, and else 1.
+        n_networks: how many are averaged. "auto" is 5 to 15 with `early_stopping`, and else 1.
+        n_jobs: the most threads, or -1 for all cores. None is `fastnn.get_num_threads()`.
         linear: carry trends on beyond the training range, and on a small table, blend the networks
             with a ridge regression. If False, a prediction is just the mean of the networks'.
         device: "cpu", "cuda" or "cuda:N".
-        precision: of training: "float32", "float64" or "bfloat16". Predictions are in float64.
+        precision: of training: "float32", "float64" or "bfloat16". Predictions work in float64.
         class_weight: "balanced", a dict from labels to weights, or one for each column of `y`.
     """
 
     class_weight: Any = None
 
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = BaseMLP._parameter_constraints | {
+        "class_weight": [StrOptions({"balanced"}), Mapping, list, None]
+    }
+
+    @available_if(BaseMLP._takes_streams)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """One epoch, with shapes as for `fit`. The first call must list all `classes`."""
         if self.class_weight == "balanced":
@@ -67,8 +81,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         """`(rows, classes)`, in the order of `classes_`; a list of them if that is a list."""
         target, mean = self._target, self._mean(X)
         if target.multilabel:
-            return mean
-        parts = target.probabilities(mean)
+            return self._like(X, mean)
+        parts = [self._like(X, part) for part in target.probabilities(mean)]
         return parts if target.columns > 1 else parts[0]
 
     def predict_log_proba(self, X: Any) -> Any:
@@ -115,23 +129,68 @@ class MLPRegressor(RegressorMixin, BaseMLP):
     for `class_weight`, and:
 
     Args:
-        loss: "squared_error", "absolute_error", "huber", "quantile" or "poisson".
-        quantile: the one that `loss="quantile"` predicts.
+        loss: "squared_error", "absolute_error", "huber", "quantile", "poisson", "tweedie" or
+            "gamma".
+        quantile: the one that `loss="quantile"` predicts, or a list of several.
+        power: for `loss="tweedie"`, between 1 and 2.
     """
 
     loss: str = "squared_error"
-    quantile: float = 0.5
+    quantile: Any = 0.5
+    power: float = 1.5
 
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = BaseMLP._parameter_constraints | {
+        "loss": [StrOptions(set(LOSSES))],
+        "quantile": [Interval(Real, 0, 1, closed="neither"), "array-like"],
+        "power": [Interval(Real, 1, 2, closed="neither")],
+    }
+
+    @available_if(BaseMLP._takes_streams)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch, with shapes as for `fit`."""
         return self._fit(Labelled.checked(X, y, sample_weight), partial=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        """float64 of `(rows,)`, or of `(rows, columns)` if `y` had several."""
-        return self._target.decode(self._mean(X))
+        """`(rows,)`, or `(rows, columns)` if `y` had several, or `(rows, quantiles)`."""
+        return self._rounded(X, self._target.decode(self._mean(X)))
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
+        """`(rows, 2)`: bounds that hold this share of the targets of rows like those of `fit`.
+
+        They come from the errors on its held-out rows. Several columns give `(rows, columns, 2)`.
+        """
+        intervals, target = self._fitted().intervals, self._target
+        coverage = arguments.number("coverage", coverage, "(0, 1)")
+        if intervals is None:
+            raise ValueError(
+                "intervals need held-out rows of the latest training; call fit on 10 rows or more "
+                "with early_stopping=True and any solver but 'lbfgs', or give it X_val and y_val"
+            )
+        ends = intervals.around(self._mean(X), coverage)
+        ends = ends * target.scale[:, None] + target.center[:, None]
+        ends = self._rounded(X, ends.clip(0, None) if target.activation == "exp" else ends)
+        if target.quantiles is not None:
+            return ends[:, abs(target.quantiles - 0.5).argmin()]
+        return ends if target.columns > 1 else ends[:, 0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R². For a list of quantiles, the mean share of their pinball loss that is explained."""
+        if (quantiles := self._target.quantiles) is None:
+            return super().score(X, y, sample_weight)
+        pairs, options = zip(self.predict(X).T, quantiles), {"sample_weight": sample_weight}
+        return float(np.mean([d2_pinball_score(y, each, alpha=q, **options) for each, q in pairs]))
+
+    def _rounded(self, X: Any, values: np.ndarray) -> np.ndarray:
+        """`_like`, unless float32 would blur the targets, as it does Unix times."""
+        if not self._ensemble.single:
+            return values
+        center, scale = abs(self._target.center), self._target.scale
+        fits = (center < _SINGLE_OFFSET * scale) & (abs(np.log10(scale)) < _SINGLE_DIGITS)
+        return self._like(X, values) if fits.all() else values
 
     def _new_target(self, data: Labelled) -> Numbers:
-        return Numbers(data.y.shape[1], self.loss, self.quantile)
+        return Numbers(data.y.shape[1], loss_named(self.loss, self.quantile, self.power))
 
     def _fixed(self) -> dict[str, Any]:
-        return super()._fixed() | {"loss": self.loss, "quantile": self.quantile}
+        quantile = arguments.numbers("quantile", self.quantile, "(0, 1)")
+        return super()._fixed() | {"loss": self.loss, "quantile": quantile, "power": self.power}

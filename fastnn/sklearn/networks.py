@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastnn import GELU, Linear, Mish, Sequential, SiLU, Sine
+from fastnn import GELU, Linear, Mish, Scale, Sequential, SiLU, Sine
 from fastnn.plan.parameters import DIRECTION, MAGNITUDE
 
 State = dict[str, np.ndarray]
@@ -18,7 +18,7 @@ def start(network: Sequential, bias: np.ndarray, idle: np.ndarray, solver: str) 
     SGD do, and it would barely move from so flat a start, so it gets scikit-learn's.
     """
     state, last = network.state_dict(), len(network.layers) - 1
-    if solver == "adam":
+    if solver in ("auto", "adam"):
         state[f"{last}.weight"][:] = 0
     elif not any(isinstance(layer, Sine) for layer in network.layers):
         linear = {i: layer for i, layer in enumerate(network.layers) if isinstance(layer, Linear)}
@@ -58,6 +58,20 @@ def carried(
     copy._state.counters.steps = network.steps
     copy.load_state_dict(state)
     return copy
+
+
+def behind_scale(network: Sequential, l1: float, factors: np.ndarray, seed: int) -> Sequential:
+    """A copy that first multiplies its features by learned factors, which start at these."""
+    scaled = Sequential(Scale(len(factors), l1), network, seed=seed)
+    scaled.load_state_dict(scaled.state_dict() | {"0.weight": factors})
+    return scaled
+
+
+def without_scale(scaled: Sequential, seed: int) -> Sequential:
+    """The network of `behind_scale`, with the factors in its first weights."""
+    factors, rest = scaled.state_dict()["0.weight"], scaled[1:]
+    rest._state.counters.steps = scaled.steps
+    return carried(rest, seed, lambda weight: weight * factors, None)
 
 
 def _first_key(state: State) -> str:

@@ -85,6 +85,18 @@ def test_quasi_newton_members_and_terms():
     assert_as_alone(lambda: models(2), common, {"optimizer": [nn.LBFGS(), nn.Adam()]})
 
 
+def test_steps_and_rates():
+    each = {"steps": [3, 7], "rates": [{"0": 0}, None], "optimizer": [nn.Adam(), nn.SGD()]}
+    assert_as_alone(lambda: models(2), {"loss": "mse"}, each)
+
+
+def test_each_table_has_the_codes_checked():
+    tables = [nn.Embedding(1, {0: count}, 2) for count in (9, 3)]
+    ensemble = nn.Ensemble(nn.Sequential(table, nn.Linear(2, 1)) for table in tables)
+    with pytest.raises(ValueError, match="codes from 0 to 2"):
+        ensemble.fit(np.arange(9), Y[:9], loss="mse", epochs=1)
+
+
 def test_the_data_is_checked_once(monkeypatch):
     checks, check = [], datasets.check_inputs
     monkeypatch.setattr(datasets, "check_inputs", lambda *a: checks.append(check(*a)))

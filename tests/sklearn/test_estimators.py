@@ -18,7 +18,8 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 import fastnn
-from fastnn.sklearn import MLPClassifier, MLPRegressor, training
+from fastnn.sklearn import MLPClassifier, MLPRegressor
+from fastnn.sklearn.training import rows as training
 from tests.helpers import run_python
 from tests.sklearn.tables import QUICK, classes, numbers
 

@@ -7,8 +7,9 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import log_loss, root_mean_squared_error
 
-from fastnn.sklearn import MLPClassifier, MLPRegressor, training
+from fastnn.sklearn import MLPClassifier, MLPRegressor
 from fastnn.sklearn.linear import ridge
+from fastnn.sklearn.training import rows as training
 from tests.sklearn.tables import QUICK, numbers
 
 

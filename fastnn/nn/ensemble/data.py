@@ -29,7 +29,7 @@ def dealt(name: str, value: Any, members: int, is_list: bool | None = None) -> l
 def dealt_weights(value: Any, members: int) -> list[Any]:
     """A list or a matrix has a row for each member, unless it is just one column of numbers."""
     if isinstance(value, list | tuple):
-        is_list = any(each is None or _length(each) > 1 for each in value[:members])
+        is_list = any(map(_is_for_a_member, value[:members]))
     else:
         shape: Any = getattr(value, "shape", ())
         is_list = len(shape) == 2 and shape[1] > 1
@@ -37,8 +37,10 @@ def dealt_weights(value: Any, members: int) -> list[Any]:
     return dealt("sample_weight", value, members, is_list)
 
 
-def _length(value: Any) -> int:
-    return len(value) if getattr(value, "shape", True) and hasattr(value, "__len__") else 1
+def _is_for_a_member(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) > 1
+    return value is None or bool(getattr(value, "shape", ()))
 
 
 def dealt_validation(value: Any, members: int) -> list[Any]:
@@ -120,4 +122,5 @@ class SharedData:
 def _demands(state: State) -> tuple[Any, ...]:
     """All that decides which data a model takes."""
     network = state.network
-    return state.dtype, network.scored, bool(network.first), bool(network.last)
+    lookups = network.table and network.layers[0].layer
+    return state.dtype, network.scored, bool(network.first), bool(network.last), lookups

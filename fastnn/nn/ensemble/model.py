@@ -54,8 +54,10 @@ class Ensemble(Picklable):
         y: Any = None,
         *,
         loss: str | LossFunction,
-        epochs: Any,
+        epochs: Any = None,
+        steps: Any = None,
         optimizer: Any = _DEFAULT_OPTIMIZER,
+        rates: Any = None,
         batch_size: Any = 128,
         shuffle: bool = True,
         sample_weight: Any = None,
@@ -69,9 +71,9 @@ class Ensemble(Picklable):
     ) -> list[History]:
         """Trains each member as its own `Sequential.fit` would, and gives a history for each.
 
-        `optimizer`, `epochs`, `batch_size`, `patience`, `sample_weight`, `validation_data` and
-        `callbacks` are one for all members, or a list with one for each. `sample_weight` may also
-        be `(members, rows)`. A callback gets a member, in that member's thread.
+        `optimizer`, `rates`, `epochs`, `steps`, `batch_size`, `patience`, `sample_weight`,
+        `validation_data` and `callbacks` are one for all members, or a list with one for each.
+        `sample_weight` may also be `(members, rows)`. A callback gets a member, in its thread.
 
         A member that diverges goes back to a finite state, with a warning, and is listed in
         `diverged`. If all do, this raises `DivergenceError`.
@@ -79,6 +81,8 @@ class Ensemble(Picklable):
         count, loss = len(self), datasets.loss_function(loss)
         own = {
             "epochs": data.dealt("epochs", epochs, count),
+            "steps": data.dealt("steps", steps, count),
+            "rates": data.dealt("rates", rates, count),
             "optimizer": data.dealt("optimizer", optimizer, count),
             "batch_size": data.dealt("batch_size", batch_size, count),
             "patience": data.dealt("patience", patience, count),
@@ -100,6 +104,7 @@ class Ensemble(Picklable):
             except (TypeError, ValueError) as error:
                 error.add_note(f"This error is from member {position}.")
                 raise
+        self.diverged = {}
         histories = training.train(members, progress)
         self.diverged = {
             i: str(each.divergence) for i, each in enumerate(members) if each.divergence

@@ -21,6 +21,7 @@ from fastnn.nn.training.history import History, progress_bar
 from fastnn.nn.training.trainer import update_of
 
 _MOST_OPEN = 64  # members that have a thread and a workspace, unless there are more cores
+_MOST_STREAMS = 4  # members that read data from disk, each into windows of its own
 _GPU_WIDTH = 32  # a card has no more queues of work than this
 
 
@@ -51,7 +52,8 @@ class Member:
         validation_data, callbacks = given.pop("validation_data"), given.pop("callbacks")
         weight, terms = given.pop("sample_weight"), given.pop("terms")
         check_validation(validation_data, given["patience"])
-        options = _checked(**given)
+        rates = model._trainer.checked_rates(given.pop("rates"))
+        options: dict[str, Any] = {"rates": rates, **_checked(**given)}
         self._model, self._validation = model, validation_data and (loss, validation_data)
         with model._locks.training:
             state = model._state
@@ -66,9 +68,14 @@ class Member:
             options |= {"terms": term_data(state, terms), "callbacks": calls}
             kind = _PausingFullBatch if isinstance(given["optimizer"], QuasiNewton) else _Pausing
             self.fit = kind(model._trainer, training, validation, **options)
-        self.steps = self.fit.epochs * self.fit.epoch_steps
+        self.steps = self.fit._total - self.fit._first
         self.divergence: DivergenceError | None = None
         self.ended = False
+
+    @property
+    def done(self) -> int:
+        """Of its `steps`. Those that early stopping has saved count as done."""
+        return self.steps if self.ended else self.fit._done - self.fit._first
 
     def run(self, crew: Crew) -> None:
         model, self.fit.pause = self._model, crew.pause
@@ -86,7 +93,8 @@ class Member:
 
 def _checked(
     optimizer: Any,
-    epochs: int,
+    epochs: int | None,
+    steps: int | None,
     batch_size: int,
     shuffle: bool,
     patience: int | None,
@@ -98,9 +106,12 @@ def _checked(
         update_of(optimizer)
     if freeze_statistics is not None:
         freeze_statistics = flag("freeze_statistics", freeze_statistics)
+    if (epochs is None) == (steps is None):
+        raise TypeError("fit needs either epochs or steps, and takes only one of them")
     return {
         "optimizer": optimizer,
-        "epochs": integer("epochs", epochs, 0),
+        "epochs": integer("epochs", epochs, 0) if steps is None else integer("steps", steps, 0),
+        "by_steps": steps is not None,
         "batch_size": integer("batch_size", batch_size),
         "shuffle": flag("shuffle", shuffle),
         "patience": None if patience is None else integer("patience", patience, 0),
@@ -118,7 +129,7 @@ def train(members: Sequence[Member], progress: bool | None) -> list[History]:
             def show() -> None:
                 summary.loss = _latest([history.loss for history in histories])
                 summary.val_loss = _latest([history.val_loss for history in histories])
-                bar(sum(each.steps if each.ended else each.fit._done for each in members))
+                bar(sum(each.done for each in members))
 
             crew.run([functools.partial(each.run, crew) for each in members], show)
             show()
@@ -138,7 +149,7 @@ def _crew(members: Sequence[Member]) -> Crew:
     cores = team.get_num_threads()
     on_cpu = any(each.fit.state.backend.name == "cpu" for each in members)
     width = min(cores if on_cpu else _GPU_WIDTH, len(members))
-    threads, most = max(cores // width, 1), max(width, _MOST_OPEN)
+    most = max(width, _MOST_OPEN)
     if any(streams.is_streamed(each.fit.data.feed) for each in members):
-        most = width = min(width, cores)  # each holds windows of its own
-    return Crew(width, threads, most)
+        most = width = min(width, _MOST_STREAMS)
+    return Crew(width, max(cores // width, 1), most)

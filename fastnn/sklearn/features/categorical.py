@@ -145,6 +145,11 @@ class CategoryEncoder(Stored):
         means = (f"{columns[i]}_mean{n // crowded + 1}" for n, (i, _) in enumerate(self._means))
         return [*names, *means]
 
+    def sources(self) -> np.ndarray:
+        """The column that each feature comes from."""
+        flags = np.arange(len(self._columns)).repeat(np.diff(self._starts))
+        return np.array([*flags, *(column for column, _ in self._means)], np.intp)
+
     def plain(self) -> PlainState:
         return super().plain() | {"_columns": [column.plain() for column in self._columns]}
 

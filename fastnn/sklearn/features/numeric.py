@@ -135,6 +135,32 @@ class NumberEncoder(Stored):
         names += [f"{name}_ramp{i + 1}" for name, count in zip(names, ramps) for i in range(count)]
         return names + [f"{columns[column]}_missing" for column in self.gaps]
 
+    def check(self) -> None:
+        """Raises unless the kernel would stay within its arrays, as for one from a file."""
+        coding, scales = self._coding, len(self._sources)
+        ramps = 0 if coding.edges is None else len(coding.starts)
+        arrays = [*coding[:2], *(() if coding.edges is None else coding[3:])]
+        sound = all(
+            each.dtype == np.float64 and each.shape == (size,)
+            for each, size in zip(arrays, (scales, scales, ramps, ramps, ramps))
+        )
+        if (edges := coding.edges) is not None:
+            sound &= edges.dtype == np.int64 and edges.shape == (scales + 1,)
+            sound &= bool(edges.min() >= 0 and edges.max() <= ramps)
+        if not sound or self.width != scales + ramps + len(self.gaps) or scales < self.columns:
+            raise ValueError("the arrays of its encoder do not fit each other")
+
+    def sources(self) -> np.ndarray:
+        """The column that each feature comes from."""
+        edges = self._coding.edges
+        ramps = self._sources.repeat(0 if edges is None else np.diff(edges))
+        return np.concatenate([self._sources, ramps, self.gaps]).astype(np.intp)
+
+    @property
+    def ramps(self) -> slice:
+        """Where they are among the features."""
+        return slice(len(self._sources), _width(self._coding))
+
     def write(self, numbers: Matrix, out: np.ndarray) -> None:
         """Fills the start of each row. Only finished features are cast to the dtype of `out`."""
         if self.keeps_sparse(numbers):

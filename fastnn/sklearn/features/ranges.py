@@ -87,17 +87,26 @@ class Ranges(Stored):
             rows = np.append(rows, np.flatnonzero(zeros.any(1)))
         return np.unique(rows) if len(rows) else rows
 
-    def line(self, numbers: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The `edge`, the `inner` point and the `(rows,)` ratios that `linear.trend` defines.
+    @property
+    def trusted(self) -> np.ndarray:
+        """`(2, columns)`: from where on a value is nearer to the stray ones than to the range."""
+        return self.ends / 2 + self._strays / 2
+
+    def reach(self, noise: float) -> np.ndarray:
+        """`(2, columns)`: how far a trend goes on below and above the range.
 
         `noise` is the error of a prediction. A slope has about that, over the root of its rows.
         """
-        (low, high), trusted = self.ends, self.ends / 2 + self._strays / 2
-        known = (numbers <= trusted[0]) | (numbers >= trusted[1])
-        edge = np.where(known, numbers, numbers.clip(low, high))
         with np.errstate(over="ignore"):
             sure = _TOLERANCE / 2 * np.sqrt(self._support) / max(noise, 1e-9)
-            below, above = np.minimum(sure, _REACH) * (high - low)
+            return np.minimum(sure, _REACH) * (self.ends[1] - self.ends[0])
+
+    def line(self, numbers: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The `edge`, the `inner` point and the `(rows,)` ratios that `linear.trend` defines."""
+        (least, most), (below, above) = self.trusted, self.reach(noise)
+        known = (numbers <= least) | (numbers >= most)
+        edge = np.where(known, numbers, numbers.clip(*self.ends))
+        with np.errstate(over="ignore"):
             excess = np.nan_to_num((numbers - edge).clip(-below, above))
         ratio = (abs(excess) / np.where(excess < 0, *self._spans)).max(1)
         return edge, edge - excess / np.where(ratio > 0, ratio, 1)[:, None], ratio

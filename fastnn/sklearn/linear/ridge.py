@@ -77,6 +77,13 @@ class Ridge(Stored):
             return np.hstack([self.outputs(encoder, piece) for _, piece in pieces])
         return (self._design(encoder, packed).dot(self._weight.T) + self._bias).T
 
+    def effects(
+        self, encoder: TableEncoder, first: Packed, second: Packed, directions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What each term adds along `directions`, from each row to another; and its column."""
+        changes = self._design(encoder, second) - self._design(encoder, first)
+        return changes * (directions @ self._weight), encoder.sources(np.arange(len(self._median)))
+
     def scaled(self, factors: np.ndarray) -> Self:
         """With each output times its factor."""
         return self.replaced(_weight=self._weight * factors[:, None], _bias=self._bias * factors)

@@ -155,6 +155,11 @@ class Reader:
         """A name for each of `Columns.labels`."""
         return [name for name, each in zip(self._text_names, self._readings) if each.levels]
 
+    def sources(self) -> tuple[list[int], list[int]]:
+        """The column that each of `Columns.numbers`, and each of its labels, comes from."""
+        numbers = [i for i, reading in enumerate(self._readings) for _ in reading.parts]
+        return numbers, [i for i, reading in enumerate(self._readings) if reading.levels]
+
     def summary(self) -> pd.DataFrame:
         """A row for each column: its kind, the format of its text, its levels and its gaps."""
         columns = {

@@ -8,7 +8,7 @@ from fastnn.formulas.losses import MSE, LossFunction
 from fastnn.sklearn.stored import Stored
 
 GUIDES = 8  # the most target columns whose means encode a crowded category
-_FREE_CHANGE = 3.0  # of a logit or a log rate, along a trend
+FREE_CHANGE = 3.0  # of a logit or a log rate, along a trend
 
 
 class Target(Stored):
@@ -29,6 +29,16 @@ class Target(Stored):
     def activate(self, outputs: np.ndarray) -> np.ndarray:
         """What is averaged over the networks. `outputs` is `(networks, outputs, rows)`."""
         raise NotImplementedError
+
+    def pooled(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """From `(networks, outputs, rows)` to the `(outputs, rows)` that `decode` takes."""
+        return self.activate(weighted_sum(weights, outputs)[None])[0]
+
+    def pooled_losses(
+        self, outputs: np.ndarray, weights: np.ndarray, encoded: np.ndarray
+    ) -> np.ndarray:
+        """`row_losses` of what is `pooled` from `(networks, rows, outputs)`."""
+        return self.row_losses(weighted_sum(weights, outputs), encoded)
 
     def bias(self, encoded: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
         """The outputs to start from: about the best that a constant can do."""
@@ -58,7 +68,7 @@ class Target(Stored):
         """What a trend adds to an output. A logarithm's must slow, or its exponential explodes."""
         if self.activation == "identity":
             return change
-        free = change.clip(-_FREE_CHANGE, _FREE_CHANGE)
+        free = change.clip(-FREE_CHANGE, FREE_CHANGE)
         return free + np.sign(change) * np.log1p(abs(change - free))
 
     @property
@@ -78,3 +88,8 @@ class Target(Stored):
     def surprise(self, losses: np.ndarray, weight: np.ndarray) -> np.ndarray:
         """From `row_losses` to the negative log likelihood of all rows, but for a constant."""
         return (weight @ losses).sum(-1)
+
+
+def weighted_sum(weights: np.ndarray, arrays: np.ndarray) -> np.ndarray:
+    """Over the first of three axes, in an order that does not depend on the others' lengths."""
+    return np.add.reduce(arrays * weights[:, None, None])

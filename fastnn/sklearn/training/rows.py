@@ -1,18 +1,18 @@
-"""Hands rows to `Sequential.fit`, and tells it when to stop."""
+"""The rows that networks train and validate on."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from fastnn import History, Sequential
+from fastnn import Sequential
 from fastnn.nn.data import streams
 from fastnn.sklearn.encoder import Packed, TableEncoder
 from fastnn.sklearn.linear.trend import Lines
-from fastnn.sklearn.parameters import Parameters, Recipe
 from fastnn.sklearn.targets import Target
 
 _PROBED_ROWS = 128
+_MOST_WINDOWS = 5
 
 
 class Features(streams.Computed):
@@ -25,9 +25,11 @@ class Features(streams.Computed):
     def write(self, rows: slice, out: np.ndarray) -> None:
         self.encoder.write(self.packed.take(rows), out)
 
-    def compact(self) -> "np.ndarray | Features":
-        """All of them, encoded once, if streaming would take as much memory."""
-        fits = self.size * self.dtype.itemsize <= streams.WINDOW_BYTES
+    def compact(self, networks: int = 1) -> "np.ndarray | Features":
+        """All of them, encoded once, if streaming to so many would take about as much memory."""
+        fits = self.size * self.dtype.itemsize <= streams.WINDOW_BYTES * min(
+            networks, _MOST_WINDOWS
+        )
         return self.encoder.expand(self.packed, self.dtype) if fits else self
 
     def take(self, rows: np.ndarray, axis: int) -> "np.ndarray | Features":
@@ -53,7 +55,7 @@ class Examples(NamedTuple):
 
 
 def held_out(strata: np.ndarray, fraction: float, seed: int, count: int) -> np.ndarray:
-    """`(count, rows)`: the rows that each network validates on. They overlap only if they must.
+    """`(count, rows)`: the rows that each fold validates on. They overlap only if they must.
 
     Each stratum gives its share, and keeps at least one row to train on.
     """
@@ -92,7 +94,6 @@ class Validation(NamedTuple):
     examples: Examples
     encoder: TableEncoder
     lines: list[Lines]
-    keeps_outputs: bool = False
 
     def outputs(self, network: Sequential, target: Target) -> np.ndarray:
         outputs = network.predict(self.examples.x)
@@ -102,71 +103,25 @@ class Validation(NamedTuple):
         return outputs
 
 
-class Curves(NamedTuple):
-    """A value for each epoch of one network. `scores` and `outputs` are of validation rows.
+class Fold(NamedTuple):
+    """What some networks share: the weights of all rows, and those that validate, if any do.
 
-    `kept_loss` is that of the epoch that the network is left at, on those rows if there are any.
+    Of these `rows`, those that are not `held` out were lent by a rare class. Both are None for a
+    validation set of the user's.
     """
 
-    losses: list[float]
-    scores: list[float]
-    outputs: list[np.ndarray]
-    kept_loss: float
+    weight: np.ndarray | None
+    validation: Validation | None
+    rows: np.ndarray | None = None
+    held: np.ndarray | None = None
 
-
-class _Monitor:
-    """A callback that scores each epoch, and stops by scikit-learn's rule."""
-
-    def __init__(
-        self, target: Target, validation: Validation | None, patience: float, p: Parameters
-    ) -> None:
-        self.target, self.validation, self.patience, self.p = target, validation, patience, p
-        self.scores: list[float] = []
-        self.outputs: list[np.ndarray] = []
-        self._least, self._stalled = math.inf, 0
-
-    def __call__(self, network: Sequential, history: History) -> bool:
-        loss = history.loss[-1]
-        report = f"Iteration {len(history.loss)}, loss = {loss:.8f}"
-        if self.validation:
-            _, y, weight = self.validation.examples
-            loss, outputs = history.val_loss[-1], self.validation.outputs(network, self.target)
-            self.scores.append(self.target.score(outputs, y, weight))
-            if self.validation.keeps_outputs:
-                self.outputs.append(outputs)
-            report += f"\nValidation score: {self.scores[-1]:f}"
-        if self.p.verbose:
-            print(report)
-        self._stalled = 0 if loss < self._least - self.p.tol else self._stalled + 1
-        self._least = min(self._least, loss)
-        return self._stalled > self.patience
-
-
-def train(
-    network: Sequential,
-    target: Target,
-    examples: Examples,
-    validation: Validation | None,
-    recipe: Recipe,
-    p: Parameters,
-) -> Curves:
-    """One call of the network's `fit`. With `validation`, it keeps its best epoch."""
-    monitor = _Monitor(target, validation, recipe.patience, p)
-    watched = validation or p.verbose or recipe.patience < math.inf
-    history = network.fit(
-        examples.x,
-        examples.y,
-        sample_weight=examples.weight,
-        loss=target.loss,
-        epochs=recipe.epochs,
-        optimizer=recipe.optimizer,
-        batch_size=recipe.batch_size,
-        shuffle=bool(p.shuffle),
-        validation_data=validation.examples if validation else None,
-        patience=recipe.epochs if validation else None,  # it only keeps the best; `monitor` stops
-        callbacks=[monitor] if watched else [],
-        recalibrate=recipe.recalibrate,
-        progress=False,
-    )
-    kept_loss = min(history.val_loss, default=history.loss[-1])
-    return Curves(history.loss, monitor.scores, monitor.outputs, kept_loss)
+    @classmethod
+    def of(
+        cls, examples: Examples, strata: np.ndarray, mask: np.ndarray, encoder: TableEncoder
+    ) -> "Fold":
+        if not mask.any():
+            return cls(examples.weight, None)
+        rows, counts = validation_rows(strata, mask, examples.weight)
+        validation = Validation(examples.take(rows)._replace(weight=counts), encoder, [])
+        weight = ~mask if examples.weight is None else ~mask * examples.weight
+        return cls(weight, validation, rows, mask[rows])
