@@ -106,7 +106,8 @@ def train(
 ) -> list[Curves | None]:
     """Each network keeps its best epoch, if it has validation rows. None is one that diverged."""
     x, y, _ = examples
-    common = {"loss": target.loss, "recalibrate": recalibrate, "shuffle": bool(p.shuffle)}
+    common: dict[str, Any] = {"loss": target.loss, "recalibrate": recalibrate}
+    common["shuffle"] = bool(p.shuffle)
     if len(runs) == 1 or len(y) * runs[0].recipe.epochs < _FEW_ROWS:
         runs[0].prints = len(runs) == 1 and bool(p.verbose)
         return [_alone(run, x, y, common | run.options()) for run in runs]
