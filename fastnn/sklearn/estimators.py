@@ -16,7 +16,7 @@ from fastnn import arguments
 from fastnn.sklearn.base import BaseMLP
 from fastnn.sklearn.labelled import Labelled
 from fastnn.sklearn.targets import Classes, Numbers, distinct
-from fastnn.sklearn.targets.numbers import LOSSES, loss_named
+from fastnn.sklearn.targets.numbers import LOSSES
 
 _SINGLE_OFFSET, _SINGLE_DIGITS = 1e4, 20  # the most for float32, in scales and in powers of ten
 
@@ -189,8 +189,8 @@ class MLPRegressor(RegressorMixin, BaseMLP):
         return self._like(X, values) if fits.all() else values
 
     def _new_target(self, data: Labelled) -> Numbers:
-        return Numbers(data.y.shape[1], loss_named(self.loss, self.quantile, self.power))
+        return Numbers(data.y.shape[1], self.loss, self.quantile, self.power)
 
     def _fixed(self) -> dict[str, Any]:
-        quantile = arguments.numbers("quantile", self.quantile, "(0, 1)")
+        quantile = np.asarray(self.quantile).tolist()
         return super()._fixed() | {"loss": self.loss, "quantile": quantile, "power": self.power}

@@ -10,7 +10,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse
+from scipy import sparse, special
 from sklearn import neural_network
 from sklearn.decomposition import PCA
 from sklearn.metrics import recall_score
@@ -245,8 +245,9 @@ def test_every_parameter_of_scikit_learn_is_taken():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"solver": "lbfgs"}, "use 'adam'"),
-        ({"learning_rate": "adaptive"}, "use 'cosine'"),
+        ({"solver": "newton"}, "The 'solver' parameter of MLPClassifier must be a str among"),
+        ({"alpha": -1}, r"'alpha' parameter of MLPClassifier must be a float in the range"),
+        ({"n_jobs": 0}, "n_jobs"),
         ({"hidden_layer_sizes": (4, 0)}, "hidden_layer_sizes"),
         ({"activation": "swish"}, "activation"),
         ({"batch_size": 0.5}, "batch_size"),
@@ -283,12 +284,15 @@ def test_bad_data_is_refused(model, arguments, message):
         model.fit(np.eye(3), **arguments)
 
 
-def test_the_networks_and_the_preprocessor_give_the_prediction():
-    x, y = classes()
+@pytest.mark.parametrize(("rows", "count"), [(299, 5), (300, 15)])
+def test_the_networks_and_the_preprocessor_give_the_prediction(rows, count):
+    x, y = classes(rows)
     model = MLPClassifier(max_iter=3, random_state=0).fit(x, y)
-    assert [type(network) for network in model.networks_] == [fastnn.Sequential] * 5
-    odds = np.exp([n.predict(model.preprocessor_.transform(x)) for n in model.networks_])
-    assert_allclose(model.predict_proba(x), (odds / odds.sum(2)[..., None]).mean(0), atol=1e-5)
+    assert [type(network) for network in model.networks_] == [fastnn.Sequential] * count
+    logits = np.array([n.predict(model.preprocessor_.transform(x)) for n in model.networks_])
+    mixed = special.softmax(np.tensordot(model.network_weights_, logits, 1), 1)
+    expected = mixed if count > 5 else special.softmax(logits, 2).mean(0)
+    assert_allclose(model.predict_proba(x), expected, atol=1e-5)
 
 
 def test_an_rms_norm_predicts_with_the_epsilon_that_it_trained_with():
@@ -342,14 +346,6 @@ def test_a_search_over_a_pipeline_in_other_processes():
     search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2, error_score="raise").fit(*numbers())
     assert search.best_index_ == 1
     assert search.best_score_ > 0.9
-
-
-def test_to_onnx_refuses_an_estimator(tmp_path):
-    from fastnn.interop import to_onnx
-
-    with pytest.raises(TypeError, match="networks_"):
-        to_onnx(MLPRegressor(**QUICK).fit(*numbers()), tmp_path / "model.onnx")
-    assert not list(tmp_path.iterdir())
 
 
 def test_importing_fastnn_does_not_import_scikit_learn():

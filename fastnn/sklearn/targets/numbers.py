@@ -31,7 +31,7 @@ LOSSES: dict[str, Any] = {
 }
 
 
-def loss_named(name: str, quantile: Any, power: float) -> LossFunction:
+def _loss_named(name: str, quantile: Any, power: float) -> LossFunction:
     if name == "quantile":
         return fastnn.Quantile(arguments.numbers("quantile", quantile, "(0, 1)"))
     return fastnn.Tweedie(power) if name == "tweedie" else LOSSES[name]()
@@ -42,22 +42,18 @@ class Numbers(Target):
 
     parts: ClassVar[dict[str, Any]] = {"_reservoir": Reservoir}
 
-    def __init__(self, columns: int, loss: LossFunction) -> None:
+    quantiles: np.ndarray | None = None  # those of the outputs, if they were given as a list
+
+    def __init__(self, columns: int, loss: str, quantile: Any, power: float = 1.5) -> None:
         """With a list of quantiles, the one column of `y` counts once for each."""
-        self.loss = loss
-        self.columns = self.outputs = columns = (
-            columns if self.quantiles is None else len(self.quantiles)
-        )
-        self.activation = "exp" if type(loss) in _POWERS else "identity"
+        self.loss = _loss_named(loss, quantile, power)
+        if loss == "quantile" and np.ndim(quantile):
+            self.quantiles, columns = np.array(quantile, np.float64), len(quantile)
+        self.columns = self.outputs = columns
+        self.activation = "exp" if type(self.loss) in _POWERS else "identity"
         self.center = self.scale = np.empty(0)
         self._reservoir: Reservoir | None = None
         self._suspects: list[list[float]] = [[] for _ in range(columns)]
-
-    @property
-    def quantiles(self) -> np.ndarray | None:
-        """Those of the outputs, if they were given as a list."""
-        q = getattr(self.loss, "q", 0.5)
-        return np.array(q) if isinstance(q, tuple) else None
 
     def encode(self, y: np.ndarray) -> np.ndarray:
         return self._scaled(self._tamed(y)[0])
