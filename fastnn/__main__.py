@@ -1,5 +1,10 @@
 """`python -m fastnn` prints what fastnn runs on, and `python -m fastnn compile` fills its cache."""
 
+import functools
+from concurrent.futures import BrokenExecutor
+from fastnn.nn import rehearsal
+from fastnn.formulas.losses import LOSSES
+from fastnn.plan.backend import DTYPES
 import argparse
 import os
 import platform
@@ -17,6 +22,7 @@ from fastnn.cpu import catalogue
 from fastnn.cpu.runtime import compiling
 
 _UNITS = {unit.name.lower(): unit for unit in (host.X86_UNITS if host.X86 else [host.UNIT])}
+_FOR_GPUS = rehearsal.Request._fields[1:]
 
 
 def _gpu() -> str:
@@ -56,26 +62,74 @@ def _compile_for(unit: host.VectorUnit) -> None:
     print(f"{len(jobs)} kernels for {unit.name} are in {kernel.folder()}")
 
 
-def main() -> None:
+def _compile_for_gpu(request: rehearsal.Request) -> None:
+    paths = rehearsal.wanted(request)
+    folder = next(iter(paths)).parent
+    missing = [path for path in paths if cache.read(path) is None]
+    if missing:
+        folder.mkdir(parents=True, exist_ok=True)
+        atomic.check_writable(folder / "kernel")
+    with tqdm(total=len(missing), desc=request.gpu, unit="kernel", disable=None) as bar:
+        rehearsal.compile_all(request, missing, bar.update)
+    if not all(path.exists() for path in paths):
+        raise OSError(f"cannot write kernels to {folder}")
+    print(f"{len(paths)} kernels for {request.gpu} are in {folder}")
+
+
+def _rows(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 2, got {text!r}")
+    return int(text)
+
+
+def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m fastnn", description="Prints what fastnn runs on.")
     commands = parser.add_subparsers(dest="command")
-    compiler = commands.add_parser("compile", help="compile every built-in kernel into the cache")
+    compiler = commands.add_parser("compile", help="compile kernels into the cache")
     compiler.add_argument(
         "--cpu",
         nargs="+",
         type=str.lower,
         choices=_UNITS,
-        help="the vector units to compile for (default: this processor's)",
+        help="the vector units to compile for (default: this processor's, unless there is --gpu)",
     )
+    group = compiler.add_argument_group("for GPUs", "These need no card and no driver.")
+    add = functools.partial(group.add_argument, nargs="+", default=[])
+    add("--gpu", type=str.lower, metavar="ARCH", help="such as sm_90, or sm_90:114 with 114 SMs")
+    add("--precision", choices=DTYPES, help="of the usual models (default: float32)")
+    add("--model", metavar="FILE", help="saved models, in place of the usual ones")
+    add("--loss", choices=LOSSES, help="to train with (default for --model: it only predicts)")
+    add("--optimizer", type=str.lower, choices=rehearsal.OPTIMIZERS, help="default: adam")
+    add("--batch-size", type=_rows, metavar="ROWS", help="default for --model: 128")
     options = parser.parse_args()
+    if options.command:
+        if not options.gpu and any(getattr(options, name) for name in _FOR_GPUS):
+            compiler.error("the options for GPUs need --gpu")
+        if options.model and options.precision:
+            compiler.error("a saved model has its own precision, so leave out --precision")
+        if options.model and not options.loss and (options.optimizer or options.batch_size):
+            compiler.error("to train a saved model, name its --loss")
+    return options
+
+
+def main() -> None:
+    options = _parse()
     if not options.command:
         _describe()
         return
+    given = {name: tuple(getattr(options, name)) for name in _FOR_GPUS}
+    requests = [rehearsal.Request(gpu, **given) for gpu in options.gpu]
     try:
-        for name in options.cpu or [host.UNIT.name.lower()]:
+        for request in requests:  # a mistake shows before the long wait
+            rehearsal.wanted(request)
+        for name in options.cpu or ([] if requests else [host.UNIT.name.lower()]):
             _compile_for(_UNITS[name])
-    except (OSError, subprocess.CalledProcessError) as error:
+        for request in requests:
+            _compile_for_gpu(request)
+    except (OSError, ValueError, fastnn.DeviceError, subprocess.CalledProcessError) as error:
         sys.exit(f"fastnn: {error}")
+    except BrokenExecutor:
+        sys.exit("fastnn: a compiling process was killed; set NUMBA_NUM_THREADS to start fewer")
 
 
 if __name__ == "__main__":

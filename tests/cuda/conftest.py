@@ -7,6 +7,13 @@ import pytest
 collect_ignore_glob = [] if importlib.util.find_spec("numba_cuda") else ["*.py"]
 
 
+def pytest_itemcollected(item):
+    """Lets `-k with_card` choose the tests here that need a GPU."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "gpu" in item.fixturenames or parameters.get("backend") == "gpu":
+        item.extra_keyword_matches.add("with_card")
+
+
 @pytest.fixture
 def simulated():
     from tests.cuda import harness

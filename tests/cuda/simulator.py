@@ -25,7 +25,7 @@ WARP = 32
 PEER_SHIFT = 24  # an address in a cluster's shared memory has its block's rank + 1 above this bit
 _RED_ZONE = 256
 _PATIENCE = 2_000_000  # turns of spinning before a wait counts as a hang
-_SHARED_LIMITS = {7: 65536, 8: 101376, 9: 232448}  # the least of each generation
+_SHARED_LIMITS = {7: 65536, 8: 101376, 9: 232448, 10: 232448, 12: 101376}  # the least of each generation
 
 current = getcurrent  # the running `Thread`
 
@@ -219,6 +219,7 @@ class SimulatedDriver:
     def __init__(self, capability, processors, total_memory, builtins):
         self.capability, self.processors, self.total_memory = capability, processors, total_memory
         self.shared_limit = _SHARED_LIMITS[capability[0]]
+        self.cluster_limit = 8 if capability >= (9, 0) else 1
         self.launched = collections.Counter()  # of kernels
         self.orders = []  # (first, then) for each time that one stream was made to wait for another
         self._builtins, self._turn = builtins, itertools.count()
@@ -261,13 +262,16 @@ class SimulatedDriver:
             grid = (*grid, 1, 1)[:3] if isinstance(grid, tuple) else (grid, 1, 1)
             if shared > self.shared_limit or max(grid[1:]) > 65535 or grid[0] % kernel.cluster:
                 raise KernelError(f"{kernel.name} cannot launch on {grid} with {shared} bytes")
-            if kernel.cluster > 1 and self.capability < (9, 0):
-                raise KernelError(f"{kernel.name} needs clusters")
+            if kernel.cluster > self.cluster_limit:
+                raise KernelError(f"{kernel.name} needs clusters of {kernel.cluster}")
             given = iter(scalars)
             typed = [_received(annotation, given) for annotation in kernel.parameters]
             self._queue(lambda: self._execute(kernel, grid, shared, typed))
 
         return launch
+
+    def largest_cluster(self, kernel):
+        return self.cluster_limit
 
     def _execute(self, kernel, grid, shared, arguments):
         self.launched[kernel] += 1

@@ -1,5 +1,6 @@
 """Kernels, which are compiled once and kept on disk, and the functions that they inline."""
 
+from pathlib import Path
 import dataclasses
 import functools
 import hashlib
@@ -81,12 +82,16 @@ class Kernel:
         quick = self.quick_division and all(map(_is_ours, _reached(self.function)))
         return toolchain.with_quick_division(code) if quick else code
 
-    def cubin(self, capability: Capability) -> bytes:
-        """The machine code, from the disk cache if it is there."""
-        settings = [getattr(self, field.name) for field in dataclasses.fields(self)]
+    def path(self, capability: Capability) -> Path:
+        """Its place in the disk cache. Of a card, only the capability counts."""
+        settings = self.function, self.threads, self.blocks, self.quick_division
         identity = _describe((settings, self.parameters, capability), {})
         name = f"{self.function.__name__}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-        path = cache.folder("cuda", *toolchain.versions()) / name
+        return cache.folder("cuda", *toolchain.versions()) / name
+
+    def cubin(self, capability: Capability) -> bytes:
+        """The machine code, from the disk cache if it is there."""
+        path = self.path(capability)
         code = cache.read(path)
         if code is None:
             cache.announce()

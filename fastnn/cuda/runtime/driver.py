@@ -25,6 +25,7 @@ _REMEDIES = {
     "INVALID_IMAGE": f"the NVIDIA driver is older than the compiler; update it, or {INSTALL}",
 }
 _OLDEST = (7, 5)
+_CAPTURES_OVERLAPS = 12030  # the first driver that puts dependent launches in a graph: CUDA 12.3
 
 
 class OutOfMemoryError(DeviceError):
@@ -87,6 +88,8 @@ class Driver:
         self.processors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_limit = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.total_memory = _checked(cu.cuDeviceTotalMem(device))
+        version = _checked(cu.cuDriverGetVersion())
+        self.overlaps = self.capability >= (9, 0) and version >= _CAPTURES_OVERLAPS
         self.default_stream = cu.CUstream(cu.CU_STREAM_LEGACY)
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
 
@@ -130,6 +133,10 @@ class Driver:
     def load(self, kernel: Kernel) -> Callable[..., None]:
         """The function that launches `kernel`: `launch(stream, grid, shared, *scalars)`."""
         return _Function(kernel, self).launch
+
+    def largest_cluster(self, kernel: Kernel) -> int:
+        """How many of its blocks can form a cluster, if each takes a whole multiprocessor."""
+        return _Function(kernel, self).largest_cluster(self.shared_limit)
 
     def new_stream(self) -> Handle:
         return _checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
@@ -213,9 +220,14 @@ class _Function:
         self._pack = functools.partial(pack_into, self._buffer.data, 0)
         self._table = offsets + self._buffer.ctypes.data
         self._table_address = self._table.ctypes.data
-        self._config = _configuration(kernel, driver.capability >= (9, 0))
+        self._config = _configuration(kernel, driver.overlaps)
         if kernel.cluster > 8:
             self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+
+    def largest_cluster(self, shared: int) -> int:
+        self._configure(cu.CUstream(cu.CU_STREAM_LEGACY), 16, shared)
+        status, size = cu.cuOccupancyMaxPotentialClusterSize(self._handle, self._config)
+        return 1 if status else max(size, 1)  # where clusters are not offered, neither is this
 
     def launch(self, stream: Handle, grid: Grid, shared: int, *scalars: Any) -> None:
         if (stream, grid, shared) != self._last:

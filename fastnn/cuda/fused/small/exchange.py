@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnn.compiler.cuda import ptx
-from fastnn.compiler.cuda.kernel import device_function
+from fastnn.compiler.cuda.kernel import device_function, kernel
 from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, instruction, unroll
 from fastnn.cuda.fused.tiles import SIDE, lane_sum
+from fastnn.cuda.runtime.device import Device
 
-MOST_MEMBERS = 8  # the largest cluster that every card with clusters can run
+MOST_MEMBERS = 8  # that a mailbox has room for
 _PAIR = 16
 _BARRIER = _PAIR * SIDE * MOST_MEMBERS
 MAILBOX_BYTES = _BARRIER + 16
@@ -22,6 +23,20 @@ _send = instruction(
     operands="rddr",
 )
 _receive = ptx.loader(np.float64, 2, "shared")
+
+
+@kernel(256)
+def _probe(unused: int) -> None:
+    """Never runs: the driver answers questions on clusters only for a given kernel."""
+
+
+@functools.cache
+def most_members(device: Device) -> int:
+    """A slice of a card, as MIG makes, may have smaller clusters than the whole."""
+    if device.capability < (9, 0):
+        return 1
+    with device:
+        return min(device.driver.largest_cluster(_probe), MOST_MEMBERS)
 
 
 class Exchange(NamedTuple):

@@ -11,7 +11,7 @@ from fastnn.cuda.fused.base import FusedSchedule
 from fastnn.cuda.fused.chain import Block, Chain
 from fastnn.cuda.fused.neurons import NeuronOptions, activator
 from fastnn.cuda.fused.small import layers
-from fastnn.cuda.fused.small.exchange import MOST_MEMBERS
+from fastnn.cuda.fused.small.exchange import most_members
 from fastnn.cuda.fused.small.layers import Layer, Norm, Variant
 from fastnn.cuda.fused.small.weights import SQUARE, Piece, weights_kernel
 from fastnn.cuda.fused.staging import Staged
@@ -53,9 +53,7 @@ def divide(chain: Chain, precision: str, rows: int, device: Device) -> Split | N
         or work > _MAX_WORK[precision] * len(hidden) * device.processors
     ):
         return None
-    most = _MAX_BANDS
-    if any(block.norm for block in hidden):
-        most = MOST_MEMBERS if device.capability >= (9, 0) else 1
+    most = most_members(device) if any(block.norm for block in hidden) else _MAX_BANDS
     tallest = min(_MAX_HEIGHT, _MAX_OUTPUT_TILES // tiles.count(last.outputs))
     # As many bands as there are multiprocessors for.
     wanted = max(device.processors // max(tiles.count(block.outputs) for block in hidden), 1)

@@ -17,6 +17,9 @@ from fastnn.cuda.runtime.device import Device
 from fastnn.formulas.elementary import Real
 
 _SECTOR_BYTES = 32
+# The architectures of GeForce cards. Their tensor cores are at most twice as fast in bfloat16 as the
+# other cores are in float32, or four times in the workstation cards, and a split takes six products.
+_SLOW_TO_SPLIT = ((8, 6), (8, 9), (12, 0), (12, 1))
 
 _leading = instruction("and.b32 $0, $1, 0xffff0000;", "f", "f", pure=True)
 _pack_leading = instruction("prmt.b32 $0, $1, $2, 0x7632;", "r", "ff", pure=True)
@@ -48,7 +51,9 @@ def form(device: Device, precision: str) -> Form:
         return Form(np.float64, 0)
     if device.capability < (8, 0):
         return Form(np.float32, 0)
-    return Form(np.float32, 1 if precision == "bfloat16" else 3)
+    if precision == "bfloat16":
+        return Form(np.float32, 1)
+    return Form(np.float32, 0 if device.capability in _SLOW_TO_SPLIT else 3)
 
 
 class Stored(NamedTuple):

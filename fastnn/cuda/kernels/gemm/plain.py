@@ -1,4 +1,4 @@
-"""The product without tensor cores, for float64, Turing, and thin matrices.
+"""The product without tensor cores, for float64, Turing, float32 on GeForce, and thin matrices.
 
 Each thread sums four columns of a few rows in registers. Indices have 64 bits, and the operands
 need no alignment.
