@@ -1,15 +1,12 @@
 """`python -m fastnn` prints what fastnn runs on, and `python -m fastnn compile` fills its cache."""
 
-import functools
-from concurrent.futures import BrokenExecutor
-from fastnn.nn import rehearsal
-from fastnn.formulas.losses import LOSSES
-from fastnn.plan.backend import DTYPES
 import argparse
+import functools
 import os
 import platform
 import subprocess
 import sys
+from concurrent.futures import BrokenExecutor
 from importlib import metadata
 
 import numpy as np
@@ -20,6 +17,9 @@ from fastnn import atomic, cache, devices
 from fastnn.compiler.cpu import host, kernel
 from fastnn.cpu import catalogue
 from fastnn.cpu.runtime import compiling
+from fastnn.formulas.losses import LOSSES
+from fastnn.nn import rehearsal
+from fastnn.plan.backend import DTYPES
 
 _UNITS = {unit.name.lower(): unit for unit in (host.X86_UNITS if host.X86 else [host.UNIT])}
 _FOR_GPUS = rehearsal.Request._fields[1:]

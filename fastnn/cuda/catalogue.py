@@ -1,6 +1,5 @@
 """Cards that are not there: each notes the kernels that it is given, and runs nothing."""
 
-from fastnn.cuda import fused
 import ctypes
 import re
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from fastnn.compiler.cuda.kernel import Kernel
 from fastnn.compiler.cuda.toolchain import Capability
+from fastnn.cuda import fused
 from fastnn.cuda.backend import CudaBackend
 from fastnn.cuda.runtime.device import Device
 from fastnn.cuda.runtime.driver import Driver

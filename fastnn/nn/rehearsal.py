@@ -4,7 +4,6 @@ There are too many to list: a product is compiled for its tile, layout, activati
 and a fused step for its shapes.
 """
 
-from fastnn.nn.ensemble import Ensemble
 import functools
 import itertools
 import multiprocessing
@@ -19,6 +18,7 @@ from fastnn import devices
 from fastnn.cpu.runtime import team
 from fastnn.formulas import optimizers
 from fastnn.nn.checkpoints import load
+from fastnn.nn.ensemble import Ensemble
 from fastnn.nn.mlp import mlp
 from fastnn.nn.model import Sequential
 
@@ -29,7 +29,13 @@ OPTIMIZERS = {
     and kind is not optimizers.Optimizer
 }
 _USUAL_SIZES = ((20, 64, 64, 3), (100, 256, 256, 1), (784, 1024, 1024, 10))
-_USUAL_BLOCKS = (("relu", None), ("tanh", None), ("gelu", None), ("relu", "batch"), ("gelu", "layer"))
+_USUAL_BLOCKS = (
+    ("relu", None),
+    ("tanh", None),
+    ("gelu", None),
+    ("relu", "batch"),
+    ("gelu", "layer"),
+)
 _USUAL_BATCHES = (256, 4096)
 _MOST_VALUES = 1 << 24  # in the widest layer of a prediction; more rows go through in pieces
 

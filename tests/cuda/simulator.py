@@ -25,7 +25,13 @@ WARP = 32
 PEER_SHIFT = 24  # an address in a cluster's shared memory has its block's rank + 1 above this bit
 _RED_ZONE = 256
 _PATIENCE = 2_000_000  # turns of spinning before a wait counts as a hang
-_SHARED_LIMITS = {7: 65536, 8: 101376, 9: 232448, 10: 232448, 12: 101376}  # the least of each generation
+_SHARED_LIMITS = {
+    7: 65536,
+    8: 101376,
+    9: 232448,
+    10: 232448,
+    12: 101376,
+}  # the least of each generation
 
 current = getcurrent  # the running `Thread`
 

@@ -11,8 +11,9 @@ from fastnn.cuda.fused.small import exchange
 from fastnn.cuda.kernels import gemm
 from fastnn.cuda.kernels.gemm import Form, ampere, plain, tiling
 from fastnn.cuda.kernels.gemm.tiling import Orientation, Tile
-from fastnn.cuda.kernels.norms import batch_norm, neurons
+from fastnn.cuda.kernels.norms import batch_norm, neurons, pairs
 from fastnn.cuda.runtime import driver
+from tests.cuda import test_ops
 from tests.cuda.harness import HOPPER, assemble, simulated_backend
 from tests.cuda.test_device import add
 from tests.cuda.test_fused import AWKWARD, FULL_SIZE, kernels_of, schedule_for
@@ -59,7 +60,7 @@ def test_a_geforce_card_multiplies_float32_as_it_is(monkeypatch):
     card, x = simulated_backend(RTX_3090), np.random.default_rng(0).standard_normal((9, 5))
     monkeypatch.setitem(fastnn.cuda.interop._backends, 0, card)
     model, exact = (
-        fastnn.mlp([5, 6, 2], norm="layer", seed=0, device="cuda", precision=precision)
+        fastnn.mlp([5, 6, 2], norm="renorm", seed=0, device="cuda", precision=precision)
         for precision in ("float32", "float64")
     )
     exact.load_vector(model.vector())
@@ -68,6 +69,53 @@ def test_a_geforce_card_multiplies_float32_as_it_is(monkeypatch):
     np.testing.assert_allclose(model.vector(), exact.vector(), rtol=0, atol=1e-6)
     products = {kernel.name for kernel in card.device.driver.launched if "product" in kernel.name}
     assert products == {"fastnn_product_plain"}
+
+
+def test_a_norm_that_sums_in_pairs_assembles():
+    variant = neurons.Variant(fastnn.ReLU.evaluate, True, PLAIN, paired=True)
+    for kernel in (
+        batch_norm.forward_kernel(variant, PLAIN),
+        batch_norm.backward_kernel(variant, PLAIN, PLAIN),
+    ):
+        built = assemble(kernel, RTX_3090)
+        assert built.stack == 0 and "neg.f32" in built.ptx, built.report
+
+
+@pytest.fixture
+def slow_float64(backend, monkeypatch):
+    monkeypatch.setattr(pairs, "pay_on", lambda device: True)
+    return backend
+
+
+def test_pairs_serve_the_cards_with_slow_float64():
+    capabilities = [(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)]
+    fast = [each for each in capabilities if not pairs.pay_on(SimpleNamespace(capability=each))]
+    assert fast == [(8, 0), (9, 0), (10, 0)]
+
+
+@pytest.mark.parametrize("shape", [(1100, 8, 1), (600, 3, 1), (3, 2, 20)])
+def test_a_norm_in_pairs_and_its_backward(slow_float64, shape):
+    test_ops.test_batch_norm_and_its_backward(slow_float64, shape, np.float32, 0)
+
+
+def test_a_norm_in_pairs_of_hard_columns(slow_float64):
+    test_ops.test_batch_norm_of_hard_columns(slow_float64)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-19, 1e-12, 1, 1e12, 1e19, 1e30])
+def test_pairs_sum_nearly_as_float64_does_at_any_scale(slow_float64, scale):
+    card, rng = slow_float64, np.random.default_rng(0)
+    x, dy = (rng.normal(size=(2, 300, 4, 1)) * [[[[scale]]], [[[1]]]]).astype(np.float32)
+    x[0, 1] *= 1e4  # the value that all others are taken from
+    x[:, 2] += 1e4 * np.float32(scale)
+    dy[0, 3], dy[-1, 3] = 1e6, -1e6
+    norm = test_ops.normalize(card, x)[1]
+    dx, dweight, dbias = (card.empty(shape, np.float32) for shape in (x.shape, (4,), (4,)))
+    back = norm._replace(dy=card.from_host(dy), out=dx, dweight=dweight, dbias=dbias)
+    card.batch_norm(back, test_ops.EPS, False)
+    np.testing.assert_allclose(norm.var.numpy(), x.var((0, 2), float), rtol=1e-11)
+    np.testing.assert_allclose(norm.mean.numpy() / scale, x.mean((0, 2), float) / scale, atol=1e-9)
+    np.testing.assert_allclose(dbias.numpy(), dy.sum((0, 2), float), rtol=1e-7)
 
 
 @pytest.mark.parametrize(("limit", "bands"), [(16, 8), (8, 8), (4, 4), (2, 2), (1, None)])
@@ -90,7 +138,7 @@ def test_the_kernel_that_the_driver_is_asked_about_assembles():
 
 @pytest.fixture
 def opened(monkeypatch):
-    """Opens a `Driver` on a Hopper card whose calls give these answers. It keeps their arguments."""
+    """Opens a `Driver` on a Hopper card that gives these answers, and keeps the arguments."""
     cu, calls = driver.cu, {}
 
     def open_driver(**answers):

@@ -1,6 +1,5 @@
 """Kernels, which are compiled once and kept on disk, and the functions that they inline."""
 
-from pathlib import Path
 import dataclasses
 import functools
 import hashlib
@@ -8,6 +7,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np

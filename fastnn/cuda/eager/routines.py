@@ -3,6 +3,7 @@
 from fastnn.cuda.kernels import addition, walk
 from fastnn.cuda.kernels.down_columns import Mail, Summer
 from fastnn.cuda.kernels.gemm import Form, Stored
+from fastnn.cuda.kernels.norms import pairs
 from fastnn.cuda.kernels.norms.batch_norm import Gradients, Tracked, backward_kernel, forward_kernel
 from fastnn.cuda.kernels.norms.neurons import Norm, Transform, Variant, identity
 from fastnn.cuda.kernels.norms.row_norm import kernels, launching
@@ -51,7 +52,7 @@ def column_sums(card: Card, x: DeviceArray, out: DeviceArray) -> None:
 def batch_norm(card: Card, arrays: NormArrays, eps: float, measure: bool) -> None:
     x, dy, out = arrays[:3]
     shape, form = _shape(x, dy, out), _form(x)
-    variant = Variant(identity, True, form, shape.vector)
+    variant = Variant(identity, True, form, shape.vector, paired=pairs.pay_on(card.device))
     transform = Transform(_stored(x), norm=_norm(arrays, eps))
     if dy is not None:
         learned = _address(arrays.dweight), _address(arrays.dbias)

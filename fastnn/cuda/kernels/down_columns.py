@@ -7,6 +7,7 @@ own flag, so no fence is needed, which would empty the L1 cache. All add in one 
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from fastnn.cuda.kernels.walk import (
     Shape,
     Walk,
     leads,
+    slot_of,
+    strip_of,
     summing_layout,
     traversal,
 )
@@ -92,6 +95,27 @@ def _collect(box: int, count: int) -> tuple[float, float]:
     return first, second
 
 
+def _or_else(in_pairs: DeviceFunction, plainly: DeviceFunction, vector: int) -> DeviceFunction:
+    @device_function
+    def traverse(walk: Walk, args: Any) -> None:
+        (job, sums), pairs = args, cuda.local.array((2, 2, vector), np.float32)
+        for i in unroll(4 * vector):
+            pairs[i & 1, i >> 1 & 1, i >> 2] = 0
+        in_pairs(walk, (job, pairs))
+        fits = True
+        for i in unroll(2 * vector):
+            pads = strip_of(walk) * walk.slots + slot_of(walk, vector, i >> 1) >= walk.channels
+            fits &= pads | (abs(pairs[i & 1, 0, i >> 1]) < np.float32(math.inf))
+        if fits:
+            for i in unroll(2 * vector):
+                high, low = pairs[i & 1, 0, i >> 1], pairs[i & 1, 1, i >> 1]
+                sums[i & 1, i >> 1] = np.float64(high) + np.float64(low)
+        else:
+            plainly(walk, args)
+
+    return traverse
+
+
 def summation(
     given: type,
     vector: int,
@@ -99,15 +123,20 @@ def summation(
     add: DeviceFunction,
     real: type,
     for_all: bool = True,
+    add_in_pairs: DeviceFunction | None = None,
 ) -> DeviceFunction:
     """`total(walk, mail, job)` gives the owner of each channel two sums over all its values.
 
     `fetch` gives values of type `given`, and `add((job, sums), fetched, row, column)` adds to the
     thread's `(2, vector)` sums of type `real`. Unless the totals are `for_all`, only a block that
-    `leads` waits for them.
+    `leads` waits for them. Any `add_in_pairs` is tried first: see `norms/pairs.py`.
     """
     fetch_for_sums = device_function(lambda args, row, column: fetch(args[0], row, column))
     traverse = traversal(given, vector, fetch_for_sums, add)
+    if add_in_pairs:
+        traverse = _or_else(
+            traversal(given, vector, fetch_for_sums, add_in_pairs), traverse, vector
+        )
     pitch = THREADS + WARP // vector * 4 // np.dtype(real).itemsize  # spreads reads over the banks
 
     @device_function

@@ -6,7 +6,7 @@ from fastnn.cuda.kernels import walk
 from fastnn.cuda.kernels.down_columns import Mail, Summer
 from fastnn.cuda.kernels.gemm import Operand
 from fastnn.cuda.kernels.matrices import shape_of
-from fastnn.cuda.kernels.norms import batch_norm, neurons
+from fastnn.cuda.kernels.norms import batch_norm, neurons, pairs
 from fastnn.cuda.kernels.norms.batch_norm import Gradients, Tracked
 from fastnn.cuda.kernels.norms.neurons import Dropout, Norm, Transform, Variant
 from fastnn.cuda.kernels.table import Window
@@ -48,6 +48,7 @@ class Pointwise:
         (_, activation, rate, salt), normalizes = self._neuron, self._norm != Norm()
         evaluate = type(activation).evaluate if activation else neurons.identity
         variant = Variant(evaluate, normalizes, z.form, drops=bool(rate), ghosted=self._ghosted)
+        variant = variant._replace(paired=normalizes and pairs.pay_on(self._device))
         dropout = Dropout(step.window.batches, salt, drop_threshold(rate), 1 / (1 - rate))
         parameter = activation.parameter if activation else 0.0
         return variant, Transform(z.stored, parameter, self._norm, dropout)

@@ -17,8 +17,8 @@ from fastnn.cuda.runtime.device import Device
 from fastnn.formulas.elementary import Real
 
 _SECTOR_BYTES = 32
-# The architectures of GeForce cards. Their tensor cores are at most twice as fast in bfloat16 as the
-# other cores are in float32, or four times in the workstation cards, and a split takes six products.
+# A split takes six bfloat16 products. In these architectures that type is only twice as fast as
+# plain float32 on GeForce cards, and about four times on the others.
 _SLOW_TO_SPLIT = ((8, 6), (8, 9), (12, 0), (12, 1))
 
 _leading = instruction("and.b32 $0, $1, 0xffff0000;", "f", "f", pure=True)

@@ -16,7 +16,7 @@ from fastnn.compiler.cuda.toolchain import DeviceFunction, cuda, pointer, uint32
 from fastnn.cuda.kernels import gemm, walk
 from fastnn.cuda.kernels.down_columns import Mail, summation
 from fastnn.cuda.kernels.gemm import Form, Stored
-from fastnn.cuda.kernels.norms import neurons
+from fastnn.cuda.kernels.norms import neurons, pairs
 from fastnn.cuda.kernels.norms.neurons import (
     CENTER,
     OFFSET,
@@ -102,7 +102,7 @@ def _record(norm: Norm, tracked: Tracked, entry: int, moments: norms.Moments) ->
         )
 
 
-def _measurer(source: Form, vector: int) -> DeviceFunction:
+def _measurer(source: Form, vector: int, paired: bool) -> DeviceFunction:
     """`measure(walk, mail, x)` gives each owner its channel's moments.
 
     All blocks subtract the channel's first value, so their sums simply add up. In float64 they
@@ -118,8 +118,18 @@ def _measurer(source: Form, vector: int) -> DeviceFunction:
             sums[0, j] += gap
             sums[1, j] += gap * gap
 
+    @device_function
+    def add_in_pairs(args: Any, values: Any, row: int, column: int) -> None:
+        (_, shifts), sums = args
+        for j in unroll(vector):
+            gap, rest = pairs.two_sum(values[j], -np.float32(shifts[j]))
+            square, error = pairs.product(gap, gap)
+            pairs.add(sums, 0, j, gap, rest)
+            pairs.add(sums, 1, j, square, error + (gap + gap) * rest)
+
     fetch = device_function(lambda job, row, column: read(job[0], row, column))
-    total = summation(source.real, vector, fetch, add, np.float64)
+    quick = add_in_pairs if paired and source.real is np.float32 else None
+    total = summation(source.real, vector, fetch, add, np.float64, add_in_pairs=quick)
 
     @device_function
     def measure(where: Walk, mail: Mail, x: Stored) -> norms.Moments:
@@ -144,9 +154,9 @@ def _measurer(source: Form, vector: int) -> DeviceFunction:
 @functools.cache
 def forward_kernel(variant: Variant, target: Form) -> Kernel:
     """Normalizes by the batch's statistics if its mail has parts, or else by the given ones."""
-    _, normalizes, source, vector, _, ghosted = variant
+    _, normalizes, source, vector, _, ghosted, paired = variant
     real, read, write = source.real, gemm.reader(source, vector), gemm.writer(target, vector)
-    forward, measure = neurons.forward_values(variant), _measurer(source, vector)
+    forward, measure = neurons.forward_values(variant), _measurer(source, vector, paired)
     affine_of, publish_terms, take_terms = _term_movers(real, vector)
 
     @device_function
@@ -189,7 +199,7 @@ def forward_kernel(variant: Variant, target: Form) -> Kernel:
 @functools.cache
 def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
     """`incoming` is the form of `dy`. `dx` may take the place of either input."""
-    _, normalizes, source, vector, _, ghosted = variant
+    _, normalizes, source, vector, _, ghosted, paired = variant
     real, write = source.real, gemm.writer(target, vector)
     read_x, read_dy = gemm.reader(source, vector), gemm.reader(incoming, vector)
     backward = neurons.backward_values(variant)
@@ -209,6 +219,15 @@ def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
             sums[0, j] += summed(dz[j])
             sums[1, j] += summed(dz[j]) * summed(x[j] - terms[CENTER, j])
 
+    @device_function
+    def add_in_pairs(args: Any, fetched: Any, row: int, column: int) -> None:
+        ((transform, _, terms), sums), (x, dy) = args, fetched
+        dz = backward(transform, terms, x, dy, row, column)
+        for j in unroll(vector):
+            moment, error = pairs.product(dz[j], x[j] - terms[CENTER, j])
+            pairs.add(sums, 0, j, dz[j], np.float32(0))
+            pairs.add(sums, 1, j, moment, error)
+
     def before_norm(j: int, args: Any) -> Any:
         dz, x, terms = args
         center, scale = terms[CENTER, j], terms[SCALE, j]
@@ -224,7 +243,8 @@ def backward_kernel(variant: Variant, incoming: Form, target: Form) -> Kernel:
         dz = backward(transform, terms, x, dy, row, column)
         write(gradients.dx, row, column, through_norm((dz, x, terms)) if normalizes else dz)
 
-    total = summation(source.real, vector, fetch, add, summed)
+    quick = add_in_pairs if paired and summed is not real else None
+    total = summation(source.real, vector, fetch, add, summed, add_in_pairs=quick)
     apply = walk.traversal(real, vector, fetch, emit, backwards=normalizes)
 
     @_kernel_for(variant)

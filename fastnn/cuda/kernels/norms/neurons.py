@@ -56,6 +56,7 @@ class Variant(NamedTuple):
     vector: int = 4  # columns in one access
     drops: bool = False
     ghosted: bool = False  # whether its walks may have several ghosts
+    paired: bool = False  # whether a float32 norm sums in pairs of float32 numbers
 
 
 class Fused(NamedTuple):
