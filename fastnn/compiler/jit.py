@@ -12,6 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # With no reference counts, threads that read the same array do not contend for its count.
 OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "boundscheck": False, "_nrt": False}
+_FORMULA = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
 
 
 def formula(function: F) -> F:
@@ -20,8 +21,13 @@ def formula(function: F) -> F:
     It may contract a multiply and an add, and nothing else: the other fast-math flags drop NaN
     checks or undo the rounding tricks of `formulas.elementary`.
     """
-    options = {"error_model": "numpy", "fastmath": {"contract"}, "forceinline": True}
-    register_jitable(**options, no_cfunc_wrapper=True)(function)
+    register_jitable(**_FORMULA, forceinline=True)(function)
+    return function
+
+
+def subroutine(function: F) -> F:
+    """A long `formula`, of which a kernel is to have one copy."""
+    register_jitable(**_FORMULA, forceinline=False)(function)
     return function
 
 

@@ -31,7 +31,7 @@ def vector_unit(triple: str, features: str) -> VectorUnit:
     if not triple.startswith("x86_64"):
         return VectorUnit("baseline", 16, 16, False)
     enabled = set(features.split(","))
-    wanted = (
+    wanted: tuple[set[str], ...] = (
         {"+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"},
         {"+avx2", "+fma", "+bmi2"},
         set(),

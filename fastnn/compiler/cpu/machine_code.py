@@ -70,16 +70,21 @@ def optimized(function: Callable[..., Any], signature: Any, symbol: str, **optio
                 value.name = symbol
             elif not value.is_declaration:
                 value.linkage = "internal"
-        # LLVM unrolls loops of unknown length for cores with a loop buffer, which slows small steps
-        # by up to a fifth. So the optimizer gets the unit's instructions on a core with none.
-        tuning = llvm.create_pipeline_tuning_options(speed_level=3)
-        tuning.loop_vectorization, tuning.slp_vectorization = True, False
-        passes = llvm.create_pass_builder(target_machine("k8" if host.X86 else None), tuning)
         # A formula must be simple before it is inlined, or its loop over lanes may not vectorize.
+        quick, full = _passes(1), _passes(3)
         for each in (each for each in module.functions if not each.is_declaration):
-            passes.getFunctionPassManager().run(each, passes)
-        passes.getModulePassManager().run(module, passes)
+            quick.getFunctionPassManager().run(each, quick)
+        full.getModulePassManager().run(module, full)
         return module
+
+
+def _passes(level: int) -> Any:
+    """LLVM unrolls loops of unknown length for cores with a loop buffer, which slows small steps by
+    up to a fifth. So the optimizer gets the unit's instructions on a core with none.
+    """
+    tuning = llvm.create_pipeline_tuning_options(speed_level=level)
+    tuning.loop_vectorization, tuning.slp_vectorization = True, False
+    return llvm.create_pass_builder(target_machine("k8" if host.X86 else None), tuning)
 
 
 @functools.cache

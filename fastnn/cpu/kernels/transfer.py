@@ -51,6 +51,7 @@ class Source(NamedTuple):
     data: int
     down: int
     across: int
+    native: int  # whether it has the dtype that it is gathered to
 
 
 class Select(NamedTuple):
@@ -99,8 +100,8 @@ def select(step: Ref, part: Ref) -> None:
 class Gather(NamedTuple):
     """With `by_columns`, the items are columns, which a part gathers for the whole batch.
 
-    With `views`, it says there where the rows are. If they are in order, and the source's kernel is
-    `same` so that it would only copy them, it leaves them where they lie.
+    With `views`, it says there where the rows are. If they are in order, and it would only copy
+    them, it leaves them where they lie.
     """
 
     source: Annotated[Any, Source]
@@ -110,7 +111,6 @@ class Gather(NamedTuple):
     width: int
     by_columns: int
     views: Views = NO_VIEWS
-    same: int = 0
     rows: Annotated[Any, Rows] = 0
 
 
@@ -131,11 +131,11 @@ class Scan(NamedTuple):
 @kernel(Gather)
 def dispatch(step: Ref, part: Ref) -> None:
     s, p = step[0], part[0]
-    function, origin, down, across = s.source[0]
+    function, origin, down, across, native = s.source[0]
     if present(s.views.data):
         size, view = UNIT.size // lanes(s.out.data), advance(s.views.data, p.number * s.views.pitch)
         in_order = p.order == random.IN_ORDER and not present(s.rows[0].indices)
-        if in_order and function == s.same and across == size:
+        if in_order and native and across == size:
             view[0] = Strided(pointer_like(s.out.data, origin + p.start * down), down // size, 1)
             return
         view[0] = Strided(s.out.data, s.out.pitch, 1)
@@ -153,7 +153,7 @@ def gather(source: np.dtype) -> Kernel:
         top, bottom, left, right = (
             (0, p.rows, p.first, p.last) if s.by_columns else (p.first, p.last, 0, s.width)
         )
-        _, origin, down, across = s.source[0]
+        _, origin, down, across, _native = s.source[0]
         down, across = down // size, across // size
         data, width = advance(pointer_to(number, origin), left * across), right - left
         copy = Matrix(advance(s.out.data, left), s.out.pitch)

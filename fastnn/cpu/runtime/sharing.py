@@ -44,6 +44,10 @@ def plan_work(plan: Plan, itemsize: int) -> tuple[int, int]:
     weights = sum(each.affine.weight.size for each in plan.every(op.Product | op.WeightGradient))
     fixed = weights * (_FETCH_ROWS if size * itemsize > _CACHED_BYTES else _FETCH_ROWS // 4)
     fixed += sum(size * _PASS_WORK * (1 + each.kind.rule.moments) * 3 // 4 for each in updates)
+    for each in updates:
+        shapes = (sorted(segment.slot[1:]) for segment in each.segments if segment.orthogonal)
+        if muon := each.kind.rule.muon:
+            fixed += muon.steps * sum(short**2 * (2 * long + short) for short, long in shapes)
     return fixed, _ROW_WORK + weights + _PASS_WORK * sum(map(_values, plan.every(op.Operation)))
 
 

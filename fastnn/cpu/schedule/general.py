@@ -159,7 +159,7 @@ class Schedule:
             case op.Add(a, b, out) | op.Slope(b, a, out):
                 operands = matrices[a], matrices[b], matrices.overwrite(out, a, b)
                 combined = elementwise.Combine(*operands, a.width, isinstance(operation, op.Slope))
-                routine.add(elementwise.combine, combined)
+                routine.add(elementwise.combine, combined, dtype=matrices.dtype(a))
             case op.Product(x, out, transposed=False):
                 self._products[operation].forward(routine, matrices[x], matrices.define(out))
             case op.Product():
@@ -203,8 +203,7 @@ class Schedule:
         record = transfer.Gather(source, *self._selected, out, width, by_columns)
         reader, *others = self._readers[tensor]
         if not others and (layer := self._products.get(reader)):
-            same = transfer.gather(dtype)[dtype]
-            record = record._replace(views=layer.borrow_input(), same=same, rows=ports.rows)
+            record = record._replace(views=layer.borrow_input(), rows=ports.rows)
         routine.add(transfer.dispatch, record, width if by_columns else BATCH_ROWS)
 
     def _gather(self, routine: Routine, gather: Gather) -> None:

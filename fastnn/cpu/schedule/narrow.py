@@ -177,8 +177,7 @@ class NarrowSchedule(Schedule):
         )
         out = self._matrices.define(x, self._space.run(self._rows, dtype) if x.width == 1 else None)
         record = transfer.Gather(source, *self._selected, out, x.width, False)
-        same = transfer.gather(dtype)[dtype]
-        routine.add(transfer.dispatch, record._replace(views=views, same=same, rows=ports.rows))
+        routine.add(transfer.dispatch, record._replace(views=views, rows=ports.rows))
 
     def _add_with_lanes(self, routine: Routine, operation: Operation) -> None:
         m, vector, width = self._lanes, self._vector, operation.reads[0].width * self._vector

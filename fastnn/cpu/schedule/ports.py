@@ -10,7 +10,7 @@ from fastnn.cpu.kernels import transfer
 from fastnn.plan.backend import Feed
 
 _HEAD = struct.Struct("4q")  # `transfer.Rows`, then the `Matrix` to store to
-_SOURCE = struct.Struct("4q")  # `transfer.Source`
+_SOURCE = struct.Struct("5q")  # `transfer.Source`
 
 
 class Ports:
@@ -49,6 +49,6 @@ class Ports:
         for name, offset, dtype in self._sources:
             array = getattr(feed, name)
             kernel = transfer.gather(array.dtype)[dtype]
-            _SOURCE.pack_into(self._bytes, offset, kernel, 0, *array.strides)
+            _SOURCE.pack_into(self._bytes, offset, kernel, 0, *array.strides, array.dtype == dtype)
             places[name] = self.rows + offset + 8
         self._places = {name: at for name, at in places.items() if getattr(feed, name) is not None}

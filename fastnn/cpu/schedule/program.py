@@ -51,7 +51,7 @@ def _released(plan: Plan) -> Plan:
 
 
 def _built(kind: Callable[..., T], feeds: tuple[Feed, ...], plan: Any, *others: Any) -> T:
-    """A schedule, whose kernels are compiled side by side with those that read these feeds."""
+    """A schedule, whose kernels are compiled side by side with those that read and write data."""
     network, dtype = getattr(plan, "ending", plan).network, others[0].parameters.dtype
     gathers = [
         (transfer.gather(array.dtype), DOUBLE if fixed else dtype)
@@ -59,7 +59,7 @@ def _built(kind: Callable[..., T], feeds: tuple[Feed, ...], plan: Any, *others: 
         for array, fixed in [(feed.x, network.first), (feed.y, network.last)]
         if array is not None
     ]
-    return side_by_side(functools.partial(kind, plan, *others), gathers)
+    return side_by_side(functools.partial(kind, plan, *others), [*gathers, (transfer.scatter, dtype)])
 
 
 class Program:

@@ -4,7 +4,7 @@ from fastnn.compiler.cpu.pointers import Matrix, Strided, advance, prefetch, row
 from fastnn.compiler.cpu.shuffles import transpose_square
 from fastnn.compiler.cpu.simd import lanes, load, store
 from fastnn.cpu.kernels.gemm.cells import corner
-from fastnn.formulas.elementary import formula
+from fastnn.compiler.jit import subroutine
 
 # The scratch has a large area that stays in the L2 cache, then a medium one. The rest is small.
 LARGE_BYTES, MEDIUM_BYTES = 256 << 10, 96 << 10
@@ -13,7 +13,7 @@ MEDIUM_AT, SMALL_AT = LARGE_BYTES, LARGE_BYTES + MEDIUM_BYTES
 AHEAD = 8  # rows that are on their way from memory
 
 
-@formula
+@subroutine
 def pack(x: Strided, rows: int, columns: int, out: Matrix, spacing: int) -> None:
     """Copies `x` to panels of `out.pitch` columns, `spacing` elements apart, in the order it lies.
 
