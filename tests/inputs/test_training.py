@@ -136,6 +136,16 @@ def test_full_batch_optimizers_get_the_whole_gradient(device, first):
     assert_gradients({key: move / length for key, move in moves.items()}, expected, 1e-9)
 
 
+@pytest.mark.parametrize("optimizer", [nn.BFGS(), nn.LBFGS()])
+def test_full_batch_optimizers_apply_the_penalty(device, optimizer):
+    """The least of `mean((w - y)**2) + l1 * sum(abs(w))` is `y`, shrunk by `l1` for two columns."""
+    model = nn.Sequential(nn.Scale(2, l1=0.5), precision="float64", device=device)
+    x, y = [[1, 1]], [[3, -2]]
+    assert model.loss_and_gradient(x, y, loss="mse")[1].tolist() == [-2, 3]
+    model.fit(x, y, loss="mse", optimizer=optimizer, epochs=30)
+    assert_close(model.vector(), [2.5, -1.5], 1e-6)
+
+
 def test_a_step_that_diverges_is_undone(device):
     model = model_of("embedding", device)
     x, y = rows_for(model, 5)

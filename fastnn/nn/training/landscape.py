@@ -78,14 +78,25 @@ class Point(NamedTuple):
 
 
 class Landscape:
-    """Each rank goes through its own rows, in order and in pieces, and all add up their results."""
+    """Each rank goes through its own rows, in order and in pieces, and all add up their results.
 
-    def __init__(self, probe: Probe, data: list[Dataset], weight_decay: float = 0.0) -> None:
+    With a `weight_decay`, even of 0, it serves an optimizer, and so has any L1 penalties too.
+    """
+
+    def __init__(
+        self, probe: Probe, data: list[Dataset], weight_decay: float | None = None
+    ) -> None:
         self._probe, self._data, self._group = probe, data, data[0].group
         self.weights = np.array([each.factor for each in data])
         self._rows = np.array([[each.all_rows] for each in data])
         decays = probe.positions < decay_end(probe.state.network.segments)
         self._penalty = weight_decay * decays if weight_decay else None
+        self._l1 = None
+        if weight_decay is not None and (network := probe.source.network).penalties:
+            factors = np.zeros(network.size)
+            for slot, l1 in network.penalties.items():
+                slot.view(factors)[:] = l1
+            self._l1 = factors[probe.positions]
         self.follow()
         values = sum(e.feed.rows * probe.row_values(o) for e, o in zip(data, self._objectives))
         most = max(each.feed.rows for each in data)
@@ -126,6 +137,9 @@ class Landscape:
         if self._penalty is not None:
             gradient += (pull := self._penalty * x)
             value += dot(pull, x) / 2
+        if self._l1 is not None:
+            gradient += (pull := self._l1 * np.sign(x))
+            value += dot(pull, x)
         return Point(x, value, gradient, losses)
 
     def close(self) -> None:
