@@ -49,7 +49,7 @@ def _compile_for(unit: host.VectorUnit) -> None:
     missing = [(each, dtype) for each, dtype in jobs if not each.cached(dtype)]
     with tqdm(total=len(missing), desc=unit.name, unit="kernel", disable=None) as bar:
         while missing:  # again for any that a helper has left
-            compiling.compile_all(missing, loads=False, done=bar.update)
+            compiling.compile_all(missing, done=bar.update)
             missing, before = [job for job in missing if not job[0].cached(job[1])], missing
             if len(missing) == len(before):
                 raise OSError(f"cannot write kernels to {kernel.folder()}")

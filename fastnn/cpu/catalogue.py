@@ -82,12 +82,12 @@ def jobs() -> Iterator[Job]:
 
 def serve(requests: Any, answers: Any) -> None:
     """Says what it knows, and then answers each name and dtype with object code."""
-    named = {each.name: each for each, _ in jobs()}
+    named = {(each.name, dtype): each for each, dtype in jobs()}
     transfer.dispatch.optimized(_SINGLE)  # Numba starts up now, before a job waits for that
     compiling.send(answers, (kernel.folder(), set(named)))
     while requests.peek(1):
         name, dtype = pickle.load(requests)
-        compiling.send(answers, named[name].compile(dtype))
+        compiling.send(answers, named[name, dtype].compile(dtype))
 
 
 if __name__ == "__main__":

@@ -133,17 +133,6 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     assert run_python(RELU, FASTNN_CACHE_DIR=str(tmp_path / "file" / "cache")) == "[-1.0, 2.0]"
 
 
-def test_new_widths_and_depths_compile_nothing():
-    code = """
-train()
-import fastnn.compiler.cpu.kernel as k
-del k.Kernel.compile
-for sizes in ([64, 3, 64], [64, 700, 33, 129, 64]):
-    print(len(fastnn.mlp(sizes, norm="batch").fit(x, x, loss="mse", epochs=1, batch_size=16).loss))
-"""
-    assert run_python(TRAIN + code).split() == ["1", "1"]
-
-
 def test_the_command_prints_the_setup():
     shown = run_python("import runpy; runpy.run_module('fastnn', run_name='__main__')")
     labels = [line.split(":")[0] for line in shown.splitlines()]

@@ -4,6 +4,7 @@ Numba's own cache watches one file, ignores options and raises in a read-only in
 object code is stored here instead, under a name that covers all that went into it.
 """
 
+from typing import ClassVar
 import contextlib
 import contextvars
 import os
@@ -68,6 +69,8 @@ class Kernel(dict[np.dtype, int]):
     `variant` names what the function's closure holds.
     """
 
+    elsewhere: ClassVar[Any] = staticmethod(lambda job: None)  # gives another process's code for it
+
     def __init__(self, function: Any, records: tuple[type, ...], variant: tuple[Any, ...]) -> None:
         self.function, self.records = function, records
         self.name = "-".join(map(_name, (function, *variant)))
@@ -79,7 +82,7 @@ class Kernel(dict[np.dtype, int]):
             if code is None and wanted is not None:
                 wanted.append((self, dtype))
                 return _NOT_YET
-            self.load(dtype, code or self.compile(dtype))
+            self.load(dtype, code or self.elsewhere((self, dtype)) or self.compile(dtype))
         return self[dtype]
 
     def cached(self, dtype: np.dtype) -> bytes | None:

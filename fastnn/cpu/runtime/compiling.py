@@ -4,13 +4,15 @@ A helper is `python -m fastnn.cpu.catalogue`, which knows the built-in kernels b
 helpers leave undone, for any reason, is compiled here when it is needed.
 """
 
+import atexit
 import contextlib
 import os
 import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,13 +23,119 @@ from fastnn.compiler.cpu.kernel import Job
 from fastnn.cpu.runtime import team, walker
 
 T = TypeVar("T")
+Key = tuple[str, np.dtype]
 
 _WORD = np.dtype(np.int64)
-BASICS: list[Job] = [
-    (each, _WORD) for each in (walker.walk, native.CALL, native.DESCRIBE, native.BIND)
-]
+BASICS = [(each, _WORD) for each in (walker.walk, native.DESCRIBE, native.BIND, native.CALL)]
 _PRODUCT_COST = 6  # in the time of any other kernel, as is the next
-_START_COST = 5  # of a helper
+_START_COST = 4  # of a helper
+_IDLE_SECONDS = 3  # for which a helper waits for more
+
+
+def _cost(job: Job) -> int:
+    return _PRODUCT_COST if ".gemm." in job[0].function.__module__ else 1
+
+
+class _Helpers:
+    """A queue of jobs, and a thread for each process that works on it."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: dict[Key, Job] = {}
+        self._taken: dict[Key, Future[bytes | None]] = {}
+        self._processes: list[Any] = []
+
+    def offer(self, jobs: Iterable[Job]) -> dict[Key, Job]:
+        """Queues those that are not yet compiled, and returns them."""
+        named = {(each.name, dtype): (each, dtype) for each, dtype in jobs if dtype not in each}
+        missing = {key: job for key, job in named.items() if not job[0].cached(job[1])}
+        with self._changed:
+            self._queue |= {key: job for key, job in missing.items() if key not in self._taken}
+            worth = sum(map(_cost, self._queue.values())) // _START_COST
+            wanted = min(team.process_threads() - 1, worth) * (not getattr(sys, "frozen", False))
+            with contextlib.suppress(OSError):  # this process may not be allowed any
+                while missing and len(self._processes) < wanted:
+                    self._processes.append(process := _started())
+                    threading.Thread(target=self._direct, args=[process], daemon=True).start()
+            self._changed.notify_all()
+        return missing
+
+    def take(self, keys: Collection[Key]) -> Job | None:
+        """The dearest of these that is still queued, so that all end at about the same time."""
+        with self._changed:
+            queued = [key for key in self._queue if key in keys]
+            key = max(queued, key=lambda key: _cost(self._queue[key]), default=None)
+            return self._queue.pop(key) if key else None
+
+    def result(self, key: Key) -> bytes | None:
+        """Waits for a job that a helper has taken. Any other is left to the caller."""
+        with self._changed:
+            self._queue.pop(key, None)
+            future = self._taken.pop(key, None)
+        return future.result() if future else None
+
+    def _direct(self, process: Any) -> None:
+        future: Future[bytes | None] = Future()
+        try:
+            with process, contextlib.suppress(EOFError, pickle.UnpicklingError):
+                folder, keys = pickle.load(process.stdout)
+                while folder == kernel.folder():  # it has the same sources and tools
+                    with self._changed:
+                        job = self._changed.wait_for(lambda: self.take(keys), _IDLE_SECONDS)
+                        if not job:
+                            break
+                        future = self._taken[key := (job[0].name, job[1])] = Future()
+                    send(process.stdin, key)
+                    future.set_result(pickle.load(process.stdout))
+        except OSError:
+            pass
+        finally:
+            if not future.done():
+                future.set_result(None)
+            with self._changed:
+                self._processes.remove(process)
+
+    def stop(self) -> None:
+        for process in list(self._processes):
+            process.kill()
+
+
+def _started() -> Any:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "fastnn.cpu.catalogue"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=environment | {"OPENBLAS_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"},
+    )
+
+
+def send(pipe: Any, message: object) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+_helpers = _Helpers()
+
+
+def expect(jobs: Iterable[Job]) -> None:
+    """Lets helpers start on kernels that will be needed later."""
+    _helpers.offer(jobs)
+
+
+def compile_all(jobs: Iterable[Job], done: Callable[[], object] = int) -> None:
+    """Compiles and loads those that the disk cache lacks, and calls `done` after each."""
+    with jit.compiling():
+        missing = _helpers.offer(jobs)
+        while job := _helpers.take(missing):
+            job[0].load(job[1], job[0].compile(job[1]))
+            for key in [key for key, (each, dtype) in missing.items() if each.path(dtype).exists()]:
+                del missing[key]
+                done()
+        for each, dtype in missing.values():
+            _ = each[dtype]
+            done()
 
 
 def side_by_side(build: Callable[[], T], also: Iterable[Job] = ()) -> T:
@@ -40,76 +148,17 @@ def side_by_side(build: Callable[[], T], also: Iterable[Job] = ()) -> T:
     return build()
 
 
-def _cost(job: Job) -> int:
-    return _PRODUCT_COST if ".gemm." in job[0].function.__module__ else 1
+def _from_helpers(job: Job) -> bytes | None:
+    expect(BASICS)  # with an empty cache, one starts now
+    return _helpers.result((job[0].name, job[1]))
 
 
-def compile_all(jobs: Iterable[Job], loads: bool = True, done: Callable[[], Any] = int) -> None:
-    """Brings those that it lacks into the disk cache, and if it `loads`, into this process."""
-    with jit.compiling():
-        named = {(each.name, dtype): (each, dtype) for each, dtype in jobs if dtype not in each}
-        queue = sorted((job for job in named.values() if not job[0].cached(job[1])), key=_cost)
-        count = min(team.get_num_threads(), sum(map(_cost, queue)) // _START_COST) - 1
-        found: list[tuple[Job, bytes]] = []
-        with _helpers(0 if getattr(sys, "frozen", False) else count, queue, found, done):
-            for job in _taken(queue, lambda job: True):
-                found.append((job, job[0].compile(job[1])))
-                done()
-        for (each, dtype), code in found if loads else ():
-            each.load(dtype, code)
+def _after_fork() -> None:
+    global _helpers
+    _helpers = _Helpers()
 
 
-_taking = threading.Lock()
-
-
-def _taken(queue: list[Job], suits: Callable[[Job], bool]) -> Iterator[Job]:
-    """The dearest first, so that all end at about the same time."""
-    while True:
-        with _taking:
-            place = next((i for i in reversed(range(len(queue))) if suits(queue[i])), None)
-            if place is None:
-                return
-            job = queue.pop(place)
-        yield job
-
-
-@contextlib.contextmanager
-def _helpers(count: int, queue: list[Job], found: list[Any], done: Any) -> Iterator[None]:
-    """Processes that work on the queue. At the end, it waits for those that have taken a job."""
-    working: list[threading.Thread] = []
-
-    def direct(helper: Any) -> None:
-        with contextlib.suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
-            folder, names = pickle.load(helper.stdout)
-            working.append(threading.current_thread())
-            same = folder == kernel.folder()  # it has the same sources and tools
-            for job in _taken(queue, lambda job: same and job[0].name in names):
-                send(helper.stdin, (job[0].name, job[1]))
-                found.append((job, pickle.load(helper.stdout)))
-                done()
-
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # this process may not be allowed any
-            for _ in range(count):
-                helper = stack.enter_context(_started())
-                stack.callback(helper.kill)
-                threading.Thread(target=direct, args=[helper], daemon=True).start()
-        yield
-        for thread in working:
-            thread.join()
-
-
-def _started() -> Any:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "fastnn.cpu.catalogue"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=environment | {"OPENBLAS_NUM_THREADS": "1"},
-    )
-
-
-def send(pipe: Any, message: object) -> None:
-    pickle.dump(message, pipe)
-    pipe.flush()
+kernel.Kernel.elsewhere = staticmethod(_from_helpers)
+atexit.register(lambda: _helpers.stop())
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -35,7 +35,12 @@ _own = contextvars.ContextVar("threads of a caller that has its own", default=0)
 
 def get_num_threads() -> int:
     """The most threads that a CPU kernel uses. Small steps use fewer."""
-    return _own.get() or _threads or _shared.get() or _default_threads()
+    return _own.get() or process_threads()
+
+
+def process_threads() -> int:
+    """Those of the whole process, also where the caller has a share of its own."""
+    return _threads or _shared.get() or _default_threads()
 
 
 def set_num_threads(n: int) -> None:

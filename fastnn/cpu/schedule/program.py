@@ -1,5 +1,7 @@
 """Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
 
+from fastnn.cpu.kernels.gemm import sparse, thin
+from fastnn.cpu.runtime import compiling
 import functools
 import itertools
 from collections.abc import Callable
@@ -11,7 +13,6 @@ from fastnn.compiler.cpu import native
 from fastnn.cpu.kernels import transfer
 from fastnn.cpu.kernels.gemm import dense
 from fastnn.cpu.runtime import sharing, team
-from fastnn.cpu.runtime.compiling import side_by_side
 from fastnn.cpu.runtime.recording import recording
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import DOUBLE
@@ -50,6 +51,13 @@ def _released(plan: Plan) -> Plan:
     return passes.release(passes.fuse(plan, FUSIONS))
 
 
+@functools.cache
+def expect_wide_layers(*dtypes: np.dtype) -> None:
+    """Lets idle cores start on the kernels that take longest, for a job that will need them."""
+    needed = dense.multiply, sparse.by_rows, thin.multiply, transfer.select
+    compiling.expect(itertools.product(needed, dtypes))
+
+
 def _built(kind: Callable[..., T], feeds: tuple[Feed, ...], plan: Any, *others: Any) -> T:
     """A schedule, whose kernels are compiled side by side with those that read and write data."""
     network, dtype = getattr(plan, "ending", plan).network, others[0].parameters.dtype
@@ -59,7 +67,7 @@ def _built(kind: Callable[..., T], feeds: tuple[Feed, ...], plan: Any, *others: 
         for array, fixed in [(feed.x, network.first), (feed.y, network.last)]
         if array is not None
     ]
-    return side_by_side(functools.partial(kind, plan, *others), [*gathers, (transfer.scatter, dtype)])
+    return compiling.side_by_side(functools.partial(kind, plan, *others), [*gathers, (transfer.scatter, dtype)])
 
 
 class Program:
