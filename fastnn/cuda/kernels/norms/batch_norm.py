@@ -108,7 +108,8 @@ def _measurer(source: Form, vector: int, paired: bool) -> DeviceFunction:
     All blocks subtract the channel's first value, so their sums simply add up. In float64 they
     neither overflow nor drift, and a constant channel gives exact zeros.
     """
-    read = gemm.reader(source, vector)
+    read, paired = gemm.reader(source, vector), paired and source.real is np.float32
+    shifted = np.float32 if paired else np.float64
 
     @device_function
     def add(args: Any, values: Any, row: int, column: int) -> None:
@@ -122,18 +123,18 @@ def _measurer(source: Form, vector: int, paired: bool) -> DeviceFunction:
     def add_in_pairs(args: Any, values: Any, row: int, column: int) -> None:
         (_, shifts), sums = args
         for j in unroll(vector):
-            gap, rest = pairs.two_sum(values[j], -np.float32(shifts[j]))
+            gap, rest = pairs.two_sum(values[j], -shifts[j])
             square, error = pairs.product(gap, gap)
             pairs.add(sums, 0, j, gap, rest)
             pairs.add(sums, 1, j, square, error + (gap + gap) * rest)
 
     fetch = device_function(lambda job, row, column: read(job[0], row, column))
-    quick = add_in_pairs if paired and source.real is np.float32 else None
+    quick = add_in_pairs if paired else None
     total = summation(source.real, vector, fetch, add, np.float64, add_in_pairs=quick)
 
     @device_function
     def measure(where: Walk, mail: Mail, x: Stored) -> norms.Moments:
-        shifts, shift = cuda.local.array(vector, np.float64), 0.0  # pad columns keep junk
+        shifts, shift = cuda.local.array(vector, shifted), 0.0  # pad columns keep junk
         channel = walk.strip_of(where) * where.slots + slot_of(where, vector, 0)
         if channel < where.channels:
             first = read(x, where.origin, channel * where.run)
