@@ -66,6 +66,11 @@ def test_forces_teach_more_than_energies_do(example):
     assert together < min(alone / 10, 1e-3)
 
 
+def test_a_hash_grid_holds_a_photograph(example):
+    relu, sine, grid = numbers(r"([\d.]+) dB", example("neural_field.py", "--epochs=8"))
+    assert relu < sine < 25 < grid
+
+
 def test_every_normalization_trains(example):
     rows = example("normalizations.py", "--epochs=5", "--seeds=1").splitlines()[1:-1]
     assert len(rows) == 10

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnn import devices
 from fastnn.export import folding
-from fastnn.formulas import rows as row_losses
+from fastnn.formulas.rows import FunctionLoss, LeastSquares
 from fastnn.layers.linear import Dropout, Layer
 from fastnn.nn import tensors
 from fastnn.nn.data import datasets, streams
@@ -127,9 +127,10 @@ def hessian(state: State, X: Any) -> Any:
 def apply(state: State, function: Any, X: Any, y: Any) -> Any:
     network = state.network
     x, y = datasets.matrix("X", X, network.inputs, True), datasets.any_targets("y", y, True)
-    function = function.function if isinstance(function, row_losses.FunctionLoss) else function
-    targets = 0 if y is None else y.shape[1]
-    formula = row_losses.traced(function, network.inputs, network.outputs, targets)
+    loss = function if isinstance(function, FunctionLoss) else LeastSquares(function)
+    formula = loss.formula(
+        network.inputs, network.outputs, 0 if y is None else y.shape[1], "values"
+    )
     return state.read(_swept, state, x, y, len(formula.values), lowering.application, formula)
 
 

@@ -253,7 +253,8 @@ def _trace_for(
 def mixes_rows(network: Network, what: str) -> ValueError:
     return ValueError(
         f"the batch statistics of layer {network.norms[0].key} would mix the rows, and {what} "
-        "needs them apart; use fit(..., freeze_statistics=True), or LayerNorm in its place"
+        "needs them apart; use fit(..., freeze_statistics=True), freeze that layer with rates=, "
+        "or put LayerNorm in its place"
     )
 
 

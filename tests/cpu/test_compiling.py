@@ -37,7 +37,9 @@ def test_the_catalogue_has_every_built_in_kernel_that_these_tests_have_used():
     """So after `python -m fastnn compile`, no width, depth or option compiles anything."""
     listed = {(kernel.name, dtype) for kernel, dtype in catalogue.jobs()}
     kernels = [each for each in gc.get_objects() if type(each) is Kernel]
-    ours = (k for k in kernels if k.function.__module__.startswith("fastnn") and "custom" not in k.name)
+    ours = (
+        k for k in kernels if k.function.__module__.startswith("fastnn") and "custom" not in k.name
+    )
     assert {(kernel.name, dtype) for kernel in ours for dtype in kernel} <= listed
 
 

@@ -1,5 +1,7 @@
 """Layers with the lanes along the rows, on either side of the choice, against the reference."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -69,6 +71,10 @@ def test_lanes_past_the_last_row_count_for_nothing(built):
     assert np.isfinite(model.predict(x)).all()
     steep = nn.LeastSquares(lambda x, u, y: u[0].diff(x[0]) / x[0])
     assert np.isfinite(model.fit(x, loss=steep, epochs=3).loss).all()
+    root = nn.Activation(lambda x: math.sqrt(x + 1), lambda x: 0.5 / math.sqrt(x + 1))
+    model = nn.Sequential(nn.Linear(1, 1), root, nn.Linear(1, 1), seed=0)
+    model.load_state_dict(model.state_dict() | {"0.weight": [[1.0]], "0.bias": [-4.0]})
+    assert np.isfinite(model.fit(x + 4, x, loss="mse", epochs=3).loss).all()  # it has none at x = 0
 
 
 @pytest.mark.parametrize(

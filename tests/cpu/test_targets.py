@@ -38,7 +38,7 @@ def test_narrower_vectors(unit, name, features):
 
 
 def test_arm_gets_neon():
-    assert host.vector_unit("arm64-apple-darwin", "") [:4] == ("NEON", 16, 32, False)
+    assert host.vector_unit("arm64-apple-darwin", "")[:4] == ("NEON", 16, 32, False)
 
 
 def test_every_kernel_cross_compiles_for_apples_arm64():
@@ -48,7 +48,15 @@ def test_every_kernel_cross_compiles_for_apples_arm64():
     kernels = json.loads(done.stdout)
     assert not [name for name, kernel in kernels.items() if kernel["x86"]]
     assert kernels["walker._walk"]["system"] == ["FPCR", "isb"]
-    for part in ("dense.multiply", "GELU", "Tanh", "cross_entropy", "_adam", "norm.backward", "project"):
+    for part in (
+        "dense.multiply",
+        "GELU",
+        "Tanh",
+        "cross_entropy",
+        "_adam",
+        "norm.backward",
+        "project",
+    ):
         assert max(kernel["vector fma"] for name, kernel in kernels.items() if part in name) > 0
 
 

@@ -122,6 +122,7 @@ ERRORS = {
     "must be real": lambda x, u, y: u[0] * S.I,
     "row's own x": lambda x, u, y: u[0] - u[0].subs(x[0], 0),
     "with no substitution": lambda x, u, y: u[0].subs(x[0], 2 * x[0]).diff(x[0]),
+    "not one of its inputs": lambda x, u, y: u[0].diff(S.Symbol("x0")) + u[1],
     "does not depend on the network": lambda x, u, y: x[0] - y[0],
 }
 
@@ -201,6 +202,7 @@ def test_the_function_is_called_once_and_a_new_loss_sees_an_edit():
     once = model.evaluate(x, loss=loss)
     assert len(calls) == 1 and all(symbol.is_real for symbol in calls[0])
     scale = 3.0
+    assert np.mean(model.apply(loss, x) ** 2) == pytest.approx(once)
     assert model.evaluate(x, loss=nn.LeastSquares(scaled)) == pytest.approx(9 * once)
 
 

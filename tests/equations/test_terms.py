@@ -142,6 +142,13 @@ def test_a_divergence_is_undone_with_its_terms():
         assert_same_state(model.state_dict(), before)
 
 
+def test_a_term_on_a_constant_alone_beside_a_frozen_layer(device):
+    model, (x, y) = shaken(STACKS["constants"], device), rows(9)
+    prior = nn.Term(x[:1], loss=nn.LeastSquares(lambda x, u, y: u[-1] - 2))
+    model.fit(x, y, loss=VALUE, terms=[prior], epochs=1, optimizer=nn.SGD(0.5), rates={"0": 0})
+    assert model.predict(x)[0, -1] == pytest.approx(2)
+
+
 def test_bad_terms():
     model, (x, y) = shaken(STACKS["deep"]), rows(9)
     with pytest.raises(ValueError, match="weight must be"):

@@ -209,7 +209,7 @@ def test_ctrl_c_during_the_first_compilation_counts_no_step(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("fastnn.cpu.schedule.program.Schedule", interrupt)
+    monkeypatch.setattr("fastnn.cpu.runtime.compiling.side_by_side", interrupt)
     model = nn.mlp([5, 5])
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, X, loss="mse", epochs=1)

@@ -244,6 +244,18 @@ def test_version_1_files_open_and_resume(name):
     assert_close(model.predict(kept["x"]), kept["after"], 1e-4)
 
 
+@pytest.mark.parametrize("name", ["embedding", "hash-grid"])
+def test_version_2_files_open_and_resume(name):
+    """As for version 1, these are never to be made again."""
+    model = nn.load(DATA / f"version-2-{name}.safetensors")
+    kept = safetensors.numpy.load_file(DATA / f"version-2-{name}-results.safetensors")
+    assert_close(model.predict(kept["x"]), kept["before"], 1e-12)
+    optimizer = nn.BFGS() if name == "embedding" else nn.LBFGS(2)
+    model.fit(kept["x"], kept["y"], loss="mse", epochs=2, optimizer=optimizer)
+    assert_close(model.predict(kept["x"]), kept["after"], 1e-9)
+
+
 def test_the_kept_files_have_every_layer():
-    text = "".join(str(contents(path)[0]) for path in DATA.glob("*[re].safetensors"))
+    models = (path for path in DATA.glob("*.safetensors") if "results" not in path.name)
+    text = "".join(str(contents(path)[0]) for path in models)
     assert [name for name in _KINDS if f"'type': '{name}'" not in text] == []

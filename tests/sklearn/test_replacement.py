@@ -7,16 +7,19 @@ from pathlib import Path
 
 import pytest
 
-_SOURCE = Path(importlib.util.find_spec("sklearn.neural_network").origin).parent / "tests/test_mlp.py"
-_OTHERWISE = {
-}
+_SOURCE = (
+    Path(importlib.util.find_spec("sklearn.neural_network").origin).parent / "tests/test_mlp.py"
+)
+_OTHERWISE = {}
 
 
 def _their_tests():
     if not _SOURCE.exists():
         pytest.skip("this scikit-learn was installed without its tests", allow_module_level=True)
     text = _SOURCE.read_text("utf-8")
-    text, count = re.subn(r"from sklearn\.neural_network import", "from fastnn.sklearn import", text)
+    text, count = re.subn(
+        r"from sklearn\.neural_network import", "from fastnn.sklearn import", text
+    )
     assert count == 1
     module = types.ModuleType("their_tests")
     exec(compile(text, _SOURCE, "exec"), vars(module))

@@ -4,7 +4,6 @@ Numba's own cache watches one file, ignores options and raises in a read-only in
 object code is stored here instead, under a name that covers all that went into it.
 """
 
-from typing import ClassVar
 import contextlib
 import contextvars
 import os
@@ -13,7 +12,7 @@ import sys
 import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import llvmlite
 import numba

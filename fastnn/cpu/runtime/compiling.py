@@ -52,7 +52,8 @@ class _Helpers:
         with self._changed:
             self._queue |= {key: job for key, job in missing.items() if key not in self._taken}
             worth = sum(map(_cost, self._queue.values())) // _START_COST
-            wanted = min(team.process_threads() - 1, worth) * (not getattr(sys, "frozen", False))
+            is_python = sys.executable and not getattr(sys, "frozen", False)
+            wanted = min(team.process_threads() - 1, worth) if is_python else 0
             with contextlib.suppress(OSError):  # this process may not be allowed any
                 while missing and len(self._processes) < wanted:
                     self._processes.append(process := _started())

@@ -83,6 +83,9 @@ class Schedule:
         self._transposed = set(back)
         # A Jacobian has no use for the last product itself.
         self._layers |= {w: self._linear(each) for w, each in back.items() if w not in self._layers}
+        for each in plan.every(op.WeightGradient):  # a loss may need nothing of a layer's output
+            if each.affine.weight not in self._layers:
+                self._layers[each.affine.weight] = self._linear(each)
         learned = [each.affine.weight for each in plan.every(op.WeightGradient)]
         self._learning = {weight: self._layers[weight] for weight in reversed(learned)}
         self._by_columns = {each.x for each in forward if self._products[each].gathers_columns}
@@ -90,7 +93,7 @@ class Schedule:
         for routine in (self.prologue, *(stage.routine for stage in self.stages)):
             routine.finish()
 
-    def _linear(self, product: op.Product) -> LinearSteps:
+    def _linear(self, product: op.Product | op.WeightGradient) -> LinearSteps:
         (load, *_, last), readers = self._plan.stages[0], self._readers[product.x]
         learns = any(isinstance(reader, op.WeightGradient) for reader in readers)
         update = last.kind if isinstance(last, op.Update) and not self._plan.ranks else None

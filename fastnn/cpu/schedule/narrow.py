@@ -5,6 +5,7 @@ every width fills its vectors. The products have kernels of their own. The eleme
 as they are, on rows that have a vector for each feature. The ends of a plan keep plain matrices.
 """
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -129,6 +130,8 @@ class NarrowSchedule(Schedule):
         self._vector = self._lanes.pitch(1)
         self._views: dict[Tensor, Views] = {}
         self._constants = {each.out: each.values for each in plan.every(op.Constant)}
+        backward = itertools.dropwhile(lambda each: not op.scores(each), plan.operations)
+        self._after_loss = {tensor for each in backward for tensor in each.writes}
         self._gradients = defaultdict(list)
         for each in plan.every(op.WeightGradient):
             self._gradients[each.affine.weight].append(each)
@@ -157,8 +160,8 @@ class NarrowSchedule(Schedule):
             self._lanes.define(x, Matrix(self._space.constant(row), 0))
             return
         views = self._views.get(x, NO_VIEWS)
-        record = narrow.Transpose(self._matrices[x], self._lanes.define(x), x.width, views)
-        routine.add(narrow.to_lanes, record)
+        record = narrow.Transpose(self._matrices[x], self._lanes.define(x), x.width, views=views)
+        routine.add(narrow.to_lanes, record._replace(is_gradient=x in self._after_loss))
 
     def _to_rows(self, routine: Routine, x: Tensor) -> None:
         routine.add(

@@ -1,7 +1,5 @@
 """Runs a plan on the CPU: picks the thread count, and points the steps at the caller's arrays."""
 
-from fastnn.cpu.kernels.gemm import sparse, thin
-from fastnn.cpu.runtime import compiling
 import functools
 import itertools
 from collections.abc import Callable
@@ -11,8 +9,8 @@ import numpy as np
 
 from fastnn.compiler.cpu import native
 from fastnn.cpu.kernels import transfer
-from fastnn.cpu.kernels.gemm import dense
-from fastnn.cpu.runtime import sharing, team
+from fastnn.cpu.kernels.gemm import dense, sparse, thin
+from fastnn.cpu.runtime import compiling, sharing, team
 from fastnn.cpu.runtime.recording import recording
 from fastnn.cpu.runtime.routine import Routine
 from fastnn.cpu.runtime.workspace import DOUBLE
@@ -67,7 +65,9 @@ def _built(kind: Callable[..., T], feeds: tuple[Feed, ...], plan: Any, *others: 
         for array, fixed in [(feed.x, network.first), (feed.y, network.last)]
         if array is not None
     ]
-    return compiling.side_by_side(functools.partial(kind, plan, *others), [*gathers, (transfer.scatter, dtype)])
+    return compiling.side_by_side(
+        functools.partial(kind, plan, *others), [*gathers, (transfer.scatter, dtype)]
+    )
 
 
 class Program:

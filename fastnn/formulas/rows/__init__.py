@@ -29,19 +29,26 @@ class FunctionLoss(WholeRowLoss):
     """One that a user has written."""
 
     function: Callable[..., Any]
-    _traced: dict[tuple[int, ...], RowFormula] = field(
+    # What it gave for each shape of row: its expressions, and its formulas by their use.
+    _known: dict[tuple[int, ...], dict[str, Any]] = field(
         default_factory=dict, init=False, compare=False
     )
     _use: ClassVar[Any]
     in_user_units = True
 
     def __post_init__(self) -> None:
-        _check_function(self.function)
+        if not callable(self.function):
+            raise TypeError(f"function must be a function of (x, u, y), got {self.function!r}")
 
-    def formula(self, inputs: int, outputs: int, targets: int) -> RowFormula:
-        if (sizes := (inputs, outputs, targets)) not in self._traced:
-            self._traced[sizes] = traced(self.function, *sizes, self._use)
-        return self._traced[sizes]
+    def formula(self, inputs: int, outputs: int, targets: int, use: Any = None) -> RowFormula:
+        known, use = self._known.setdefault((inputs, outputs, targets), {}), use or self._use
+        if use not in known:
+            from fastnn.formulas.rows import equations
+
+            if not known:
+                known["given"] = equations.expressions_of(self.function, inputs, outputs, targets)
+            known[use] = equations.formula_of(known["given"], inputs, targets, use)
+        return known[use]
 
     def __repr__(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
@@ -49,21 +56,6 @@ class FunctionLoss(WholeRowLoss):
 
     def _plain(self) -> PlainState:
         return {"function": self.function}
-
-
-def _check_function(function: object) -> None:
-    if not callable(function):
-        raise TypeError(f"function must be a function of (x, u, y), got {function!r}")
-
-
-def traced(
-    function: Callable[..., Any], inputs: int, outputs: int, targets: int, use: Any = "values"
-) -> RowFormula:
-    """Calls a user's function."""
-    from fastnn.formulas.rows import equations
-
-    _check_function(function)
-    return equations.traced(function, inputs, outputs, targets, use)
 
 
 class LeastSquares(FunctionLoss):

@@ -1,6 +1,7 @@
 """From a user's `function(x, u, y)` to a `RowFormula` that reads only the derivatives it needs."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from fastnn.formulas.rows.symbolic import Expression, Writer
 from fastnn.formulas.rows.tape import LOAD, Read, RowFormula, Tape
 
 Use = Literal["values", "squares", "loss"]
+_TARGET = re.compile(r"y\d+$")
 
 
 @functools.lru_cache
@@ -25,9 +27,19 @@ def _output(column: int, axes: tuple[int, ...], x: tuple[Expression, ...]) -> Ex
     """An output or one of its derivatives. SymPy's own `Derivative` would not count as real."""
     name = "_".join([f"u{column}", *(f"x{axis}" for axis in axes)])
     # With these keywords, SymPy's cache tells it from a user's own function of the same name.
-    return sympy.Function(name, real=True, column=column, axes=axes, _eval_derivative=_derivative)(
-        *x
-    )
+    members = {"column": column, "axes": axes, "_eval_derivative": _derivative, "diff": _diff}
+    return sympy.Function(name, real=True, **members)(*x)
+
+
+def _diff(output: Expression, *variables: Any, **options: Any) -> Expression:
+    """By a symbol of the user's own, SymPy would give 0 in silence."""
+    for each in sympy.flatten(variables):
+        if type(each) is sympy.Symbol and each not in output.args and not _TARGET.match(each.name):
+            raise ValueError(
+                f"u is differentiated by {each.name[:40]!r}, which is not one of its inputs; take "
+                "the symbols from the function's first argument, as in `s, t = x`"
+            )
+    return sympy.Expr.diff(output, *variables, **options)
 
 
 def _derivative(output: Expression, symbol: Expression) -> Expression:
@@ -51,14 +63,18 @@ def _own_row(output: Expression) -> tuple[Expression, ...]:
     return output.args
 
 
-def traced(
-    function: Callable[..., Any], inputs: int, outputs: int, targets: int, use: Use
-) -> RowFormula:
-    """Its expressions as they are, or as a loss: the mean of their squares, or the only one."""
+def expressions_of(
+    function: Callable[..., Any], inputs: int, outputs: int, targets: int
+) -> list[Expression]:
     x, y = _symbols("x", inputs), _symbols("y", targets)
     u = tuple(_output(column, (), x) for column in range(outputs))
     sizes = f"x has {inputs}, u has {outputs} and y has {targets}"
-    expressions = symbolic.call(function, (x, u, y), sizes)
+    return symbolic.call(function, (x, u, y), sizes)
+
+
+def formula_of(expressions: list[Expression], inputs: int, targets: int, use: Use) -> RowFormula:
+    """The expressions as they are, or as a loss: the mean of their squares, or the only one."""
+    x, y = _symbols("x", inputs), _symbols("y", targets)
     if use == "loss" and len(expressions) > 1:
         raise ValueError(
             f"a RowLoss must give one expression, got {len(expressions)}; add them up, or use "

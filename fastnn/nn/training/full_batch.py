@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnn.errors import DivergenceError
 from fastnn.formulas.optimizers import BFGS, LBFGS
 from fastnn.nn.state import Counters
 from fastnn.nn.training import curvature
@@ -53,8 +54,11 @@ class FullBatchFit(Fit):
         landscape.follow()
         self._point: Point = landscape(self._probe.vector())
         if not math.isfinite(self._point.value + dot(self._point.gradient, self._point.gradient)):
-            step = counters.steps + 1
-            raise self._diverged("the loss or its gradient", step, len(self.history.loss))
+            raise DivergenceError(
+                f"the loss or its gradient was not finite at step {counters.steps + 1}, before "
+                "any search. Keep each log, root and quotient of the loss within its domain, and "
+                "scale the inputs and targets."
+            )
         pairs = self.optimizer.history_size if isinstance(self.optimizer, LBFGS) else 0
         arrays = counters.curvature
         others = counters.waiting != self.rates.frozen  # the parameters that it was learned for

@@ -1,7 +1,7 @@
 """The products of narrow layers, with the lanes along the batch's rows, and the way there and back.
 
-A row of such a matrix has a vector for each feature. Past the batch's last row, inputs and
-gradients are 0. Items are those rows, or for a transposition the batch's.
+A row of such a matrix has a vector for each feature. Past the batch's last row, inputs repeat that
+row and gradients are 0. Items are those rows, or for a transposition the batch's.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -87,6 +87,7 @@ class Transpose(NamedTuple):
     plain: Matrix
     lanes: Matrix
     width: int
+    is_gradient: int = 0
     views: Views = NO_VIEWS
     feed: Annotated[Any, Matrix] = 0
     column: int = 0
@@ -111,7 +112,8 @@ def to_lanes(step: Ref, part: Ref) -> None:
                 target = advance(out, j * vector)
                 transpose_square(advance(source, j), x.pitch, count, s.width - j, target, vector)
         for j in range(0, s.width * vector if count < vector else 0, vector):
-            store(out, j, vector, first_lanes(load(out, j, vector), count, 0))
+            fill = type(out[0])(0) if s.is_gradient else out[j + count - 1]
+            store(out, j, vector, first_lanes(load(out, j, vector), count, fill))
 
 
 @kernel(Transpose)

@@ -3,8 +3,8 @@
 from fastnn.compiler.cpu.pointers import Matrix, Strided, advance, prefetch, row
 from fastnn.compiler.cpu.shuffles import transpose_square
 from fastnn.compiler.cpu.simd import lanes, load, store
-from fastnn.cpu.kernels.gemm.cells import corner
 from fastnn.compiler.jit import subroutine
+from fastnn.cpu.kernels.gemm.cells import corner
 
 # The scratch has a large area that stays in the L2 cache, then a medium one. The rest is small.
 LARGE_BYTES, MEDIUM_BYTES = 256 << 10, 96 << 10
