@@ -101,6 +101,14 @@ _WIDEST = Net((100, 4096, 10), "relu", None, 64)
 _PHYSICS = Net((6, 64, 64, 3), "tanh", None, 1)
 
 
+_NARROW = (
+    Net((3, *[18] * 5, 1), "tanh", None, 6000),
+    Net((5, 12, 12, 3), "silu", None, 1000),
+    Net((7, 36, 28, 1), "relu", None, 3000),
+    Net((2, 9, 9, 9, 2), "gelu", None, 512),
+)
+
+
 def _at(net: Net, *batches: int) -> list[Net]:
     return [net._replace(batch=batch) for batch in batches]
 
@@ -148,6 +156,8 @@ GROUPS = {
         _ODD._replace(batch=5000, given="float64"), _ODD._replace(batch=5000, given="strided"),
         _ODD._replace(batch=5000, precision="float64"),
     ),
+    "narrow-fit": _group("fit", *_NARROW),
+    "narrow-predict": _group("predict", *_NARROW),
     "jacobian": _group(
         "jacobian",
         *_at(_PHYSICS, 1, 10_000), *_at(_ODD, 300),

@@ -40,6 +40,7 @@ CONTENDERS = {
     "torch_compiled": Contender("torch.compile", "torch_compiled", True, ("training/",)),
     "numpy": Contender("NumPy", "numpy", peer=True),
     "onnxruntime": Contender("ONNX Runtime", "onnxruntime", peer=True),
+    "openvino": Contender("OpenVINO", "openvino", peer=True),
     "sklearn": Contender("scikit-learn", "sklearn", peer=True),
     "fastnn_avx2": Contender("fastnn", "fastnn", False, _MATMULS, _AVX2),
     "numpy_avx2": Contender("OpenBLAS", "numpy", False, _MATMULS, _AVX2),

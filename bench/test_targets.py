@@ -18,6 +18,17 @@ FIRST_RUN = """
     model.fit(x, x[:, :3].argmax(1), loss="cross_entropy", epochs=1, optimizer=fastnn.{optimizer})
     model.predict(x)
 """
+FIRST_ESTIMATOR = """
+    import numpy as np
+    from fastnn.sklearn import MLPClassifier
+    x = np.random.default_rng(0).standard_normal((2000, 20))
+    MLPClassifier(random_state=0).fit(x, x[:, :3].argmax(1)).predict(x)
+"""
+COMPILE = """
+    import runpy, sys
+    sys.argv[1:] = ["compile"]
+    runpy.run_module("fastnn", run_name="__main__")
+"""
 TRAINING = """
     import numpy as np, fastnn
     x = np.random.default_rng(0).standard_normal((25600, 32), np.float32)
@@ -42,12 +53,32 @@ def test_start(tmp_path, device, report):
     if device != "cpu":
         report("Import, build, fit and predict, with the cache filled (s)", warm, 3)
         return
-    report("Import, build, fit and predict, with an empty cache (s)", cold, 20)
-    report(
-        "The same with the cache filled, for new widths and depth (s)", run((7, 300, 45, 9, 3)), 1.5
-    )
+    report("Import, build, fit and predict, with an empty cache (s)", cold, 6)
     report("Added by the first use of another activation (s)", run(activation="gelu") - warm, 2)
     report("Added by the first use of another optimizer (s)", run(optimizer="SGD()") - warm, 2)
+
+
+def test_start_of_an_estimator(tmp_path, on_the_cpu, report):
+    cold = seconds(lambda: run_python(FIRST_ESTIMATOR, FASTNN_CACHE_DIR=str(tmp_path)))
+    report("An estimator's import, fit and prediction, with an empty cache (s)", cold, 10)
+
+
+def test_start_after_compiling(tmp_path, on_the_cpu, report):
+    def run(code):
+        return seconds(lambda: run_python(code, FASTNN_CACHE_DIR=str(tmp_path)))
+
+    building = run(COMPILE)
+    models = [
+        ((20, 50, 70, 3), "relu", "Adam()"),
+        ((7, 300, 45, 9, 3), "gelu", "SGD(momentum=0.9)"),
+        ((3, 9, 9, 3), "tanh", "Muon()"),
+    ]
+    slowest = max(
+        run(FIRST_RUN.format(sizes=sizes, activation=activation, optimizer=optimizer, device="cpu"))
+        for sizes, activation, optimizer in models
+    )
+    report("`python -m fastnn compile` (s)", building, 180)
+    report("After it: import, build, fit and predict, the slowest of three (s)", slowest, 1)
 
 
 def test_crowding(report):

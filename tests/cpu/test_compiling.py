@@ -73,8 +73,8 @@ def test_the_command_fills_a_cache_that_serves_another_processor(tmp_path):
     relu = "print(fastnn.ops.relu(np.float32([-1, 2])), own)"
     build = """
 import sys, fastnn.__main__
-every = list(catalogue.jobs())
-catalogue.jobs = lambda: [*compiling.BASICS, *(job for job in every if ".ReLU-value" in job[0].name)]
+chosen = [job for job in catalogue.jobs() if ".ReLU-value" in job[0].name]
+catalogue.jobs = lambda: [*compiling.BASICS, *chosen]
 sys.argv[1:] = ["compile", "--cpu", "AVX2"]
 fastnn.__main__.main()
 """
