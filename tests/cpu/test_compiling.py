@@ -37,7 +37,9 @@ def test_the_catalogue_has_every_built_in_kernel_that_these_tests_have_used():
     """So after `python -m fastnn compile`, no width, depth or option compiles anything."""
     listed = {(kernel.name, dtype) for kernel, dtype in catalogue.jobs()}
     kernels = [each for each in gc.get_objects() if type(each) is Kernel]
-    ours = (k for k in kernels if k.function.__module__.startswith("fastnn") and "custom" not in k.name)
+    ours = (
+        k for k in kernels if k.function.__module__.startswith("fastnn") and "custom" not in k.name
+    )
     assert {(kernel.name, dtype) for kernel in ours for dtype in kernel} <= listed
 
 
@@ -71,8 +73,8 @@ def test_the_command_fills_a_cache_that_serves_another_processor(tmp_path):
     relu = "print(fastnn.ops.relu(np.float32([-1, 2])), own)"
     build = """
 import sys, fastnn.__main__
-every = list(catalogue.jobs())
-catalogue.jobs = lambda: [*compiling.BASICS, *(job for job in every if ".ReLU-value" in job[0].name)]
+chosen = [job for job in catalogue.jobs() if ".ReLU-value" in job[0].name]
+catalogue.jobs = lambda: [*compiling.BASICS, *chosen]
 sys.argv[1:] = ["compile", "--cpu", "AVX2"]
 fastnn.__main__.main()
 """
