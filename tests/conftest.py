@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import importlib
+import signal
 import zlib
 
 import numpy as np
@@ -14,6 +15,10 @@ from fastnn.cpu.runtime import sharing, team
 def pytest_addoption(parser):
     parser.addoption("--stress", type=int, default=1, help="run this many times the random cases")
     parser.addoption("--guard-pages", choices=["start", "end"], help="guard every test's arrays")
+
+
+def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 
 @functools.cache
