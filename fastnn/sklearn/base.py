@@ -61,6 +61,9 @@ class BaseMLP(FittedMLP):
     def _new_target(self, data: Labelled) -> Target:
         raise NotImplementedError
 
+    def _check_warm_start(self, data: Labelled) -> None:
+        """Raises if these targets cannot follow those so far."""
+
     def _weighted(self, target: Any, sets: list[Labelled]) -> list[Labelled]:
         """The training set and any validation set, with their final weights."""
         return sets
@@ -96,6 +99,8 @@ class BaseMLP(FittedMLP):
         resumes = hasattr(self, "_ensemble") and (partial or self.warm_start)
         seen, old = (self.t_, self._resumed()) if resumes else (0, None)
         target = old.target if old else target or self._new_target(data)
+        if old and not partial:
+            self._check_warm_start(data)
         data, *own = self._weighted(target, [data, validation] if validation else [data])
         (rows, y, weight), settled = data.counted(), seen >= _SETTLING_ROWS
         target, y = target.extended(y, settled)

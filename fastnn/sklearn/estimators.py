@@ -101,6 +101,15 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def _new_target(self, data: Labelled) -> Classes:
         return Classes.of(data.y)
 
+    def _check_warm_start(self, data: Labelled) -> None:
+        if self._target.columns == data.y.shape[1] == 1:
+            known, given = self.classes_, distinct(data.y[:, 0])
+            if set(known.tolist()) != set(given.tolist()):
+                raise ValueError(
+                    "warm_start can only be used where `y` has the same classes as in the previous "
+                    f"call to fit. Previously got {known}, `y` has {given}"
+                )
+
     def _weighted(self, target: Classes, sets: list[Labelled]) -> list[Labelled]:
         if self.class_weight is None:
             return sets

@@ -106,7 +106,7 @@ def _pooled(graph: Graph, ensemble: Ensemble, outputs: list[str]) -> str:
             return op("Reciprocal", op("Add", op("Exp", op("Neg", x)), 1.0))
         return op("Softmax", x, axis=1) if target.activation == "softmax" else x
 
-    if weights is not None and isinstance(target, Classes):
+    if weights is not None and target.activation == "softmax":
         return activated(op("Sum", *(op("Mul", x, w) for x, w in zip(outputs, weights))))
     weights = np.full(len(outputs), 1 / len(outputs)) if weights is None else weights
     return op("Sum", *(op("Mul", activated(x), w) for x, w in zip(outputs, weights)))

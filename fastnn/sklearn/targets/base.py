@@ -32,13 +32,15 @@ class Target(Stored):
 
     def pooled(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """From `(networks, outputs, rows)` to the `(outputs, rows)` that `decode` takes."""
-        return self.activate(weighted_sum(weights, outputs)[None])[0]
+        if self.activation == "softmax":  # a mean of such probabilities would be too doubtful
+            return self.activate(weighted_sum(weights, outputs)[None])[0]
+        return weighted_sum(weights, self.activate(outputs))
 
     def pooled_losses(
         self, outputs: np.ndarray, weights: np.ndarray, encoded: np.ndarray
     ) -> np.ndarray:
         """`row_losses` of what is `pooled` from `(networks, rows, outputs)`."""
-        return self.row_losses(weighted_sum(weights, outputs), encoded)
+        raise NotImplementedError
 
     def bias(self, encoded: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
         """The outputs to start from: about the best that a constant can do."""

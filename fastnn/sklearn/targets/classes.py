@@ -9,7 +9,7 @@ from scipy import special
 
 import fastnn
 from fastnn import arguments
-from fastnn.sklearn.targets.base import GUIDES, Target
+from fastnn.sklearn.targets.base import GUIDES, Target, weighted_sum
 
 
 class Classes(Target):
@@ -119,6 +119,14 @@ class Classes(Target):
         gaps = outputs - outputs.max(-1, keepdims=True)
         own = gaps[..., np.arange(len(encoded)), encoded[:, 0]]
         return (np.log(np.exp(gaps).sum(-1)) - own)[..., None]
+
+    def pooled_losses(
+        self, outputs: np.ndarray, weights: np.ndarray, encoded: np.ndarray
+    ) -> np.ndarray:
+        if self.exclusive:
+            return self.row_losses(weighted_sum(weights, outputs), encoded)
+        right = special.expit(np.where(encoded, outputs, -outputs))
+        return -np.log(weighted_sum(weights, right) + 1e-300)
 
 
 def distinct(labels: np.ndarray) -> np.ndarray:

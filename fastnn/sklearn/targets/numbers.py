@@ -120,9 +120,6 @@ class Numbers(Target):
             return np.sort(values)[:, quantiles.argsort().argsort()]
         return values if self.columns > 1 else values[:, 0]
 
-    def pooled(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return weighted_sum(weights, self.activate(outputs))
-
     def bias(self, encoded: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
         if self._is_robust:
             pairs = zip(encoded.T, np.broadcast_to(self._quantile, self.columns))

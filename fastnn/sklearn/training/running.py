@@ -12,6 +12,7 @@ from fastnn.sklearn.targets import Target
 from fastnn.sklearn.training.recipes import LEAST_PATIENCE, Adaptive, Recipe
 from fastnn.sklearn.training.rows import Examples, Fold
 
+_LEAST_GAIN = 1e-4  # of an epoch, for a loss that still falls: scikit-learn's default `tol`
 _FEW_ROWS = 256  # in all epochs, which take less time than starting threads does
 
 
@@ -84,7 +85,8 @@ class Run:
     def curves(self, history: History) -> Curves:
         watched = history.val_loss or history.loss
         recent = min(LEAST_PATIENCE, -(-len(watched) // 2))
-        gains = min(watched[-recent:]) < min(watched[:-recent], default=math.inf) - self._tol
+        gain = min(watched[:-recent], default=math.inf) - min(watched[-recent:])
+        gains = gain > recent * max(self._tol, _LEAST_GAIN)
         cut_short = (gains or self._full_batch) and not (self._stopped or history.converged)
         kept_loss = min(history.val_loss, default=history.loss[-1])
         return Curves(history.loss, self._scores, self._outputs, kept_loss, cut_short)
