@@ -158,4 +158,4 @@ def test_one_row_with_the_defaults(report):
     theirs = neural_network.MLPClassifier((256, 256, 256), max_iter=1)
     models = [model.fit(x, y) for model in (fastnn.sklearn.MLPClassifier(max_iter=1), theirs)]
     took = time_ratio(models, lambda model: model.predict(x[:1]), 200)
-    report("The default five networks: `predict` of 1 row, against scikit-learn's one", took, 1)
+    report("The default networks: `predict` of 1 row, against scikit-learn's one", took, 1)

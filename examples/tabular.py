@@ -127,6 +127,8 @@ def compare(table: pd.DataFrame, target: str | None, device: str) -> None:
     print(f"{len(x):,} rows, {model.n_iter_} epochs, {took:.1f} s")
     print(f"test {metric}: {model.score(x_test, y_test):.3f}")
     print(f"by guessing: {guess.fit(x, y).score(x_test, y_test):.3f}")
+    shares = pd.Series(model.feature_importances_, x.columns).nlargest(3)
+    print("most used:", ", ".join(f"{name} ({share:.0%})" for name, share in shares.items()))
 
 
 def main() -> None:

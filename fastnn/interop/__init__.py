@@ -73,10 +73,10 @@ def _checked(model: object) -> Sequential:
     if isinstance(model, Sequential):
         return model
     hint = ""
-    if hasattr(type(model), "networks_"):
+    if hasattr(model, "get_params"):
         hint = (
-            "; a fitted fastnn.sklearn estimator keeps its models in `networks_`, but it also "
-            "prepares their inputs and combines their outputs, which an export of one leaves out"
+            "; an estimator of fastnn.sklearn goes whole only to ONNX, and with no Pipeline around "
+            "it. It keeps its models in `networks_`, which leave out how it reads a table"
         )
     elif hasattr(model, "members"):
         hint = "; export the members of an Ensemble one by one"

@@ -25,7 +25,7 @@ from fastnn.sklearn import styles
 from fastnn.sklearn.styles import PLAIN, Style
 
 _FOLDS = 5
-_FEWER_FOLDS = {30_000: 2, 8000: 3}  # from so many rows on, where styles are mixed
+_FEWER_FOLDS = {30_000: 2, 8000: 3, 4000: 4}  # from so many rows on, where styles are mixed
 _MIXED_ROWS, _MIXED_FEATURES = 300, 4096  # the fewest and the most
 _HELD_OUT_ROWS = 100  # that "auto" aims for, between a tenth and a fifth
 _MOST_HELD_OUT = 10_000

@@ -20,7 +20,7 @@ _OTHERWISE = {
     "mlp_partial_fit_after_fit minimum_input_sample_size",
     "divergence raises an error": "mlp_diverging_loss",
     "features are softly clipped, so no network is exactly linear": "mlp_vs_poisson_glm_equivalent",
-    "dropout keeps a fit from settling to four digits": "mlp_loading_from_joblib_partial_fit",
+    "200 steps do not settle a fit to four digits": "mlp_loading_from_joblib_partial_fit",
     "the last layer starts at 0, and a penalty need not leave it smaller": "alpha",
 }
 

@@ -51,7 +51,9 @@ def test_the_weights_are_those_of_the_best_mix():
 @pytest.mark.parametrize(
     ("options", "rows", "features", "expected"),
     [
-        ({}, 7999, 4096, (3, 15)),
+        ({}, 3999, 4096, (3, 15)),
+        ({}, 4000, 9, (3, 12)),
+        ({}, 7999, 9, (3, 12)),
         ({}, 8000, 9, (3, 9)),
         ({}, 29_999, 9, (3, 9)),
         ({}, 30_000, 9, (3, 6)),

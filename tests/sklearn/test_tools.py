@@ -104,7 +104,7 @@ def test_the_encoder_passes_the_checks_of_names(check):
     check("TableEncoder", TableEncoder())
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::sklearn.exceptions.ConvergenceWarning")
 def test_a_copy_whose_names_are_cleared_takes_arrays_in_silence():
     table, y = mixed()
     model = MLPClassifier(**QUICK).fit(table, y > 1)

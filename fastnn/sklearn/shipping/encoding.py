@@ -99,7 +99,8 @@ def _categories(
         assert reading.levels
         null = reading.levels.null
         gap = categorical._MISSING if null is None else column._codes.get(null, categorical._OTHER)
-        table = {"": gap} | {_text(level): code for level, code in column._codes.items()}
+        levels = sorted(column._codes, key=lambda level: type(level) is str)  # so "1" wins over 1
+        table = {"": gap} | {_text(level): column._codes[level] for level in levels}
         codes.append(graph.lookup(text, table, categorical._OTHER))
         flag = graph.op("Gather", column.flags, codes[-1])
         rows = np.vstack([np.eye(len(column.shares)), column.shares])  # the last is for no flag

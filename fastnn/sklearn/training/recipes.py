@@ -20,6 +20,7 @@ _PATIENCE, LEAST_PATIENCE = 0.25, 10  # of all epochs, and in epochs
 _FULL_RATE_ROWS, _FULL_RATE_VARIANCE = 100, 100
 _SGD_STEPS, _SGD_EPOCHS = 4000, 400  # it needs many steps; those epochs go as far as scikit-learn's
 _LBFGS_STEPS, _LBFGS_PAIRS = 200, 10
+_MUON_STEPS = 3  # of its iteration; five are no better on tables
 _FEWEST_BATCHES = 4  # in an epoch, as far as a style enlarges them
 _LEAST_RATE, _RATE_CUT = 1e-6, 5
 
@@ -137,8 +138,8 @@ def _optimizer(p: Parameters, job: Job, style: Style, epochs: int, batch_size: i
     if p.solver == "sgd":
         return fastnn.SGD(lr, p.momentum, bool(p.nesterovs_momentum and p.momentum), penalty)
     if style.muon:
-        nesterov = bool(p.nesterovs_momentum)
-        return fastnn.Muon(lr, p.momentum, style.decay, nesterov=nesterov, betas=betas)
+        options: Any = {"nesterov": bool(p.nesterovs_momentum), "ns_steps": _MUON_STEPS}
+        return fastnn.Muon(lr, p.momentum, style.decay, betas=betas, **options)
     if style.decay and is_auto(p.alpha):
         return fastnn.AdamW(lr, betas, p.epsilon, style.decay)
     return fastnn.Adam(lr, betas, p.epsilon, penalty)
