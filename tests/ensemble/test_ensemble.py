@@ -56,10 +56,10 @@ def test_members_have_their_own_optimizers_folds_and_stops(cores, monkeypatch):
 
 def test_spare_cores_help_the_members(many_parts, monkeypatch):
     monkeypatch.setattr(team, "_threads", 4)
-    ensemble, seen, before = nn.Ensemble(models(2)), [], threading.active_count()
+    ensemble, seen, before = nn.Ensemble(models(2)), [], set(threading.enumerate())
     ensemble.fit(X, Y, loss="mse", epochs=1, callbacks=lambda *_: seen.append(nn.get_num_threads()))
     assert seen == [2, 2] and nn.get_num_threads() == 4
-    assert threading.active_count() <= before + 2  # only the members' own may still be ending
+    assert "fastnn-1" not in {thread.name for thread in set(threading.enumerate()) - before}
     monkeypatch.setattr(team, "_threads", 2)
     for member, alone in zip(ensemble, models(2)):
         alone.fit(X, Y, loss="mse", epochs=1)
@@ -168,6 +168,15 @@ def test_ctrl_c_or_an_error_stops_all_at_their_best(error, monkeypatch):
         ensemble.fit(X, Y, loss="mse", epochs=10**6, **options)
     best = [min(history.val_loss) for history in caught.value.history]
     assert ensemble.evaluate(*held, loss="mse") == best
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_callback_may_save_all_members(cores, monkeypatch, tmp_path):
+    monkeypatch.setattr(team, "_threads", cores)
+    monkeypatch.setattr(crew, "_TURN_SECONDS", 0)
+    ensemble = nn.Ensemble(models())
+    ensemble.fit(X, Y, loss="mse", epochs=3, callbacks=lambda *_: ensemble.save(tmp_path / "file"))
+    np.testing.assert_array_equal(nn.load(tmp_path / "file").predict(X), ensemble.predict(X))
 
 
 def test_there_is_one_progress_bar(capsys):
