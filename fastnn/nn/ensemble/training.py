@@ -26,7 +26,7 @@ _GPU_WIDTH = 32  # a card has no more queues of work than this
 
 
 class _Pausing(Fit):
-    pause: Callable[[], None]
+    pause: Callable[[], object]
 
     def _train(self, goal: int) -> None:
         self.pause()
@@ -64,7 +64,7 @@ class Member:
             for callback in callbacks:
                 if isinstance(callback, Callback):
                     callback._check(model, validation is not None, 0)
-            calls = [functools.partial(model._call_back, callback) for callback in callbacks]
+            calls = [functools.partial(self._unlocked, callback, model) for callback in callbacks]
             options |= {"terms": term_data(state, terms), "callbacks": calls}
             kind = _PausingFullBatch if isinstance(given["optimizer"], QuasiNewton) else _Pausing
             self.fit = kind(model._trainer, training, validation, **options)
@@ -77,11 +77,25 @@ class Member:
         """Of its `steps`. Those that early stopping has saved count as done."""
         return self.steps if self.ended else self.fit._done - self.fit._first
 
+    def _unlocked(self, action: Callable[..., object], *arguments: Any) -> object:
+        """Waits or calls back with the model's lock free, so that any callback can save all."""
+        lock = self._model._locks.training
+        lock.release()
+        try:
+            answer = action(*arguments)
+        finally:
+            lock.acquire()
+        self._expect_in_place()
+        return answer
+
+    def _expect_in_place(self) -> None:
+        if self._model._state is not self.fit.state:
+            raise RuntimeError("a member must not move to another device during fit")
+
     def run(self, crew: Crew) -> None:
-        model, self.fit.pause = self._model, crew.pause
+        model, self.fit.pause = self._model, functools.partial(self._unlocked, crew.pause)
         with model._locks.training:
-            if model._state is not self.fit.state:
-                raise RuntimeError("a member must not move to another device during fit")
+            self._expect_in_place()
             model._by_hand.gradient_rows, model._validation = 0, self._validation
             try:
                 self.fit.run(False)
