@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
 
+from fastnn.cpu.schedule.program import expect_wide_layers
 from fastnn.plan.backend import DTYPES
 from fastnn.sklearn import parameters
 from fastnn.sklearn.encoder import Packed, TableEncoder
@@ -81,6 +82,8 @@ class BaseMLP(FittedMLP):
     ) -> Self:
         parameters.check(self)
         with parameters.threads(self):
+            if self.device == "cpu":  # they compile while the table is read
+                expect_wide_layers(DTYPES[self.precision], DTYPES["float64"])
             curves = self._train(data, validation, partial, target)
         capped = self.solver == "lbfgs" and self.n_iter_ == self.max_fun
         limited = not partial and (capped or not parameters.is_auto(self.max_iter))

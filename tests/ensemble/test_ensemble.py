@@ -217,3 +217,14 @@ def test_a_damaged_file_is_refused(change, message, tmp_path):
     safetensors.numpy.save_file(tensors, tmp_path / "other", {"fastnn": json.dumps(description)})
     with pytest.raises(ValueError, match=message):
         nn.load(tmp_path / "other")
+
+
+def test_every_member_gets_terms_that_come_as_an_iterator():
+    ensemble, terms = nn.Ensemble(models()), [nn.Term(X, -Y, loss="mse")]
+    expected = [model.evaluate(X, Y, loss="mse", terms=terms) for model in ensemble]
+    assert ensemble.evaluate(X, Y, loss="mse", terms=iter(terms)) == expected
+
+
+def test_a_tuple_of_validation_sets_is_told_to_be_a_list():
+    with pytest.raises(TypeError, match="goes in a list"):
+        nn.Ensemble(models()).fit(X, Y, loss="mse", epochs=1, validation_data=((X, Y),) * 3)

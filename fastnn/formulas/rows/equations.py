@@ -33,6 +33,7 @@ def _output(column: int, axes: tuple[int, ...], x: tuple[Expression, ...]) -> Ex
 
 def _diff(output: Expression, *variables: Any, **options: Any) -> Expression:
     """By a symbol of the user's own, SymPy would give 0 in silence."""
+    _own_row(output)
     for each in sympy.flatten(variables):
         if type(each) is sympy.Symbol and each not in output.args and not _TARGET.match(each.name):
             raise ValueError(

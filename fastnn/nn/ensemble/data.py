@@ -43,7 +43,13 @@ def _is_for_a_member(value: Any) -> bool:
     return value is None or bool(getattr(value, "shape", ()))
 
 
+def _is_pair_of_arrays(value: Any) -> bool:
+    return isinstance(value, tuple) and bool(value) and len(getattr(value[0], "shape", ())) == 2
+
+
 def dealt_validation(value: Any, members: int) -> list[Any]:
+    if isinstance(value, tuple) and value and all(map(_is_pair_of_arrays, value)):
+        raise TypeError("validation_data for each member goes in a list, as in [(X, y), (X, y)]")
     is_list = isinstance(value, list) and all(isinstance(each, tuple | None) for each in value)
     return dealt("validation_data", value, members, is_list)
 

@@ -135,9 +135,12 @@ class Ensemble(Picklable):
             home.copy(found, out[position * rows : (position + 1) * rows])
         return out.reshape((len(self), rows, width))
 
-    def evaluate(self, X: Any, y: Any = None, **options: Any) -> list[float]:
+    def evaluate(
+        self, X: Any, y: Any = None, *, terms: Iterable[Term] = (), **options: Any
+    ) -> list[float]:
         """Each member's `Sequential.evaluate`."""
-        return [model.evaluate(X, y, **options) for model in self.members]
+        terms = checked_terms(terms)
+        return [model.evaluate(X, y, terms=terms, **options) for model in self.members]
 
     def to(self, device: str) -> Self:
         """Moves every member to `device`, and returns the ensemble."""
