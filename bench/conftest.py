@@ -69,11 +69,14 @@ def on_the_cpu(device, precision):
 
 @pytest.fixture
 def report(record_property):
-    """Gives a function that records a figure, and fails unless it is below its limit."""
+    """Gives a function that records a figure, and fails in the end if any reached its limit."""
+    missed = []
 
     def check(label, value, limit):
         record_property(label, f"{value:.2f} | {limit}")
         print(f"{label}: {value:.2f}")
-        assert value < limit
+        if not value < limit:
+            missed.append(label)
 
-    return check
+    yield check
+    assert not missed

@@ -23,6 +23,7 @@ from fastnn.nn.training.fitting import Callback, Fit, check_validation, checked_
 from fastnn.nn.training.full_batch import FullBatchFit
 from fastnn.nn.training.history import History
 from fastnn.nn.training.landscape import Landscape
+from fastnn.nn.training.options import checked_options
 from fastnn.nn.training.rates import EVEN, RatesLike
 from fastnn.nn.training.trainer import check_batch_rows, update_of
 
@@ -171,30 +172,23 @@ class Sequential(Model):
             comm: an mpi4py communicator. Each rank passes its own rows, `batch_size` is that of
                 all together, and all end with the same model.
         """
-        group, flag, integer = Group(comm), arguments.flag, arguments.integer
+        group = Group(comm)
         with self._locks.training, group.running():
             with group.together():
                 loss, callbacks = datasets.loss_function(loss), checked_callbacks(callbacks)
                 check_validation(validation_data, patience)
                 terms, full_batch = checked_terms(terms), isinstance(optimizer, QuasiNewton)
-                if not full_batch:
-                    update_of(optimizer)
-                if freeze_statistics is not None:
-                    freeze_statistics = flag("freeze_statistics", freeze_statistics)
-                if (epochs is None) == (steps is None):
-                    raise TypeError("fit needs either epochs or steps, and takes only one of them")
-                length = ("epochs", epochs) if steps is None else ("steps", steps)
-                options: dict[str, Any] = {
-                    "optimizer": optimizer,
-                    "epochs": integer(*length, 0),
-                    "by_steps": steps is not None,
-                    "rates": self._trainer.checked_rates(rates),
-                    "batch_size": integer("batch_size", batch_size),
-                    "shuffle": flag("shuffle", shuffle),
-                    "patience": None if patience is None else integer("patience", patience, 0),
-                    "recalibrate": flag("recalibrate", recalibrate),
-                    "freeze_statistics": freeze_statistics,
-                }
+                options = checked_options(
+                    optimizer=optimizer,
+                    epochs=epochs,
+                    steps=steps,
+                    batch_size=batch_size,
+                    shuffle=shuffle,
+                    patience=patience,
+                    recalibrate=recalibrate,
+                    freeze_statistics=freeze_statistics,
+                )
+                options["rates"] = self._trainer.checked_rates(rates)
             if group.ranks:
                 validates = bool(validation_data)
                 self._join(

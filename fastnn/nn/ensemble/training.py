@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastnn import arguments
 from fastnn.cpu.runtime import team
 from fastnn.errors import DivergenceError
 from fastnn.formulas.losses import LossFunction
@@ -18,7 +17,7 @@ from fastnn.nn.model import Sequential
 from fastnn.nn.training.fitting import Callback, Fit, check_validation
 from fastnn.nn.training.full_batch import FullBatchFit
 from fastnn.nn.training.history import History, progress_bar
-from fastnn.nn.training.trainer import update_of
+from fastnn.nn.training.options import checked_options
 
 _MOST_OPEN = 64  # members that have a thread and a workspace, unless there are more cores
 _MOST_STREAMS = 4  # members that read data from disk, each into windows of its own
@@ -53,7 +52,7 @@ class Member:
         weight, terms = given.pop("sample_weight"), given.pop("terms")
         check_validation(validation_data, given["patience"])
         rates = model._trainer.checked_rates(given.pop("rates"))
-        options: dict[str, Any] = {"rates": rates, **_checked(**given)}
+        options: dict[str, Any] = {"rates": rates, **checked_options(**given)}
         self._model, self._validation = model, validation_data and (loss, validation_data)
         with model._locks.training:
             state = model._state
@@ -103,35 +102,6 @@ class Member:
                 self.divergence = error
             finally:
                 model._validation, self.ended = None, True
-
-
-def _checked(
-    optimizer: Any,
-    epochs: int | None,
-    steps: int | None,
-    batch_size: int,
-    shuffle: bool,
-    patience: int | None,
-    recalibrate: bool,
-    freeze_statistics: bool | None,
-) -> dict[str, Any]:
-    flag, integer = arguments.flag, arguments.integer
-    if not isinstance(optimizer, QuasiNewton):
-        update_of(optimizer)
-    if freeze_statistics is not None:
-        freeze_statistics = flag("freeze_statistics", freeze_statistics)
-    if (epochs is None) == (steps is None):
-        raise TypeError("fit needs either epochs or steps, and takes only one of them")
-    return {
-        "optimizer": optimizer,
-        "epochs": integer("epochs", epochs, 0) if steps is None else integer("steps", steps, 0),
-        "by_steps": steps is not None,
-        "batch_size": integer("batch_size", batch_size),
-        "shuffle": flag("shuffle", shuffle),
-        "patience": None if patience is None else integer("patience", patience, 0),
-        "recalibrate": flag("recalibrate", recalibrate),
-        "freeze_statistics": freeze_statistics,
-    }
 
 
 def train(members: Sequence[Member], progress: bool | None) -> list[History]:
