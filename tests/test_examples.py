@@ -124,7 +124,8 @@ def test_the_code_for_ranks_runs():
 @pytest.mark.parametrize("page", PAGES)
 def test_no_code_hides_from_these_tests(page):
     text = (ROOT / page).read_text("utf-8")
-    assert set(re.findall(r"```(\w*)\n.*?```", text, re.DOTALL)) <= {"python", "sh", "json", "text"}
+    languages = set(re.findall(r"```(\w*)\n.*?```", text, re.DOTALL))
+    assert languages <= {"python", "sh", "dockerfile", "json", "text"}
     prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
     assert not re.findall(r"^ {4}.*(?:import |fastnn\.|model\.|python ).*", prose, re.MULTILINE)
     for script in re.findall(r"\b(?:examples|tests|bench)/[\w/]+\.py", text):

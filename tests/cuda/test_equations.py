@@ -93,9 +93,9 @@ def test_terms(card, optimizer, on_host, monkeypatch):
     ("target", "form"),
     [(TURING, Form(np.float32, 0)), (AMPERE, Form(np.float64, 0)), (HOPPER, Form(np.float32, 3))],
 )
-def test_the_kernels_assemble(target, form):
-    plain = Form(form.real, 0)
-    kinds = [kind for kind in ACTIVATIONS.values() if target == HOPPER or kind is nn.Tanh]
+def test_the_kernels_assemble(target, form, request):
+    plain, every = Form(form.real, 0), request.config.getoption("--stress") > 1
+    kinds = [nn.Tanh] if target != HOPPER else ACTIVATIONS.values() if every else [nn.GELU, nn.Mish]
     busy = [polynomials.derive_kernel(kind, plain, form) for kind in kinds if kind is not nn.Sine]
     busy += polynomials.sums_kernel(form), products.slices_kernel(form.real, accumulate(form.real))
     assert not any(assemble(kernel, target).stack for kernel in busy)

@@ -239,7 +239,6 @@ def test_a_null_in_y_is_refused(y):
         as_columns(y)
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(
     ("y", "classes"),
     [
@@ -252,7 +251,7 @@ def test_a_null_in_y_is_refused(y):
 )
 def test_labels_of_any_type(y, classes):
     x = np.array([[0.0], [1.0]] * 10, ">f4")
-    model = MLPClassifier(**QUICK).fit(x, y)
+    model = MLPClassifier(**QUICK | {"max_iter": "auto"}).fit(x, y)
     assert model.classes_.tolist() == model.predict(x[:2]).tolist() == classes
 
 
